@@ -1,0 +1,146 @@
+//! The traits that a back end implements.
+
+use crate::op::State;
+use crate::{BufferId, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, StateId, View};
+
+/// What sort of processor a device is, from the most to the least wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A GPU with memory of its own.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// The host's processor.
+    Cpu,
+    /// A GPU imitated on the CPU: it proves correctness and says nothing of speed.
+    Software,
+}
+
+impl DeviceKind {
+    /// Its name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Discrete => "discrete",
+            Self::Integrated => "integrated",
+            Self::Cpu => "cpu",
+            Self::Software => "software",
+        }
+    }
+}
+
+/// A device that a plugin can open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// What selects it, such as `wgpu0`. It starts with its plugin's name.
+    pub id: String,
+    /// What its maker calls it.
+    pub name: String,
+    /// What it is.
+    pub kind: DeviceKind,
+    /// Its memory in bytes, if the driver tells.
+    pub memory: Option<u64>,
+    /// How much of that was free when it was listed, if the driver tells.
+    pub free_memory: Option<u64>,
+}
+
+impl DeviceInfo {
+    /// A device whose memory is unknown.
+    pub fn new(id: impl Into<String>, name: impl Into<String>, kind: DeviceKind) -> Self {
+        Self { id: id.into(), name: name.into(), kind, memory: None, free_memory: None }
+    }
+
+    /// The error with which this device declines something.
+    pub fn unsupported(&self, what: impl Into<String>) -> Error {
+        Error::Unsupported { device: self.id.clone(), what: what.into() }
+    }
+}
+
+/// What a device has been asked for since it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Times that the calling thread waited for the device.
+    pub syncs: u64,
+    /// Buffers created on the device or for transfers to and from it.
+    pub allocations: u64,
+    /// The most device memory held at once, in bytes.
+    pub peak_bytes: u64,
+}
+
+/// How to open a device.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// Busy threads for a CPU device, the caller among them; by default as many as the process may use.
+    pub threads: Option<usize>,
+}
+
+/// A family of devices.
+pub trait Plugin: Send + Sync {
+    /// What its devices' ids start with.
+    fn name(&self) -> &'static str;
+
+    /// The devices present. Listing may load a driver, so it is asked only when one of them may be wanted.
+    fn devices(&self) -> Vec<DeviceInfo>;
+
+    /// Opens one of [`devices`](Self::devices).
+    fn open(&self, device: &DeviceInfo, options: &OpenOptions) -> Result<Box<dyn Backend>>;
+}
+
+/// An open device. Writes and operations take effect in the order of the calls, but may run later: only
+/// [`read`](Self::read) waits for them. What is created lives as long as the back end.
+pub trait Backend: Send {
+    /// The device.
+    fn device(&self) -> &DeviceInfo;
+
+    /// Its counters.
+    fn usage(&self) -> Usage;
+
+    /// Whether it can run an operation of this sort.
+    fn supports(&self, op: &Op) -> bool;
+
+    /// A zeroed buffer.
+    fn create_buffer(&mut self, floats: usize) -> Result<BufferId>;
+
+    /// An empty state.
+    fn create_state(&mut self, state: &State) -> Result<StateId>;
+
+    /// Takes a matrix in either layout.
+    fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId>;
+
+    /// Takes a whole layer's experts, expert i in slot i. A CPU shares the store and does not copy it.
+    fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId>;
+
+    /// Empty slots for cached experts, and the means to fill them from another thread.
+    fn create_slots(&mut self, _slots: usize, _slot_bytes: usize) -> Result<(PoolId, Box<dyn SlotWriter>)> {
+        Err(self.device().unsupported("an expert cache"))
+    }
+
+    /// Queues a write of one float for each of the view's.
+    fn write(&mut self, view: View, data: &[f32]) -> Result<()>;
+
+    /// Queues an operation.
+    fn enqueue(&mut self, op: &Op) -> Result<()>;
+
+    /// Starts what is queued, without waiting for it.
+    fn submit(&mut self) -> Result<()>;
+
+    /// Waits once for what is queued, and replaces `out` with the views' contents, one after another.
+    fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()>;
+}
+
+/// Fills the slots of one pool.
+pub trait SlotWriter: Send {
+    /// Copies part of [`ExpertStore::slot_bytes`], unchanged, at an offset and of a length that are multiples of 4.
+    ///
+    /// Work submitted before the call reads the old bytes, and work submitted after it the new.
+    fn write(&mut self, slot: usize, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Waits until all that was written has crossed the link.
+    fn finish(&mut self) -> Result<()>;
+
+    /// Whether uploads travel on the queue that computes, and so hold it up.
+    fn shares_compute_queue(&self) -> bool;
+}

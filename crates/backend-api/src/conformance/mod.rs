@@ -1,0 +1,108 @@
+//! One suite for every back end: each operation against a slow, obvious twin, at awkward sizes.
+//!
+//! Every view has an offset and gaps between its rows, and the gaps must come back untouched.
+
+mod cases;
+mod reference;
+
+use std::io::Write;
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::{Backend, DeviceInfo, Error, Op, Plugin, View};
+
+/// A case that a back end got wrong.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Failure {
+    /// It returned an error.
+    #[error(transparent)]
+    Backend(#[from] Error),
+    /// It returned the wrong numbers.
+    #[error("{0}")]
+    Mismatch(String),
+}
+
+/// Runs every case, and stops at the first that fails.
+pub fn run(backend: &mut dyn Backend) -> Result<(), Failure> {
+    let rig = &mut Rig { backend, rng: ChaCha8Rng::seed_from_u64(0) };
+    cases::elementwise(rig)?;
+    cases::matmul(rig)?;
+    cases::attention(rig)?;
+    cases::route(rig)?;
+    cases::experts(rig)?;
+    cases::slots(rig)?;
+    cases::misuse(rig)
+}
+
+/// The devices that a test should run on. If there are none, it says that the test was skipped.
+///
+/// # Panics
+/// If there are none and `CI` is `true`: there a skipped test is a failure.
+pub fn devices_or_skip(plugin: &dyn Plugin) -> Vec<DeviceInfo> {
+    let devices = plugin.devices();
+    if devices.is_empty() {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must have a {} device", plugin.name());
+        // Not `eprintln!`, whose output the test harness hides.
+        let test = std::thread::current().name().unwrap_or("a test").to_owned();
+        _ = writeln!(std::io::stderr(), "SKIPPED {test}: there is no {} device", plugin.name());
+    }
+    devices
+}
+
+type Rows = Vec<Vec<f32>>;
+
+const MARGIN: usize = 8;
+const GAP_VALUE: f32 = 777.0;
+
+struct Rig<'a> {
+    backend: &'a mut dyn Backend,
+    rng: ChaCha8Rng,
+}
+
+impl Rig<'_> {
+    fn random(&mut self, rows: usize, width: usize) -> Rows {
+        (0..rows).map(|_| (0..width).map(|_| self.rng.random_range(-1.0..1.0)).collect()).collect()
+    }
+
+    /// Puts rows on the device, with a margin on either side of each.
+    fn put(&mut self, rows: &[Vec<f32>]) -> Result<View, Failure> {
+        let width = rows[0].len();
+        let stride = width.next_multiple_of(4) + 2 * MARGIN;
+        let whole = View::new(self.backend.create_buffer(rows.len() * stride)?, rows.len(), stride);
+        let view = whole.slice_columns(MARGIN..MARGIN + width);
+        self.backend.write(whole, &vec![GAP_VALUE; whole.floats()])?;
+        self.backend.write(view, &rows.concat())?;
+        Ok(view)
+    }
+
+    fn put_random(&mut self, rows: usize, width: usize) -> Result<(Rows, View), Failure> {
+        let rows = self.random(rows, width);
+        let view = self.put(&rows)?;
+        Ok((rows, view))
+    }
+
+    /// Runs an operation, and requires each row's error to be within `tolerance` of the row's length.
+    fn expect(&mut self, case: &str, op: Op, output: View, want: &[Vec<f32>], tolerance: f32) -> Result<(), Failure> {
+        if !self.backend.supports(&op) {
+            return Err(Failure::Mismatch(format!("{case}: declined")));
+        }
+        self.backend.enqueue(&op)?;
+        let whole = View::new(output.buffer, output.rows, output.stride);
+        let mut read = Vec::new();
+        self.backend.read(&[output, whole], &mut read)?;
+        let (got, whole) = read.split_at(output.floats());
+        if whole.iter().filter(|&&value| value == GAP_VALUE).count() != whole.len() - got.len() {
+            return Err(Failure::Mismatch(format!("{case}: wrote outside its view")));
+        }
+        for (row, (got, want)) in got.chunks(output.width).zip(want).enumerate() {
+            let difference: Vec<f32> = got.iter().zip(want).map(|(got, want)| got - want).collect();
+            let error = (reference::dot(&difference, &difference) / reference::dot(want, want)).sqrt();
+            if error.is_nan() || error > tolerance {
+                return Err(Failure::Mismatch(format!("{case}: row {row} is off by {error:e}, over {tolerance:e}")));
+            }
+        }
+        Ok(())
+    }
+}

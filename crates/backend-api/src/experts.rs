@@ -1,0 +1,122 @@
+//! The host's one copy of a layer's routed experts.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use crate::error::require;
+use crate::tiling::tiled_bytes;
+use crate::{DType, Error, HostBytes, HostMemory, Layout, Matrix, Result};
+
+/// The sizes and types of a gated feed-forward network: `down(silu(gate(x)) × up(x))`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExpertShape {
+    /// The length of its input and of its output.
+    pub hidden: usize,
+    /// The length of the activation between them.
+    pub width: usize,
+    /// The types of gate, up and down.
+    pub dtypes: [DType; 3],
+}
+
+impl ExpertShape {
+    /// Rows and columns of gate, up and down.
+    pub fn dims(&self) -> [(usize, usize); 3] {
+        [(self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)]
+    }
+
+    /// Where gate, up and down lie in one tiled, contiguous expert.
+    pub fn parts(&self) -> [Range<usize>; 3] {
+        let mut end = 0;
+        std::array::from_fn(|part| {
+            let (start, (rows, cols)) = (end, self.dims()[part]);
+            end += tiled_bytes(self.dtypes[part], rows, cols);
+            start..end
+        })
+    }
+
+    /// The size of one expert.
+    pub fn bytes(&self) -> usize {
+        self.parts()[2].end
+    }
+}
+
+/// A layer's experts, read by CPU kernels and by uploads alike. Cloning copies nothing.
+#[derive(Clone, Debug)]
+pub struct ExpertStore {
+    shape: ExpertShape,
+    experts: Arc<[[Matrix; 3]]>,
+    /// All experts, one after another, once they are tiled.
+    contiguous: Option<HostBytes>,
+}
+
+impl ExpertStore {
+    /// Leaves each expert's gate, up and down where they are.
+    pub fn new(experts: Vec<[Matrix; 3]>) -> Result<Self> {
+        let first = experts.first().ok_or_else(|| Error::Invalid("a routed layer needs an expert".into()))?;
+        let dtypes = first.each_ref().map(Matrix::dtype);
+        let shape = ExpertShape { hidden: first[0].cols(), width: first[0].rows(), dtypes };
+        let fits = |expert: &[Matrix; 3]| {
+            expert.each_ref().map(|m| (m.rows(), m.cols())) == shape.dims()
+                && expert.each_ref().map(Matrix::dtype) == dtypes
+        };
+        require(experts.iter().all(fits), || format!("the experts of a layer differ from the first, {shape:?}"))?;
+        Ok(Self { shape, experts: experts.into(), contiguous: None })
+    }
+
+    /// The same experts, each tiled and contiguous. A mapped file's pages are released.
+    pub fn to_tiled(&self) -> Result<Self> {
+        /// Few enough that the file's pages and their copy overlap by little.
+        const EXPERTS_AT_ONCE: usize = 16;
+        let (shape, size) = (self.shape, self.shape.bytes());
+        let mut memory = HostMemory::for_weights(self.experts() * size)?;
+        for (batch, out) in memory.chunks_mut(EXPERTS_AT_ONCE * size).enumerate() {
+            let first = batch * EXPERTS_AT_ONCE;
+            out.par_chunks_mut(size).enumerate().for_each(|(expert, out)| self.write_tiled(first + expert, out));
+            self.experts[first..].iter().take(EXPERTS_AT_ONCE).flatten().for_each(|matrix| matrix.bytes().release());
+        }
+        let all = memory.freeze()?;
+        let part = |expert: usize, part: usize| {
+            let (range, (rows, cols)) = (&shape.parts()[part], shape.dims()[part]);
+            let bytes = all.slice(expert * size + range.start..expert * size + range.end);
+            Matrix::new(shape.dtypes[part], rows, cols, Layout::Tiled, bytes.expect("the memory was sized for it"))
+        };
+        let experts =
+            (0..self.experts()).map(|e| Ok([part(e, 0)?, part(e, 1)?, part(e, 2)?])).collect::<Result<_>>()?;
+        Ok(Self { shape, experts, contiguous: Some(all) })
+    }
+
+    /// The shape that all its experts share.
+    pub fn shape(&self) -> ExpertShape {
+        self.shape
+    }
+
+    /// The number of experts.
+    pub fn experts(&self) -> usize {
+        self.experts.len()
+    }
+
+    /// One expert's gate, up and down.
+    pub fn matrices(&self, expert: usize) -> &[Matrix; 3] {
+        &self.experts[expert]
+    }
+
+    /// The bytes that a slot holds: borrowed if the store is tiled, and otherwise permuted into `scratch`.
+    pub fn slot_bytes<'a>(&'a self, expert: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        let size = self.shape.bytes();
+        if let Some(all) = &self.contiguous {
+            return &all[expert * size..][..size];
+        }
+        scratch.resize(size, 0);
+        self.write_tiled(expert, scratch);
+        scratch
+    }
+
+    fn write_tiled(&self, expert: usize, out: &mut [u8]) {
+        for (matrix, range) in self.experts[expert].iter().zip(self.shape.parts()) {
+            matrix.write_tiles(0, &mut out[range]);
+        }
+    }
+}

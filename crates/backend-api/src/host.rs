@@ -1,0 +1,118 @@
+//! Host memory: mapped files, and anonymous pages.
+
+use std::fs::File;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use memmap2::{Mmap, MmapMut};
+
+use crate::{Error, Result};
+
+/// Zeroed, page-aligned memory that costs nothing until it is touched.
+pub struct HostMemory(MmapMut);
+
+impl HostMemory {
+    /// Reserves `bytes` bytes.
+    pub fn new(bytes: usize) -> Result<Self> {
+        MmapMut::map_anon(bytes).map(Self).map_err(|error| out_of_memory(bytes, &error))
+    }
+
+    /// Reserves memory that is about to be filled. Huge pages make that several times faster.
+    pub fn for_weights(bytes: usize) -> Result<Self> {
+        let memory = Self::new(bytes)?;
+        #[cfg(target_os = "linux")]
+        let _hint_only = memory.0.advise(memmap2::Advice::HugePage);
+        Ok(memory)
+    }
+
+    /// Makes the memory read-only and shareable.
+    pub fn freeze(self) -> Result<HostBytes> {
+        let len = self.len();
+        let map = self.0.make_read_only().map_err(|error| out_of_memory(len, &error))?;
+        Ok(HostBytes { map: Arc::new(map), range: 0..len, from_file: false })
+    }
+}
+
+fn out_of_memory(bytes: usize, error: &io::Error) -> Error {
+    Error::OutOfMemory { device: "the host".into(), detail: format!("{} MiB more: {error}", bytes.div_ceil(1 << 20)) }
+}
+
+impl Deref for HostMemory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for HostMemory {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+/// A shared, read-only range of host memory. Cloning and slicing copy nothing.
+#[derive(Clone)]
+pub struct HostBytes {
+    map: Arc<Mmap>,
+    range: Range<usize>,
+    from_file: bool,
+}
+
+impl HostBytes {
+    /// Maps a whole file, which must not change while it is in use.
+    #[expect(unsafe_code)]
+    pub fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the mapping is read-only. No process can stop another from rewriting a file; like every engine that
+        // maps its weights, we make that the caller's part.
+        let map = unsafe { Mmap::map(file)? };
+        Ok(Self { range: 0..map.len(), map: Arc::new(map), from_file: true })
+    }
+
+    /// Copies bytes into memory of their own.
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut memory = HostMemory::new(bytes.len())?;
+        memory.copy_from_slice(bytes);
+        memory.freeze()
+    }
+
+    /// A part of the range, or `None` if it reaches beyond the end.
+    pub fn slice(&self, part: Range<usize>) -> Option<Self> {
+        self.get(part.clone())?;
+        Some(Self { range: self.range.start + part.start..self.range.start + part.end, ..self.clone() })
+    }
+
+    /// Lets go of a file's pages after they were copied, so that they are not held twice. They stay readable.
+    #[cfg_attr(unix, expect(unsafe_code))]
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if self.from_file {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: a dropped page of a read-only file mapping is read again on its next use, with the same contents.
+            let _hint_only = unsafe { self.map.unchecked_advise_range(advice, self.range.start, self.len()) };
+        }
+    }
+
+    /// Keeps the whole mapping behind this range in RAM.
+    pub fn lock(&self) -> io::Result<()> {
+        #[cfg(unix)]
+        return self.map.lock();
+        #[cfg(not(unix))]
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+impl Deref for HostBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.map[self.range.clone()]
+    }
+}
+
+impl fmt::Debug for HostBytes {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "HostBytes({} bytes)", self.len())
+    }
+}

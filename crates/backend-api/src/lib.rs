@@ -1,0 +1,27 @@
+//! What a Hotseat back end is.
+//!
+//! A [`Backend`] holds weights and activations and runs a small set of coarse [`Op`]s on them. It never names a model
+//! family. This crate also defines the weight formats, the tiled layout that every device reads, and the
+//! [`conformance`] suite that every back end runs.
+
+mod backend;
+mod blocks;
+pub mod conformance;
+mod dtype;
+mod error;
+mod experts;
+mod host;
+mod matrix;
+pub mod op;
+mod random;
+pub mod tiling;
+mod view;
+
+pub use backend::{Backend, DeviceInfo, DeviceKind, OpenOptions, Plugin, SlotWriter, Usage};
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use experts::{ExpertShape, ExpertStore};
+pub use host::{HostBytes, HostMemory};
+pub use matrix::{Layout, Matrix};
+pub use op::Op;
+pub use view::{BufferId, MatrixId, PoolId, StateId, View};

@@ -1,0 +1,172 @@
+//! A weight matrix in host memory.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::error::require;
+use crate::tiling::{self, TILE_ROWS};
+use crate::{DType, Error, HostBytes, HostMemory, Result};
+
+/// The order of a matrix's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// Row after row, as in the file.
+    Rows,
+    /// Eight rows at a time: see [`tiling`].
+    Tiled,
+}
+
+/// Weights in host memory, one row for each output. Cloning copies nothing.
+#[derive(Clone, Debug)]
+pub struct Matrix {
+    dtype: DType,
+    rows: usize,
+    cols: usize,
+    layout: Layout,
+    bytes: HostBytes,
+}
+
+impl Matrix {
+    /// Wraps bytes, checking that they are the right number.
+    pub fn new(dtype: DType, rows: usize, cols: usize, layout: Layout, bytes: HostBytes) -> Result<Self> {
+        let block = dtype.block_weights();
+        require(rows > 0 && cols > 0 && cols.is_multiple_of(block), || {
+            format!("a {rows} × {cols} matrix of {dtype}: its rows must be a positive multiple of {block} long")
+        })?;
+        let stored_rows = if layout == Layout::Tiled { rows.next_multiple_of(TILE_ROWS) } else { rows };
+        require(
+            stored_rows.checked_mul(cols).and_then(|weights| dtype.bytes_for(weights)) == Some(bytes.len()),
+            || format!("{} bytes are not a {rows} × {cols} matrix of {dtype}", bytes.len()),
+        )?;
+        Ok(Self { dtype, rows, cols, layout, bytes })
+    }
+
+    /// The weight type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of outputs.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of inputs.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    /// The order of [`bytes`](Self::bytes).
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The weights.
+    pub fn bytes(&self) -> &HostBytes {
+        &self.bytes
+    }
+
+    /// The number of tiles, the last of which may be partly filled.
+    pub fn tiles(&self) -> usize {
+        self.rows.div_ceil(TILE_ROWS)
+    }
+
+    /// The size of one tile.
+    pub fn tile_bytes(&self) -> usize {
+        tiling::tile_bytes(self.dtype, self.cols)
+    }
+
+    /// The size in the tiled layout.
+    pub fn tiled_bytes(&self) -> usize {
+        self.tiles() * self.tile_bytes()
+    }
+
+    /// Some rows of a matrix in the file's layout, without a copy.
+    pub fn slice_rows(&self, rows: Range<usize>) -> Result<Self> {
+        let row_bytes = self.dtype.row_bytes(self.cols);
+        let bytes =
+            self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes).filter(|_| self.layout == Layout::Rows);
+        let bytes = bytes.ok_or_else(|| Error::Invalid(format!("cannot take rows {rows:?} of {self:?}")))?;
+        Self::new(self.dtype, rows.len(), self.cols, Layout::Rows, bytes)
+    }
+
+    /// A range of tiles: borrowed if the matrix is tiled, and otherwise permuted into `scratch`.
+    pub fn tiled<'a>(&'a self, tiles: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        let size = self.tile_bytes();
+        if self.layout == Layout::Tiled {
+            return &self.bytes[tiles.start * size..tiles.end * size];
+        }
+        scratch.resize(scratch.len().max(tiles.len() * size), 0);
+        let out = &mut scratch[..tiles.len() * size];
+        self.write_tiles(tiles.start, out);
+        out
+    }
+
+    /// Fills `out` with whole tiles, from the `first`.
+    pub(crate) fn write_tiles(&self, first: usize, out: &mut [u8]) {
+        let size = self.tile_bytes();
+        for (source, tile) in self.bytes[first * size..].chunks(size).zip(out.chunks_exact_mut(size)) {
+            match self.layout {
+                Layout::Rows => tiling::tile(self.dtype, source, tile),
+                Layout::Tiled => tile.copy_from_slice(source),
+            }
+        }
+    }
+
+    /// The same weights in the tiled layout. A mapped file's pages are released.
+    pub fn to_tiled(&self) -> Result<Self> {
+        if self.layout == Layout::Tiled { Ok(self.clone()) } else { Self::stack_tiled(std::slice::from_ref(self)) }
+    }
+
+    /// Whether `below` can follow this matrix in [`stack_tiled`](Self::stack_tiled).
+    pub fn stacks_with(&self, below: &Self) -> bool {
+        (self.dtype, self.cols) == (below.dtype, below.cols) && self.rows.is_multiple_of(TILE_ROWS)
+    }
+
+    /// One tiled matrix with the rows of all `parts`, so that one product serves for several.
+    pub fn stack_tiled(parts: &[Self]) -> Result<Self> {
+        /// Small enough that the file's pages and their copy overlap by little.
+        const STRETCH_BYTES: usize = 16 << 20;
+        require(!parts.is_empty() && parts.is_sorted_by(Self::stacks_with), || format!("cannot stack {parts:?}"))?;
+        let mut memory = HostMemory::for_weights(parts.iter().map(Self::tiled_bytes).sum())?;
+        let mut rest = &mut memory[..];
+        for part in parts {
+            let (out, size);
+            (out, rest) = rest.split_at_mut(part.tiled_bytes());
+            size = part.tile_bytes();
+            let stretch_tiles = STRETCH_BYTES.div_ceil(size);
+            for (stretch, out) in out.chunks_mut(stretch_tiles * size).enumerate() {
+                let tiles = out.par_chunks_mut(size).enumerate();
+                tiles.for_each(|(tile, out)| part.write_tiles(stretch * stretch_tiles + tile, out));
+                part.bytes.release();
+            }
+        }
+        let rows = parts.iter().map(Self::rows).sum();
+        Self::new(parts[0].dtype, rows, parts[0].cols, Layout::Tiled, memory.freeze()?)
+    }
+
+    /// Decodes one row into `out`, which must be [`cols`](Self::cols) long.
+    pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
+        let row_bytes = self.dtype.row_bytes(self.cols);
+        if self.layout == Layout::Rows {
+            return self.dtype.dequantize(&self.bytes[row * row_bytes..][..row_bytes], out);
+        }
+        let mut gathered = vec![0; row_bytes];
+        tiling::untile_row(
+            self.dtype,
+            &self.bytes[row / TILE_ROWS * self.tile_bytes()..],
+            row % TILE_ROWS,
+            &mut gathered,
+        );
+        self.dtype.dequantize(&gathered, out);
+    }
+
+    /// Decodes every row.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut out = vec![0.0; self.rows * self.cols];
+        out.chunks_exact_mut(self.cols).enumerate().for_each(|(row, out)| self.dequantize_row(row, out));
+        out
+    }
+}

@@ -1,0 +1,44 @@
+//! Random weights, for tests and for timing without a download.
+
+use half::{bf16, f16};
+use rand::{Rng, RngCore, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rayon::prelude::*;
+
+use crate::{DType, HostMemory, Layout, Matrix, Result};
+
+impl Matrix {
+    /// Seeded weights in the file's layout, with a mean near zero and rows of about unit length.
+    pub fn random(dtype: DType, rows: usize, cols: usize, seed: u64) -> Result<Self> {
+        const BLOCKS_PER_TASK: usize = 4096;
+        let deviation = (cols as f32).sqrt().recip();
+        let mut memory = HostMemory::for_weights(rows * dtype.row_bytes(cols))?;
+        memory.par_chunks_mut(BLOCKS_PER_TASK * dtype.block_bytes()).enumerate().for_each(|(task, blocks)| {
+            let mut rng = ChaCha8Rng::seed_from_u64(seed);
+            rng.set_stream(task as u64);
+            blocks.chunks_exact_mut(dtype.block_bytes()).for_each(|block| fill(dtype, deviation, &mut rng, block));
+        });
+        Self::new(dtype, rows, cols, Layout::Rows, memory.freeze()?)
+    }
+}
+
+/// Any bits are valid quants, so only the scales need care: each is divided by its format's own spread.
+fn fill(dtype: DType, deviation: f32, rng: &mut ChaCha8Rng, block: &mut [u8]) {
+    rng.fill_bytes(block);
+    let scale = deviation * rng.random_range(0.5..1.5);
+    let mut weight = || deviation * rng.random_range(-1.73..1.73);
+    let mut set = |at: usize, value: f32| block[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+    match dtype {
+        DType::F32 => block.as_chunks_mut().0.fill_with(|| weight().to_le_bytes()),
+        DType::F16 => block.as_chunks_mut().0.fill_with(|| f16::from_f32(weight()).to_le_bytes()),
+        DType::BF16 => block.as_chunks_mut().0.fill_with(|| bf16::from_f32(weight()).to_le_bytes()),
+        DType::Q8_0 => set(0, scale / 74.0),
+        DType::Q4_0 => set(0, scale.copysign(weight()) / 4.6),
+        DType::Q4_K | DType::Q5_K => {
+            let (spread, mean_quant) = if dtype == DType::Q4_K { (260.0, 7.5) } else { (530.0, 15.5) };
+            set(0, scale / spread);
+            set(2, scale / spread * mean_quant);
+        }
+        DType::Q6_K => set(208, scale / 1370.0),
+    }
+}

@@ -1,0 +1,190 @@
+//! The back end: what it holds, and which code runs each operation. Operations run as they are queued.
+
+use std::cell::{Ref, RefCell, RefMut};
+
+use hotseat_backend_api::op::State;
+use hotseat_backend_api::{
+    Backend, BufferId, DType, DeviceInfo, Error, ExpertStore, HostMemory, Matrix, MatrixId, Op, Plugin, PoolId, Result,
+    StateId, Usage, View,
+};
+
+use crate::activations::Activations;
+use crate::ops::attention::KvMemory;
+use crate::ops::experts::ExpertScratch;
+use crate::ops::{Executor, matmul, rowwise};
+use crate::pool::{Grid, GridMut, Pool};
+use crate::{CpuPlugin, KernelLevel};
+
+/// The host's processor as a device. It reads weights where they are, and never copies them.
+pub struct CpuBackend {
+    device: DeviceInfo,
+    executor: Executor,
+    buffers: Buffers,
+    matrices: Vec<Matrix>,
+    states: Vec<KvMemory>,
+    pools: Vec<ExpertStore>,
+    activations: Activations,
+    experts: ExpertScratch,
+}
+
+/// [`Op::check`] keeps an output's buffer apart from the inputs', so the borrows never clash.
+#[derive(Default)]
+struct Buffers(Vec<RefCell<HostMemory>>);
+
+impl Buffers {
+    fn floats(&self, id: BufferId) -> usize {
+        self.0.get(id.0).map_or(0, |buffer| buffer.borrow().len() / size_of::<f32>())
+    }
+
+    fn read(&self, view: View) -> Ref<'_, [f32]> {
+        Ref::map(self.0[view.buffer.0].borrow(), |bytes| bytemuck::cast_slice(bytes))
+    }
+
+    fn write(&self, view: View) -> RefMut<'_, [f32]> {
+        RefMut::map(self.0[view.buffer.0].borrow_mut(), |bytes| bytemuck::cast_slice_mut(bytes))
+    }
+}
+
+impl CpuBackend {
+    /// Starts `threads − 1` workers; the thread that calls the back end is the other.
+    pub fn new(threads: usize, level: KernelLevel) -> Result<Self> {
+        let mut device = CpuPlugin.devices().remove(0);
+        let kernels = level.kernels().ok_or_else(|| device.unsupported(format!("{level} kernels")))?;
+        let pool = Pool::new(threads)?;
+        let plural = if pool.threads() == 1 { "" } else { "s" };
+        device.name = format!("{}, {} thread{plural}, {level}", device.name, pool.threads());
+        Ok(Self {
+            device,
+            executor: Executor { pool, kernels },
+            buffers: Buffers::default(),
+            matrices: Vec::new(),
+            states: Vec::new(),
+            pools: Vec::new(),
+            activations: Activations::default(),
+            experts: ExpertScratch::default(),
+        })
+    }
+}
+
+impl Backend for CpuBackend {
+    fn device(&self) -> &DeviceInfo {
+        &self.device
+    }
+
+    /// There is no other device to wait for or to allocate on.
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+
+    fn supports(&self, op: &Op) -> bool {
+        use Op::*;
+        matches!(op, Add(_) | RmsNorm(_) | Matmul(_) | Attention(_) | Gate(_) | Route(_) | Experts(_))
+    }
+
+    fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
+        self.buffers.0.push(RefCell::new(HostMemory::new(floats.saturating_mul(size_of::<f32>()))?));
+        Ok(BufferId(self.buffers.0.len() - 1))
+    }
+
+    fn create_state(&mut self, state: &State) -> Result<StateId> {
+        let State::KvCache(shape) = state else { return Err(self.device.unsupported(format!("{state:?}"))) };
+        shape.check()?;
+        if let Some(dtype) = [shape.key_type, shape.value_type].iter().find(|t| !matches!(t, DType::F16 | DType::F32)) {
+            return Err(self.device.unsupported(format!("a {dtype} KV cache; use f16 or f32")));
+        }
+        self.states.push(KvMemory::new(*shape)?);
+        Ok(StateId(self.states.len() - 1))
+    }
+
+    fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
+        self.matrices.push(matrix.clone());
+        Ok(MatrixId(self.matrices.len() - 1))
+    }
+
+    fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId> {
+        self.pools.push(store.clone());
+        Ok(PoolId(self.pools.len() - 1))
+    }
+
+    fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
+        view.check_transfer(self.buffers.floats(view.buffer), data.len())?;
+        let mut buffer = self.buffers.write(view);
+        data.chunks_exact(view.width).enumerate().for_each(|(row, data)| buffer[view.row(row)].copy_from_slice(data));
+        Ok(())
+    }
+
+    fn enqueue(&mut self, op: &Op) -> Result<()> {
+        let Self { executor, buffers, .. } = self;
+        let output = op.check(|id| buffers.floats(id))?;
+        let (kernels, mut written) = (executor.kernels, buffers.write(output));
+        let output = GridMut::of(&mut written, output);
+        match op {
+            Op::Add(op) => {
+                let input = &*buffers.read(op.input);
+                executor.for_each_row(output, |row, out| kernels.add_scaled(out, 1.0, &input[op.input.row(row)]))
+            }
+            Op::RmsNorm(op) => {
+                let (input, weight) =
+                    ((op.input != op.output).then(|| buffers.read(op.input)), buffers.read(op.weight));
+                let (input, weight) = (input.as_deref(), &weight[op.weight.row(0)]);
+                executor.for_each_row(output, |row, out| {
+                    if let Some(input) = input {
+                        out.copy_from_slice(&input[op.input.row(row)]);
+                    }
+                    rowwise::rms_norm(op, weight, out);
+                })
+            }
+            Op::Gate(op) => {
+                let input = &*buffers.read(op.input);
+                executor.for_each_row(output, |row, out| {
+                    let (gate, up) = input[op.input.row(row)].split_at(out.len());
+                    out.copy_from_slice(gate);
+                    kernels.gate(out, up);
+                })
+            }
+            Op::Route(op) => {
+                let logits = &*buffers.read(op.logits);
+                executor.for_each_row(output, |row, out| rowwise::route(op, &logits[op.logits.row(row)], out))
+            }
+            Op::Matmul(op) => {
+                op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows(), matrix.cols())))?;
+                let input = buffers.read(op.input);
+                matmul::matmul(executor, &mut self.activations, op, &self.matrices, Grid::of(&input, op.input), output)
+            }
+            Op::Attention(op) => {
+                let state =
+                    self.states.get_mut(op.state.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.state)))?;
+                state.shape.check_use(op)?;
+                let (qkv, rotation) = (buffers.read(op.qkv), buffers.read(op.rotation));
+                state.attend(executor, op, [Grid::of(&qkv, op.qkv), Grid::of(&rotation, op.rotation)], output)
+            }
+            Op::Experts(op) => {
+                let store = self.pools.get(op.pool.0).filter(|store| store.shape() == op.shape);
+                let store = store.ok_or_else(|| Error::Invalid(format!("no {:?} of {:?}", op.pool, op.shape)))?;
+                let (input, routing) = (buffers.read(op.input), buffers.read(op.routing));
+                self.experts.run(
+                    executor,
+                    op,
+                    store,
+                    [Grid::of(&input, op.input), Grid::of(&routing, op.routing)],
+                    output,
+                )
+            }
+            _ => Err(self.device.unsupported(format!("{op:?}"))),
+        }
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
+        out.clear();
+        for &view in views {
+            view.check_transfer(self.buffers.floats(view.buffer), view.floats())?;
+            let buffer = self.buffers.read(view);
+            (0..view.rows).for_each(|row| out.extend_from_slice(&buffer[view.row(row)]));
+        }
+        Ok(())
+    }
+}

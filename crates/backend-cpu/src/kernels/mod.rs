@@ -1,0 +1,115 @@
+//! The inner loops, once for each instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod lanes;
+mod portable;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use hotseat_backend_api::tiling::TILE_ROWS;
+use hotseat_backend_api::{DType, Error, Result};
+
+use crate::activations::Format;
+
+/// The most tokens that share one pass over a weight tile.
+pub(crate) const PANEL: usize = 16;
+/// Positions in a block of the KV cache.
+pub(crate) const KV_BLOCK: usize = 64;
+
+/// One token's products with the rows of one tile.
+pub(crate) type TileSums = [f32; TILE_ROWS];
+
+/// The running maximum and sum of a softmax that is taken block by block.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Softmax {
+    pub(crate) max: f32,
+    pub(crate) sum: f32,
+}
+
+impl Softmax {
+    pub(crate) const EMPTY: Self = Self { max: -1e30, sum: 0.0 };
+}
+
+/// `sums[row][..width] += Σ factors[row][k] × block[k][..width]`: both products of attention.
+pub(crate) struct BlockProduct<'a> {
+    pub(crate) factors: &'a [f32],
+    pub(crate) factor_stride: usize,
+    /// Rows of `width` halves or floats; as many as there are factors to use.
+    pub(crate) block: &'a [u8],
+    pub(crate) dtype: DType,
+    /// A multiple of 8.
+    pub(crate) width: usize,
+}
+
+pub(crate) trait Kernels: Sync {
+    /// Puts activations in `format`.
+    fn encode(&self, format: Format, input: &[f32], out: &mut [u32]);
+
+    /// Multiplies whole weight tiles by up to [`PANEL`] encoded tokens. `out` holds each token's tiles in turn.
+    fn matmul(&self, dtype: DType, tiles: &[u8], tokens: &[&[u32]], out: &mut [TileSums]);
+
+    /// `gate = silu(gate) × up`.
+    fn gate(&self, gate: &mut [f32], up: &[f32]);
+
+    /// `sum += scale × term`.
+    fn add_scaled(&self, sum: &mut [f32], scale: f32, term: &[f32]);
+
+    fn block_product(&self, product: &BlockProduct, sums: &mut [f32]);
+
+    /// Turns each row's scores into unnormalised weights, and rescales its `sums` if its maximum has grown.
+    fn softmax_step(&self, scores: &mut [[f32; KV_BLOCK]], running: &mut [Softmax], sums: &mut [f32]);
+}
+
+/// A set of kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KernelLevel {
+    /// Plain Rust, for any processor.
+    Portable,
+    /// x86-64 with AVX2, FMA and F16C.
+    Avx2,
+}
+
+impl KernelLevel {
+    const ALL: &[Self] = &[Self::Portable, Self::Avx2];
+    const VARIABLE: &str = "HOTSEAT_CPU_KERNELS";
+
+    /// The levels that this processor can run, slowest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|level| level.kernels().is_some())
+    }
+
+    /// The level that `HOTSEAT_CPU_KERNELS` names, or else the fastest.
+    pub fn from_environment() -> Result<Self> {
+        let Some(name) = std::env::var_os(Self::VARIABLE).filter(|name| !name.is_empty()) else {
+            return Ok(Self::available().last().unwrap_or(Self::Portable));
+        };
+        Self::available().find(|level| name.eq_ignore_ascii_case(level.to_string())).ok_or_else(|| {
+            let known: Vec<_> = Self::available().map(|level| level.to_string()).collect();
+            Error::Invalid(format!("{} is {name:?}, but this processor has {}", Self::VARIABLE, known.join(", ")))
+        })
+    }
+
+    pub(crate) fn kernels(self) -> Option<&'static dyn Kernels> {
+        match self {
+            Self::Portable => Some(&portable::Portable),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => avx2::Avx2::detect().map(|kernels| kernels as _),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx2 => None,
+        }
+    }
+}
+
+impl fmt::Display for KernelLevel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+        })
+    }
+}

@@ -1,0 +1,110 @@
+//! Every SIMD kernel that this processor can run, against the portable one.
+
+use hotseat_backend_api::{HostBytes, Layout, Matrix};
+
+use super::portable::Portable;
+use super::*;
+
+fn simd() -> impl Iterator<Item = (KernelLevel, &'static dyn Kernels)> {
+    KernelLevel::available().skip(1).map(|level| (level, level.kernels().unwrap()))
+}
+
+fn floats(count: usize, seed: u64) -> Vec<f32> {
+    Matrix::random(DType::F32, count / 8, 8, seed).unwrap().to_f32()
+}
+
+fn assert_close(got: &[f32], want: &[f32], case: fmt::Arguments) {
+    let largest = want.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+    let agree = got.iter().zip(want).all(|(got, want)| (got - want).abs() <= 1e-5 * largest);
+    assert!(agree && largest > 0.0, "{case}: {got:?} is not {want:?}");
+}
+
+fn encoded(kernels: &dyn Kernels, format: Format, input: &[f32]) -> Vec<u32> {
+    let mut out = vec![0; format.words(input.len())];
+    kernels.encode(format, input, &mut out);
+    out
+}
+
+fn assert_matmul_agrees(matrix: &Matrix, inputs: &[Vec<f32>]) {
+    let (dtype, tiled) = (matrix.dtype(), matrix.to_tiled().unwrap());
+    let tokens: Vec<_> = inputs.iter().map(|input| encoded(&Portable, Format::for_weights(dtype), input)).collect();
+    let tokens: Vec<_> = tokens.iter().map(Vec::as_slice).collect();
+    let product = |kernels: &dyn Kernels| {
+        let mut out = vec![[f32::NAN; TILE_ROWS]; tokens.len() * tiled.tiles()];
+        kernels.matmul(dtype, tiled.bytes(), &tokens, &mut out);
+        out.concat()
+    };
+    for (level, kernels) in simd() {
+        assert_close(&product(kernels), &product(&Portable), format_args!("{level}, {dtype}, {} tokens", tokens.len()));
+    }
+}
+
+#[test]
+fn matmul_agrees_for_every_type_and_panel() {
+    for &dtype in DType::ALL {
+        for tokens in 1..=PANEL as u64 {
+            let inputs: Vec<_> = (0..tokens).map(|seed| floats(768, seed)).collect();
+            assert_matmul_agrees(&Matrix::random(dtype, 40, 768, tokens).unwrap(), &inputs);
+        }
+    }
+}
+
+#[test]
+fn the_largest_quants_do_not_overflow() {
+    for &dtype in DType::ALL.iter().filter(|dtype| !dtype.is_float()) {
+        for fill in [0xff, 0x80, 0x7f] {
+            let mut block = vec![fill; dtype.block_bytes()];
+            let scales = match dtype {
+                DType::Q6_K => 208..210,
+                DType::Q4_K | DType::Q5_K => 0..4,
+                _ => 0..2,
+            };
+            block[scales].fill(0x20);
+            let bytes = HostBytes::copy_of(&block.repeat(8 * 256 / dtype.block_weights())).unwrap();
+            let matrix = Matrix::new(dtype, 8, 256, Layout::Rows, bytes).unwrap();
+            if matrix.to_f32().iter().sum::<f32>() != 0.0 {
+                assert_matmul_agrees(&matrix, &[vec![1.0; 256]]);
+                assert_matmul_agrees(&matrix, &[vec![1.0; 256], vec![-1.0; 256]]);
+            }
+        }
+    }
+}
+
+#[test]
+fn block_products_agree() {
+    for (dtype, width, depth) in [(DType::F16, 64, 64), (DType::F16, 88, 5), (DType::F32, 128, 33)] {
+        let block = Matrix::random(dtype, depth, width, 1).unwrap();
+        for rows in 1..=13 {
+            let factors = floats(rows * 72, 2);
+            let product = BlockProduct { factors: &factors, factor_stride: 72, block: block.bytes(), dtype, width };
+            let sums = |kernels: &dyn Kernels| {
+                let mut sums = floats(rows * width, 3);
+                kernels.block_product(&product, &mut sums);
+                sums
+            };
+            for (level, kernels) in simd() {
+                assert_close(&sums(kernels), &sums(&Portable), format_args!("{level}, {dtype}, {rows} × {width}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn element_wise_kernels_agree() {
+    let results = |kernels: &dyn Kernels| {
+        let (mut values, mut sums, mut running) = (floats(512, 1), floats(64, 2), [Softmax::EMPTY; 8]);
+        kernels.gate(&mut values[..509], &floats(512, 3));
+        kernels.add_scaled(&mut values[..509], 0.3, &floats(512, 4));
+        running[1].max = 0.0;
+        kernels.softmax_step(values.as_chunks_mut().0, &mut running, &mut sums);
+        [values, sums, bytemuck::cast_slice(&running).to_vec()].concat()
+    };
+    let mut input = floats(1024, 5);
+    input[..256].fill(0.0);
+    for (level, kernels) in simd() {
+        assert_close(&results(kernels), &results(&Portable), format_args!("{level}"));
+        for format in [Format::Blocks32, Format::Blocks256] {
+            assert_eq!(encoded(kernels, format, &input), encoded(&Portable, format, &input), "{level}, {format:?}");
+        }
+    }
+}

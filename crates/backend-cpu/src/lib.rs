@@ -1,0 +1,68 @@
+//! Hotseat's CPU back end: it computes the experts that miss the cache, and is the whole engine without a GPU.
+//!
+//! Kernels are chosen at run time. `HOTSEAT_CPU_KERNELS` forces a [`KernelLevel`] by name.
+
+mod activations;
+mod backend;
+mod kernels;
+mod ops;
+mod pool;
+
+pub use backend::CpuBackend;
+pub use kernels::KernelLevel;
+
+use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, OpenOptions, Plugin, Result};
+
+/// Offers the device `cpu`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuPlugin;
+
+impl Plugin for CpuPlugin {
+    fn name(&self) -> &'static str {
+        "cpu"
+    }
+
+    fn devices(&self) -> Vec<DeviceInfo> {
+        let mut device = DeviceInfo::new("cpu", processor_name(), DeviceKind::Cpu);
+        let bytes =
+            |key| system_field("/proc/meminfo", key)?.strip_suffix(" kB")?.parse().ok().map(|kib: u64| kib << 10);
+        (device.memory, device.free_memory) = (bytes("MemTotal"), bytes("MemAvailable"));
+        vec![device]
+    }
+
+    fn open(&self, _: &DeviceInfo, options: &OpenOptions) -> Result<Box<dyn Backend>> {
+        let threads = options.threads.unwrap_or_else(default_threads);
+        Ok(Box::new(CpuBackend::new(threads, KernelLevel::from_environment()?)?))
+    }
+}
+
+/// One thread for each physical core, within the process's affinity mask and cgroup quota.
+pub fn default_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(num_cpus::get_physical())
+}
+
+fn processor_name() -> String {
+    system_field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.to_owned())
+}
+
+fn system_field(path: &str, key: &str) -> Option<String> {
+    let text = std::fs::read_to_string(path).ok()?;
+    let (_, value) = text.lines().filter_map(|line| line.split_once(':')).find(|(name, _)| name.trim() == key)?;
+    Some(value.trim().to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn conforms_at_every_kernel_level_and_thread_count() {
+        for level in KernelLevel::available() {
+            for threads in [1, 5] {
+                let mut backend = CpuBackend::new(threads, level).unwrap();
+                hotseat_backend_api::conformance::run(&mut backend)
+                    .unwrap_or_else(|e| panic!("{level}, {threads} threads: {e}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Dense products.
+
+use std::ops::Range;
+
+use hotseat_backend_api::op::Matmul;
+use hotseat_backend_api::tiling::TILE_ROWS;
+use hotseat_backend_api::{DType, Matrix, Result};
+
+use super::Executor;
+use crate::activations::{Activations, at_least};
+use crate::kernels::{Kernels, PANEL};
+use crate::pool::{Bands, Grid, GridMut};
+
+/// Tokens in a task: their activations stay in the L2 cache beside the task's weights.
+const BAND: usize = 128;
+
+/// Weight rows in a task: enough tasks to balance the threads, and no smaller than that needs.
+pub(super) fn strip_rows(rows: usize, threads: usize, tokens: usize) -> usize {
+    let (tasks_each, most) = if tokens > 1 { (4, 128) } else { (16, 64) };
+    (rows / (threads * tasks_each)).clamp(TILE_ROWS, most) / TILE_ROWS * TILE_ROWS
+}
+
+/// Cuts tokens into panels of nearly equal size, so that the last is not left to pay for unpacking alone.
+pub(super) fn panels(tokens: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let (len, count) = (tokens.len(), tokens.len().div_ceil(PANEL));
+    (0..count).map(move |panel| tokens.start + panel * len / count..tokens.start + (panel + 1) * len / count)
+}
+
+/// Some rows of a matrix, as whole tiles.
+pub(super) struct Strip<'a> {
+    dtype: DType,
+    tiles: &'a [u8],
+    /// Products for each token: the rows, rounded out to tiles.
+    pub(super) width: usize,
+}
+
+impl<'a> Strip<'a> {
+    pub(super) fn new(matrix: &'a Matrix, rows: &Range<usize>, scratch: &'a mut Vec<u8>) -> Self {
+        let tiles = rows.start / TILE_ROWS..rows.end.div_ceil(TILE_ROWS);
+        Self { dtype: matrix.dtype(), width: tiles.len() * TILE_ROWS, tiles: matrix.tiled(tiles, scratch) }
+    }
+
+    /// The products with one panel of tokens, token after token.
+    pub(super) fn multiply<'t, 'o>(
+        &self,
+        kernels: &dyn Kernels,
+        panel: Range<usize>,
+        token: impl Fn(usize) -> &'t [u32],
+        out: &'o mut Vec<f32>,
+    ) -> &'o mut [f32] {
+        let mut tokens = [&[][..]; PANEL];
+        tokens.iter_mut().zip(panel.clone()).for_each(|(slot, at)| *slot = token(at));
+        let out = at_least(out, panel.len() * self.width);
+        kernels.matmul(self.dtype, self.tiles, &tokens[..panel.len()], out.as_chunks_mut().0);
+        out
+    }
+}
+
+pub(crate) fn matmul(
+    executor: &mut Executor,
+    activations: &mut Activations,
+    op: &Matmul,
+    matrices: &[Matrix],
+    input: Grid<f32>,
+    output: GridMut<f32>,
+) -> Result<()> {
+    let weights = || op.weights.iter().map(|id| &matrices[id.0]);
+    activations.prepare(executor, input, weights().map(Matrix::dtype))?;
+    let (kernels, activations) = (executor.kernels, &*activations);
+    let columns = strip_rows(output.width() * input.rows.div_ceil(BAND), executor.pool.threads(), input.rows);
+    executor.pool.for_each_cell(output, Bands::Every(BAND), columns, |mut cell, scratch| {
+        let mut end = 0;
+        for matrix in weights() {
+            let start = end;
+            end += matrix.rows();
+            let columns = cell.columns.start.max(start)..cell.columns.end.min(end);
+            if columns.is_empty() {
+                continue;
+            }
+            let rows = columns.start - start..columns.end - start;
+            let within_cell = columns.start - cell.columns.start..columns.end - cell.columns.start;
+            let strip = Strip::new(matrix, &rows, &mut scratch.tiles[0]);
+            for panel in panels(cell.rows.clone()) {
+                let token = |token| activations.row(input, matrix.dtype(), token);
+                let products = strip.multiply(kernels, panel.clone(), token, &mut scratch.floats[0]);
+                for (token, products) in panel.zip(products.chunks_exact(strip.width)) {
+                    let out = &mut cell.row(token)[within_cell.clone()];
+                    if !op.accumulate {
+                        out.fill(0.0);
+                    }
+                    kernels.add_scaled(out, op.scale, &products[rows.start % TILE_ROWS..]);
+                }
+            }
+        }
+    })
+}

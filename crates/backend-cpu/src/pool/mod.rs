@@ -1,0 +1,223 @@
+//! The worker pool.
+//!
+//! A job is a number of small tasks. Each thread starts on its own contiguous share, which keeps its reads
+//! sequential, and then steals from the others. The caller works too, and waits for tasks and never for threads, so a
+//! worker that is asleep or descheduled holds nobody up.
+#![expect(unsafe_code)]
+
+mod grid;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam::queue::ArrayQueue;
+use crossbeam::utils::CachePadded;
+pub(crate) use grid::{Bands, Grid, GridMut};
+use hotseat_backend_api::{Error, Result};
+
+/// Polls before a waiting thread starts to offer its core to others.
+const SPINS: u32 = 400;
+/// Long enough to stay awake while a GPU runs one layer's attention.
+const AWAKE_FOR: Duration = Duration::from_millis(1);
+
+/// Memory that a thread keeps from task to task.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    pub(crate) tiles: [Vec<u8>; 2],
+    pub(crate) floats: [Vec<f32>; 3],
+}
+
+type Work<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
+
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
+struct Job {
+    /// Borrowed from the caller's stack, and so valid only while a task is unfinished.
+    work: *const Work<'static>,
+    shares: Box<[CachePadded<Share>]>,
+    unfinished: CachePadded<AtomicUsize>,
+    panicked: AtomicBool,
+}
+
+// SAFETY: `work` points to a `Sync` closure, and the rest is atomics.
+unsafe impl Send for Job {}
+// SAFETY: as above.
+unsafe impl Sync for Job {}
+
+impl Job {
+    fn drain(&self, own: usize, scratch: &mut Scratch) {
+        let mut finished = 0;
+        for share in self.shares[own..].iter().chain(&self.shares[..own]) {
+            while share.next.load(Relaxed) < share.end {
+                let task = share.next.fetch_add(1, Relaxed);
+                if task < share.end {
+                    // SAFETY: this task is claimed and not yet counted, so `Pool::run` has not returned.
+                    let work = unsafe { &*self.work };
+                    if catch_unwind(AssertUnwindSafe(|| work(task, scratch))).is_err() {
+                        self.panicked.store(true, Relaxed);
+                    }
+                    finished += 1;
+                }
+            }
+        }
+        if finished > 0 {
+            self.unfinished.fetch_sub(finished, Release);
+        }
+    }
+}
+
+enum Message {
+    Work(Arc<Job>),
+    Stop,
+}
+
+struct Worker {
+    /// Holds one message: a job that was never picked up is finished, and the next one replaces it.
+    inbox: Arc<ArrayQueue<Message>>,
+    thread: JoinHandle<()>,
+}
+
+impl Worker {
+    fn send(&self, message: Message) {
+        self.inbox.force_push(message);
+        self.thread.thread().unpark();
+    }
+}
+
+fn serve(inbox: &ArrayQueue<Message>, share: usize) {
+    let mut scratch = Scratch::default();
+    loop {
+        match poll(|| inbox.pop(), AWAKE_FOR) {
+            Some(Message::Work(job)) => job.drain(share, &mut scratch),
+            Some(Message::Stop) => return,
+            None => thread::park(),
+        }
+    }
+}
+
+/// Spins, then yields, until `ready` gives something or the time is up.
+fn poll<T>(ready: impl Fn() -> Option<T>, patience: Duration) -> Option<T> {
+    for _ in 0..SPINS {
+        if let Some(found) = ready() {
+            return Some(found);
+        }
+        std::hint::spin_loop();
+    }
+    let start = Instant::now();
+    while start.elapsed() < patience {
+        thread::yield_now();
+        if let Some(found) = ready() {
+            return Some(found);
+        }
+    }
+    None
+}
+
+pub(crate) struct Pool {
+    workers: Vec<Worker>,
+    scratch: Scratch,
+}
+
+impl Pool {
+    /// A pool of `threads` busy threads, counting the caller's.
+    pub(crate) fn new(threads: usize) -> Result<Self> {
+        let mut pool = Self { workers: Vec::new(), scratch: Scratch::default() };
+        for share in 1..threads {
+            let inbox = Arc::new(ArrayQueue::new(1));
+            let theirs = Arc::clone(&inbox);
+            let thread =
+                thread::Builder::new().name(format!("hotseat-cpu-{share}")).spawn(move || serve(&theirs, share));
+            let thread = thread.map_err(|error| failure(format!("cannot start {threads} threads: {error}")))?;
+            pool.workers.push(Worker { inbox, thread });
+        }
+        Ok(pool)
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `work` once for each task, and returns when all have finished.
+    pub(crate) fn run(&mut self, tasks: usize, work: &Work) -> Result<()> {
+        let threads = self.threads().min(tasks);
+        if threads <= 1 {
+            let alone = AssertUnwindSafe(|| (0..tasks).for_each(|task| work(task, &mut self.scratch)));
+            return catch_unwind(alone).map_err(|_| task_panicked());
+        }
+        let share = |i| Share { next: AtomicUsize::new(i * tasks / threads), end: (i + 1) * tasks / threads };
+        let job = Arc::new(Job {
+            // SAFETY: only the lifetime changes, and nobody follows the pointer once this function has returned.
+            work: unsafe { std::mem::transmute::<*const Work, *const Work<'static>>(work) },
+            shares: (0..threads).map(share).map(CachePadded::new).collect(),
+            unfinished: CachePadded::new(AtomicUsize::new(tasks)),
+            panicked: AtomicBool::new(false),
+        });
+        for worker in &self.workers[..threads - 1] {
+            worker.send(Message::Work(Arc::clone(&job)));
+        }
+        job.drain(0, &mut self.scratch);
+        poll(|| (job.unfinished.load(Acquire) == 0).then_some(()), Duration::MAX);
+        if job.panicked.load(Relaxed) { Err(task_panicked()) } else { Ok(()) }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.workers.iter().for_each(|worker| worker.send(Message::Stop));
+        for worker in self.workers.drain(..) {
+            let _tasks_report_their_own_panics = worker.thread.join();
+        }
+    }
+}
+
+fn failure(detail: String) -> Error {
+    Error::Device { device: "cpu".into(), detail }
+}
+
+fn task_panicked() -> Error {
+    failure("a kernel panicked, which is a bug in Hotseat".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once() {
+        let mut pool = Pool::new(6).unwrap();
+        for tasks in (0..40).cycle().take(4000) {
+            let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+            pool.run(tasks, &|task, _| _ = runs[task].fetch_add(1, Relaxed)).unwrap();
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn the_caller_and_a_parked_worker_both_work() {
+        let mut pool = Pool::new(2).unwrap();
+        thread::sleep(AWAKE_FOR * 20);
+        let (both, threads) = (Barrier::new(2), ArrayQueue::new(2));
+        let meet = |_, _: &mut Scratch| {
+            both.wait();
+            threads.force_push(thread::current().id());
+        };
+        pool.run(2, &meet).unwrap();
+        assert_eq!(threads.into_iter().filter(|&id| id == thread::current().id()).count(), 1);
+    }
+
+    #[test]
+    fn a_panic_is_an_error_and_the_pool_goes_on() {
+        let mut pool = Pool::new(3).unwrap();
+        assert!(pool.run(9, &|task, _| assert_ne!(task, 7)).is_err());
+        assert!(pool.run(9, &|_, _| ()).is_ok());
+    }
+}

@@ -1,0 +1,184 @@
+//! The back end: what it holds, and which code runs each operation.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hotseat_backend_api::op::State;
+use hotseat_backend_api::{
+    Backend, BufferId, DeviceInfo, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, SlotWriter, StateId,
+    Usage, View,
+};
+
+use crate::gpu::{Gpu, PendingMap, Storage};
+use crate::kernels::{Kernel, Kernels, unpacker};
+use crate::ops::attention::KvMemory;
+use crate::ops::experts::ExpertScratch;
+use crate::ops::{Bound, Executor, MAX_GROUPS, SMALLER_BATCH};
+use crate::recorder::Recorder;
+use crate::weights::{DeviceMatrix, QueueWriter, SlotPool};
+
+/// The router's logits must fit in workgroup memory.
+const MOST_EXPERTS: usize = 2048;
+
+pub(crate) struct WgpuBackend {
+    gpu: Arc<Gpu>,
+    executor: Executor,
+    /// The most bytes of weights in one buffer.
+    pub(crate) piece_bytes: usize,
+    buffers: Vec<Storage>,
+    matrices: Vec<DeviceMatrix>,
+    states: Vec<KvMemory>,
+    pools: Vec<Arc<SlotPool>>,
+    experts: ExpertScratch,
+    attention_partials: Option<Storage>,
+    readback: wgpu::Buffer,
+}
+
+/// The stretches of floats that a view covers: one, unless its rows have gaps.
+fn runs(view: View) -> impl Iterator<Item = Range<usize>> {
+    let (count, len) = if view.width == view.stride { (1, view.floats()) } else { (view.rows, view.width) };
+    (0..count).map(move |run| view.row(run).start).map(move |start| start..start + len)
+}
+
+impl WgpuBackend {
+    pub(crate) fn open(adapter: &wgpu::Adapter, info: DeviceInfo) -> Result<Self> {
+        let gpu = Arc::new(Gpu::open(adapter, info)?);
+        Ok(Self {
+            executor: Executor { recorder: Recorder::new(&gpu, true)?, kernels: Kernels::default() },
+            piece_bytes: gpu.binding_bytes,
+            buffers: Vec::new(),
+            matrices: Vec::new(),
+            states: Vec::new(),
+            pools: Vec::new(),
+            experts: ExpertScratch::default(),
+            attention_partials: None,
+            readback: gpu.readback_buffer(1 << 20)?,
+            gpu,
+        })
+    }
+
+    fn floats(&self, id: BufferId) -> usize {
+        self.buffers.get(id.0).map_or(0, Storage::floats)
+    }
+
+    fn add_pool(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Arc<SlotPool>)> {
+        let pool = Arc::new(SlotPool::new(&self.gpu, slots, slot_bytes, self.piece_bytes)?);
+        self.pools.push(Arc::clone(&pool));
+        Ok((PoolId(self.pools.len() - 1), pool))
+    }
+}
+
+impl Backend for WgpuBackend {
+    fn device(&self) -> &DeviceInfo {
+        &self.gpu.info
+    }
+
+    fn usage(&self) -> Usage {
+        self.gpu.usage()
+    }
+
+    fn supports(&self, op: &Op) -> bool {
+        match op {
+            Op::Route(op) => op.logits.width <= MOST_EXPERTS,
+            Op::Experts(op) => op.shape.dtypes.iter().all(|&dtype| unpacker(dtype).is_some()),
+            op => matches!(op, Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_)),
+        }
+    }
+
+    fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
+        self.buffers.push(self.gpu.storage(floats.saturating_mul(size_of::<f32>()), SMALLER_BATCH)?);
+        Ok(BufferId(self.buffers.len() - 1))
+    }
+
+    fn create_state(&mut self, state: &State) -> Result<StateId> {
+        let State::KvCache(shape) = state else { return Err(self.gpu.info.unsupported(format!("{state:?}"))) };
+        shape.check()?;
+        self.states.push(KvMemory::new(&self.gpu, *shape)?);
+        Ok(StateId(self.states.len() - 1))
+    }
+
+    fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
+        unpacker(matrix.dtype()).ok_or_else(|| self.gpu.info.unsupported(format!("{} weights", matrix.dtype())))?;
+        self.matrices.push(DeviceMatrix::upload(&mut self.executor.recorder, matrix, self.piece_bytes)?);
+        Ok(MatrixId(self.matrices.len() - 1))
+    }
+
+    fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId> {
+        let (id, pool) = self.add_pool(store.experts(), store.shape().bytes())?;
+        let mut scratch = Vec::new();
+        for expert in 0..store.experts() {
+            pool.write(&mut self.executor.recorder, expert, 0, store.slot_bytes(expert, &mut scratch))?;
+        }
+        Ok(id)
+    }
+
+    fn create_slots(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Box<dyn SlotWriter>)> {
+        let (id, pool) = self.add_pool(slots, slot_bytes)?;
+        Ok((id, Box::new(QueueWriter { pool, recorder: Recorder::new(&self.gpu, false)? })))
+    }
+
+    fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
+        view.check_transfer(self.floats(view.buffer), data.len())?;
+        runs(view).enumerate().try_for_each(|(at, run)| {
+            let bytes = bytemuck::cast_slice(&data[at * run.len()..][..run.len()]);
+            self.executor.recorder.write(&self.buffers[view.buffer.0], 4 * run.start, bytes)
+        })
+    }
+
+    fn enqueue(&mut self, op: &Op) -> Result<()> {
+        if op.check(|id| self.floats(id))?.rows > MAX_GROUPS {
+            return Err(self.gpu.info.unsupported(format!("more than {MAX_GROUPS} tokens at once; {SMALLER_BATCH}")));
+        }
+        let supported = self.supports(op);
+        let (executor, bind) = (&mut self.executor, |view: View| Bound { buffer: &self.buffers[view.buffer.0], view });
+        match op {
+            Op::Add(op) => executor.elementwise(Kernel::Add, bind(op.input), bind(op.output)),
+            Op::Gate(op) => executor.elementwise(Kernel::Gate, bind(op.input), bind(op.output)),
+            Op::RmsNorm(op) => executor.rms_norm(op, [op.input, op.weight, op.output].map(bind)),
+            Op::Route(op) if supported => executor.route(op, [op.logits, op.routing].map(bind)),
+            Op::Matmul(op) => {
+                op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows, matrix.cols)))?;
+                executor.matmul(op, &self.matrices, [op.input, op.output].map(bind))
+            }
+            Op::Attention(op) => {
+                let state = self.states.get(op.state.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.state)))?;
+                state.shape.check_use(op)?;
+                state.attend(executor, op, &mut self.attention_partials, [op.qkv, op.rotation, op.output].map(bind))
+            }
+            Op::Experts(op) if supported => {
+                let pool = self.pools.get(op.pool.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.pool)))?;
+                self.experts.run(executor, op, pool, [op.input, op.routing, op.output].map(bind))
+            }
+            _ => Err(self.gpu.info.unsupported(format!("{op:?}"))),
+        }
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        self.executor.recorder.submit().map(drop)
+    }
+
+    fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
+        out.clear();
+        views.iter().try_for_each(|view| view.check_transfer(self.floats(view.buffer), view.floats()))?;
+        let bytes = 4 * views.iter().map(|view| view.floats()).sum::<usize>();
+        if bytes as u64 > self.readback.size() {
+            self.readback = self.gpu.readback_buffer(bytes)?;
+        }
+        let (encoder, mut filled) = (self.executor.recorder.encoder(), 0);
+        for view in views {
+            for run in runs(*view) {
+                let (source, len) = (&self.buffers[view.buffer.0], 4 * run.len() as u64);
+                encoder.copy_buffer_to_buffer(source, 4 * run.start as u64, &self.readback, filled, len);
+                filled += len;
+            }
+        }
+        let Some(submission) = self.executor.recorder.submit()? else { return Ok(()) };
+        let slice = self.readback.slice(..filled.max(4));
+        self.gpu.wait(&PendingMap::new(slice, wgpu::MapMode::Read, submission), true)?;
+        let mapped = slice.get_mapped_range().map_err(|error| self.gpu.failed(error))?;
+        out.extend_from_slice(bytemuck::cast_slice(&mapped[..bytes]));
+        drop(mapped);
+        self.readback.unmap();
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! Hotseat's back end for any vendor's GPU, through Vulkan, Metal or Direct3D 12.
+//!
+//! Weights stay quantised and tiled on the device, exactly as the host holds them. The kernels use no subgroup
+//! operations, so they are right at any subgroup width.
+
+mod backend;
+mod gpu;
+mod kernels;
+mod memory_budget;
+mod ops;
+mod recorder;
+mod staging;
+mod weights;
+
+use std::sync::OnceLock;
+
+use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, OpenOptions, Plugin, Result};
+
+use crate::backend::WgpuBackend;
+
+/// Offers the devices `wgpu0`, `wgpu1` and so on, discrete cards first and software adapters last.
+#[derive(Default)]
+pub struct WgpuPlugin {
+    adapters: OnceLock<Vec<wgpu::Adapter>>,
+}
+
+fn kind_of(adapter: &wgpu::Adapter) -> DeviceKind {
+    match adapter.get_info().device_type {
+        wgpu::DeviceType::DiscreteGpu => DeviceKind::Discrete,
+        wgpu::DeviceType::Cpu => DeviceKind::Software,
+        _ => DeviceKind::Integrated,
+    }
+}
+
+fn find_adapters() -> Vec<wgpu::Adapter> {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    (descriptor.backends, descriptor.flags) = (wgpu::Backends::PRIMARY, wgpu::InstanceFlags::empty());
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let mut adapters: Vec<wgpu::Adapter> = Vec::new();
+    for adapter in pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY)) {
+        // Windows shows each card through both Vulkan and Direct3D.
+        let card = adapter.get_info();
+        let same_card = |seen: wgpu::AdapterInfo| {
+            seen.backend != card.backend && (seen.vendor, seen.device) == (card.vendor, card.device)
+        };
+        if !adapters.iter().map(wgpu::Adapter::get_info).any(same_card) {
+            adapters.push(adapter);
+        }
+    }
+    adapters.sort_by_key(kind_of);
+    adapters
+}
+
+impl WgpuPlugin {
+    fn adapters(&self) -> impl Iterator<Item = (String, &wgpu::Adapter)> {
+        self.adapters
+            .get_or_init(find_adapters)
+            .iter()
+            .enumerate()
+            .map(|(index, adapter)| (format!("wgpu{index}"), adapter))
+    }
+
+    fn open_backend(&self, device: &DeviceInfo) -> Result<WgpuBackend> {
+        let found = self.adapters().find(|(id, _)| *id == device.id);
+        let (_, adapter) = found.ok_or_else(|| Error::Invalid(format!("there is no device {}", device.id)))?;
+        WgpuBackend::open(adapter, device.clone())
+    }
+}
+
+impl Plugin for WgpuPlugin {
+    fn name(&self) -> &'static str {
+        "wgpu"
+    }
+
+    fn devices(&self) -> Vec<DeviceInfo> {
+        let describe = |(id, adapter): (String, &wgpu::Adapter)| {
+            let info = adapter.get_info();
+            let mut device = DeviceInfo::new(id, format!("{}, {}", info.name, info.backend), kind_of(adapter));
+            (device.memory, device.free_memory) = memory_budget::total_and_free(adapter);
+            device
+        };
+        self.adapters().map(describe).collect()
+    }
+
+    fn open(&self, device: &DeviceInfo, _: &OpenOptions) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(self.open_backend(device)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hotseat_backend_api::conformance;
+
+    use super::*;
+
+    fn conforms(adjust: impl Fn(&mut WgpuBackend)) {
+        let plugin = WgpuPlugin::default();
+        for device in conformance::devices_or_skip(&plugin) {
+            let mut backend = plugin.open_backend(&device).unwrap();
+            adjust(&mut backend);
+            conformance::run(&mut backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
+        }
+    }
+
+    #[test]
+    fn conforms_on_every_adapter() {
+        conforms(|_| ());
+    }
+
+    #[test]
+    fn conforms_when_weights_exceed_one_binding() {
+        conforms(|backend| backend.piece_bytes = 20_000);
+    }
+}

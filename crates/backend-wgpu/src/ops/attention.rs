@@ -1,0 +1,99 @@
+//! Attention over a KV cache on the device.
+//!
+//! Positions are split among workgroups when there are too few queries to fill a GPU, and whenever one workgroup's
+//! loop would be long. The splits' partial results have a buffer of fixed size, and a batch takes turns in it.
+
+use hotseat_backend_api::op::{Attention, KvCache, RopePairs};
+use hotseat_backend_api::{DType, Result};
+
+use super::{Bound, Executor};
+use crate::gpu::{Gpu, Storage};
+use crate::kernels::{Dispatch, Heads, Kernel, float};
+
+const BLOCK: usize = 64;
+/// lavapipe abandons a shader's loops after 65,535 turns, and a desktop's watchdog resets a GPU that runs too long.
+const MOST_BLOCKS_PER_SPLIT: usize = 32;
+const WANTED_GROUPS: usize = 256;
+const PARTIAL_FLOATS: usize = 1 << 20;
+const LONGEST_HEAD: usize = 512;
+
+pub(crate) struct KvMemory {
+    pub(crate) shape: KvCache,
+    keys: Storage,
+    values: Storage,
+}
+
+impl KvMemory {
+    pub(crate) fn new(gpu: &Gpu, shape: KvCache) -> Result<Self> {
+        if shape.head_dim > LONGEST_HEAD {
+            return Err(gpu.info.unsupported(format!("attention heads longer than {LONGEST_HEAD}")));
+        }
+        let storage = |dtype: DType| {
+            if !matches!(dtype, DType::F16 | DType::F32) {
+                return Err(gpu.info.unsupported(format!("a {dtype} KV cache; use f16 or f32")));
+            }
+            let bytes =
+                shape.context.next_multiple_of(BLOCK).saturating_mul(shape.kv_heads * dtype.row_bytes(shape.head_dim));
+            gpu.storage(bytes, "use a shorter context (-c)")
+        };
+        Ok(Self { shape, keys: storage(shape.key_type)?, values: storage(shape.value_type)? })
+    }
+
+    pub(crate) fn attend(
+        &self,
+        executor: &mut Executor,
+        op: &Attention,
+        partials: &mut Option<Storage>,
+        bound: [Bound; 3],
+    ) -> Result<()> {
+        let (shape, heads, tokens) = (self.shape, Heads::from(&self.shape), op.qkv.rows);
+        let capacity = shape.context.div_ceil(BLOCK);
+        let rope_params = |[qkv, rotation, _]: [Bound; 3], position| {
+            let (qkv, turn, halves) = (qkv.view, rotation.view, op.pairs == RopePairs::Halves);
+            [qkv.offset, qkv.stride, turn.offset, turn.stride, turn.width / 2, halves.into(), position, capacity]
+        };
+        executor.dispatch(&Dispatch {
+            kernel: Kernel::StoreKv(heads),
+            reads: &[bound[0].buffer, bound[1].buffer],
+            writes: &[&self.keys, &self.values],
+            params: &rope_params(bound, op.position),
+            groups: [(shape.kv_heads * shape.head_dim / 2).div_ceil(64), tokens, 1],
+        })?;
+
+        // A workgroup takes 4 × `quads` query rows, as many as fit in the 16 KiB of shared memory that all GPUs have.
+        let group = shape.heads / shape.kv_heads;
+        let quads = (tokens * group).div_ceil(4).next_power_of_two().min(1000 / (shape.head_dim + BLOCK + 8)).min(4);
+        let row_groups = |tokens: usize| (tokens * group).div_ceil(4 * quads);
+        let per_split = shape.heads * (shape.head_dim + 2);
+        let room = PARTIAL_FLOATS.max(per_split * capacity.div_ceil(MOST_BLOCKS_PER_SPLIT));
+        let partials = executor.scratch(partials, room)?;
+
+        let blocks = (op.position + tokens).div_ceil(BLOCK);
+        let wanted = (WANTED_GROUPS / (row_groups(tokens) * shape.kv_heads)).min(blocks).min(room / per_split);
+        let splits = wanted.max(blocks.div_ceil(MOST_BLOCKS_PER_SPLIT));
+        let tokens_at_once = if splits == 1 { tokens } else { room / (splits * per_split) };
+        for first in (0..tokens).step_by(tokens_at_once) {
+            let rows = first..tokens.min(first + tokens_at_once);
+            let bound @ [qkv, rotation, output] = bound.map(|bound| bound.with(bound.view.slice_rows(rows.clone())));
+            let own =
+                [output.view.offset, output.view.stride, splits, rows.len(), blocks.div_ceil(splits), float(op.scale)];
+            executor.dispatch(&Dispatch {
+                kernel: Kernel::Attend { heads, quads },
+                reads: &[qkv.buffer, rotation.buffer, &self.keys, &self.values],
+                writes: &[output.buffer, partials],
+                params: &[&rope_params(bound, op.position + first)[..], &own].concat(),
+                groups: [row_groups(rows.len()), shape.kv_heads, splits],
+            })?;
+            if splits > 1 {
+                executor.dispatch(&Dispatch {
+                    kernel: Kernel::MergeSplits(heads),
+                    reads: &[partials],
+                    writes: &[output.buffer],
+                    params: &own[..3],
+                    groups: [shape.heads, rows.len(), 1],
+                })?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! The operations: which kernels each launches, and with what.
+
+pub(crate) mod attention;
+pub(crate) mod experts;
+pub(crate) mod product;
+mod rowwise;
+
+use hotseat_backend_api::{Result, View};
+
+use crate::gpu::Storage;
+use crate::kernels::{Dispatch, Kernels};
+use crate::recorder::Recorder;
+
+/// Workgroups that a dispatch may have in one dimension.
+pub(crate) const MAX_GROUPS: usize = 65_535;
+pub(crate) const SMALLER_BATCH: &str = "use a smaller micro-batch (-ub)";
+
+/// A view with its buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Bound<'a> {
+    pub(crate) buffer: &'a wgpu::Buffer,
+    pub(crate) view: View,
+}
+
+impl<'a> Bound<'a> {
+    fn with(self, view: View) -> Bound<'a> {
+        Self { view, ..self }
+    }
+}
+
+/// What every operation runs on.
+pub(crate) struct Executor {
+    pub(crate) recorder: Recorder,
+    pub(crate) kernels: Kernels,
+}
+
+impl Executor {
+    fn dispatch(&mut self, dispatch: &Dispatch) -> Result<()> {
+        self.kernels.dispatch(&mut self.recorder, dispatch)
+    }
+
+    /// A scratch buffer of at least this many words. It only grows, so a decode step after the first finds it ready.
+    fn scratch<'a>(&mut self, held: &'a mut Option<Storage>, words: usize) -> Result<&'a wgpu::Buffer> {
+        if let Some(outgrown) = held.take_if(|storage| storage.floats() < words) {
+            self.kernels.forget(&outgrown);
+        }
+        match held {
+            Some(storage) => Ok(storage),
+            None => Ok(held.insert(self.recorder.gpu.storage(4 * words, SMALLER_BATCH)?)),
+        }
+    }
+}

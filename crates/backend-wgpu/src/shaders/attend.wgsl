@@ -1,0 +1,130 @@
+// One workgroup takes 4 × QUADS query rows (tokens × heads) of one KV head through one split of the positions, a
+// block at a time, with a running softmax. Each lane of a vec4 is one query row. A thread scores one position of the
+// block, and then mixes its own dimensions of all the block's values.
+
+struct Params {
+    rope: Rope,
+    output_offset: u32, output_stride: u32,
+    splits: u32, tokens: u32, blocks_per_split: u32, scale: f32,
+}
+var<immediate> params: Params;
+
+@group(0) @binding(2) var<storage, read> keys: array<u32>;
+@group(0) @binding(3) var<storage, read> values: array<u32>;
+@group(0) @binding(4) var<storage, read_write> output: array<f32>;
+@group(0) @binding(5) var<storage, read_write> partials: array<f32>;
+
+const OWN_DIMS = (DIM + BLOCK - 1u) / BLOCK;
+const LOWEST = -1e30;
+
+var<workgroup> queries: array<vec4<f32>, DIM * QUADS>;
+var<workgroup> scores: array<vec4<f32>, BLOCK * QUADS>;
+var<workgroup> maxima: array<vec4<f32>, 8u * QUADS>;
+
+fn key_pair(index: u32) -> vec2<f32> {
+    if HALF_KEYS { return unpack2x16float(keys[index]); }
+    return bitcast<vec2<f32>>(vec2(keys[2u * index], keys[2u * index + 1u]));
+}
+
+fn value_at(first_pair: u32, dimension: u32) -> f32 {
+    if HALF_VALUES {
+        let pair = unpack2x16float(values[first_pair + dimension / 2u]);
+        return select(pair.x, pair.y, dimension % 2u == 1u);
+    }
+    return bitcast<f32>(values[2u * first_pair + dimension]);
+}
+
+// Rows beyond the last repeat it, and are not stored.
+fn rows_of(workgroup_index: u32, quad: u32) -> vec4<u32> {
+    return min(vec4(4u * (workgroup_index * QUADS + quad)) + vec4(0u, 1u, 2u, 3u), vec4(params.tokens * GROUP - 1u));
+}
+
+@compute @workgroup_size(BLOCK)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    for (var i = thread; i < DIM * QUADS; i += BLOCK) {
+        let rows = rows_of(id.x, i % QUADS);
+        var query = vec4(0.0);
+        for (var lane = 0u; lane < 4u; lane++) {
+            query[lane] = rotated(rows[lane] / GROUP, id.y * GROUP + rows[lane] % GROUP, i / QUADS);
+        }
+        queries[i] = params.scale * query;
+    }
+    workgroupBarrier();
+
+    var largest: array<vec4<f32>, QUADS>;
+    var total: array<vec4<f32>, QUADS>;
+    var sums: array<array<vec4<f32>, OWN_DIMS>, QUADS>;
+    for (var q = 0u; q < QUADS; q++) { largest[q] = vec4(LOWEST); }
+
+    let capacity = params.rope.capacity_blocks;
+    let seen = params.rope.position + rows_of(id.x, QUADS - 1u).w / GROUP + 1u;
+    let end = min(seen, (id.z + 1u) * params.blocks_per_split * BLOCK);
+    for (var first = id.z * params.blocks_per_split * BLOCK; first < end; first += BLOCK) {
+        var own: array<vec4<f32>, QUADS>;
+        for (var q = 0u; q < QUADS; q++) { own[q] = vec4(0.0); }
+        for (var pair = 0u; pair < PAIRS; pair++) {
+            let key = key_pair(key_index(capacity, id.y, first + thread, pair));
+            for (var q = 0u; q < QUADS; q++) {
+                own[q] += key.x * queries[2u * pair * QUADS + q] + key.y * queries[(2u * pair + 1u) * QUADS + q];
+            }
+        }
+        for (var q = 0u; q < QUADS; q++) {
+            let visible = vec4(first + thread) <= params.rope.position + rows_of(id.x, q) / GROUP;
+            own[q] = select(vec4(2.0 * LOWEST), own[q], visible);
+            scores[q * BLOCK + thread] = own[q];
+        }
+        workgroupBarrier();
+        if thread < 8u * QUADS {
+            var most = vec4(LOWEST);
+            for (var i = 0u; i < 8u; i++) { most = max(most, scores[thread / 8u * BLOCK + 8u * i + thread % 8u]); }
+            maxima[thread] = most;
+        }
+        workgroupBarrier();
+        for (var q = 0u; q < QUADS; q++) {
+            var most = largest[q];
+            for (var i = 0u; i < 8u; i++) { most = max(most, maxima[8u * q + i]); }
+            let correction = exp(largest[q] - most);
+            largest[q] = most;
+            total[q] *= correction;
+            for (var d = 0u; d < OWN_DIMS; d++) { sums[q][d] *= correction; }
+            scores[q * BLOCK + thread] = exp(own[q] - most);
+        }
+        workgroupBarrier();
+        for (var position = first; position < min(end, first + BLOCK); position++) {
+            var value: array<f32, OWN_DIMS>;
+            for (var d = 0u; d < OWN_DIMS; d++) {
+                value[d] = value_at(value_index(capacity, id.y, position, 0u), min(d * BLOCK + thread, DIM - 1u));
+            }
+            for (var q = 0u; q < QUADS; q++) {
+                let weight = scores[q * BLOCK + position - first];
+                total[q] += weight;
+                for (var d = 0u; d < OWN_DIMS; d++) { sums[q][d] += value[d] * weight; }
+            }
+        }
+        workgroupBarrier();
+    }
+
+    for (var q = 0u; q < QUADS; q++) {
+        for (var lane = 0u; lane < 4u; lane++) {
+            let row = 4u * (id.x * QUADS + q) + lane;
+            if row >= params.tokens * GROUP { continue; }
+            let token = row / GROUP;
+            let head = id.y * GROUP + row % GROUP;
+            let whole = params.output_offset + token * params.output_stride + head * DIM;
+            let part = ((token * HEADS + head) * params.splits + id.z) * PARTIAL;
+            for (var d = 0u; d < OWN_DIMS; d++) {
+                let dimension = d * BLOCK + thread;
+                if dimension >= DIM { continue; }
+                if params.splits == 1u {
+                    output[whole + dimension] = sums[q][d][lane] / total[q][lane];
+                } else {
+                    partials[part + dimension] = sums[q][d][lane];
+                }
+            }
+            if params.splits > 1u && thread == 0u {
+                partials[part + DIM] = largest[q][lane];
+                partials[part + DIM + 1u] = total[q][lane];
+            }
+        }
+    }
+}

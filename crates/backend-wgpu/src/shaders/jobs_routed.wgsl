@@ -1,0 +1,30 @@
+// Every use meets the matrix in its expert's slot, if that slot is in this piece of the pool.
+
+struct Params {
+    shape: Shape,
+    routing: Routing,
+    first_slot: u32, slots: u32, slot_words: u32,
+    matrix_start: u32, uses_per_input: u32,
+}
+var<immediate> params: Params;
+
+@group(0) @binding(2) var<storage, read> routing: array<f32>;
+@group(0) @binding(3) var<storage, read> table: array<u32>;
+// As group_by_expert.wgsl leaves it.
+@group(0) @binding(4) var<storage, read> batches: array<u32>;
+@group(0) @binding(5) var<storage, read_write> output: array<f32>;
+
+fn weights_in(slot: u32) -> u32 {
+    if slot < params.first_slot || slot - params.first_slot >= params.slots { return NO_WEIGHTS; }
+    return (slot - params.first_slot) * params.slot_words + params.matrix_start;
+}
+
+fn weights_of(row: u32) -> u32 { return weights_in(slot_of(expert_of(row))); }
+fn input_of(row: u32) -> u32 { return row / params.uses_per_input; }
+
+fn batch_weights(batch: u32) -> u32 {
+    if batch >= batches[0] { return NO_WEIGHTS; }
+    return weights_in(batches[1u + batch * (2u + BATCH)]);
+}
+fn batch_size(batch: u32) -> u32 { return batches[2u + batch * (2u + BATCH)]; }
+fn batch_row(batch: u32, member: u32) -> u32 { return batches[3u + batch * (2u + BATCH) + member]; }

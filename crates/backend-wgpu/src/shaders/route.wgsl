@@ -1,0 +1,44 @@
+// One workgroup for each token. An expert's place is the number of experts that beat it, which needs no sort.
+
+struct Params {
+    logits_offset: u32, logits_stride: u32,
+    routing_offset: u32, routing_stride: u32,
+    top_k: u32, normalise: u32,
+}
+var<immediate> params: Params;
+
+@group(0) @binding(0) var<storage, read> logits: array<f32>;
+@group(0) @binding(1) var<storage, read_write> routing: array<f32>;
+
+const THREADS = 128u;
+// As integers that order like the floats, so that even NaNs give every expert a place of its own.
+var<workgroup> keys: array<i32, EXPERTS>;
+var<workgroup> sorted: array<f32, EXPERTS>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let row = params.logits_offset + group.x * params.logits_stride;
+    let out = params.routing_offset + group.x * params.routing_stride;
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let bits = bitcast<i32>(logits[row + expert]);
+        keys[expert] = select(bits, -(bits & 0x7fffffff), bits < 0);
+    }
+    workgroupBarrier();
+    for (var expert = thread; expert < EXPERTS; expert += THREADS) {
+        let key = keys[expert];
+        var place = 0u;
+        for (var other = 0u; other < EXPERTS; other++) {
+            place += u32(keys[other] > key || (keys[other] == key && other < expert));
+        }
+        sorted[place] = logits[row + expert];
+        if place < params.top_k { routing[out + place] = f32(expert); }
+    }
+    workgroupBarrier();
+    for (var place = thread; place < params.top_k; place += THREADS) {
+        var total = 0.0;
+        for (var other = 0u; other < select(EXPERTS, params.top_k, params.normalise != 0u); other++) {
+            total += exp(sorted[other] - sorted[0]);
+        }
+        routing[out + params.top_k + place] = exp(sorted[place] - sorted[0]) / total;
+    }
+}

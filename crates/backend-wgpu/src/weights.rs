@@ -1,0 +1,82 @@
+//! Weights on the device. What exceeds one binding is cut into pieces, each of whole tiles or whole slots.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hotseat_backend_api::tiling::TILE_ROWS;
+use hotseat_backend_api::{DType, Error, Matrix, Result, SlotWriter};
+
+use crate::gpu::{Gpu, Storage};
+use crate::ops::MAX_GROUPS;
+use crate::recorder::Recorder;
+
+const NO_REMEDY: &str = "keep this layer on the CPU";
+
+fn cut(count: usize, each: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(each).map(move |start| start..count.min(start + each))
+}
+
+pub(crate) struct DeviceMatrix {
+    pub(crate) dtype: DType,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+    /// Each piece's rows.
+    pub(crate) pieces: Vec<(Range<usize>, Storage)>,
+}
+
+impl DeviceMatrix {
+    pub(crate) fn upload(recorder: &mut Recorder, matrix: &Matrix, piece_bytes: usize) -> Result<Self> {
+        let (mut pieces, mut scratch) = (Vec::new(), Vec::new());
+        for tiles in cut(matrix.tiles(), (piece_bytes / matrix.tile_bytes()).clamp(1, MAX_GROUPS)) {
+            let storage = recorder.gpu.storage(tiles.len() * matrix.tile_bytes(), NO_REMEDY)?;
+            recorder.write(&storage, 0, matrix.tiled(tiles.clone(), &mut scratch))?;
+            pieces.push((tiles.start * TILE_ROWS..matrix.rows().min(tiles.end * TILE_ROWS), storage));
+        }
+        Ok(Self { dtype: matrix.dtype(), rows: matrix.rows(), cols: matrix.cols(), pieces })
+    }
+}
+
+pub(crate) struct SlotPool {
+    pub(crate) slots: usize,
+    pub(crate) slot_bytes: usize,
+    /// Each piece's slots.
+    pub(crate) pieces: Vec<(Range<usize>, Storage)>,
+}
+
+impl SlotPool {
+    pub(crate) fn new(gpu: &Gpu, slots: usize, slot_bytes: usize, piece_bytes: usize) -> Result<Self> {
+        let piece = |slots: Range<usize>| Ok((slots.clone(), gpu.storage(slots.len() * slot_bytes, NO_REMEDY)?));
+        let pieces = cut(slots, (piece_bytes / slot_bytes.max(1)).max(1)).map(piece).collect::<Result<_>>()?;
+        Ok(Self { slots, slot_bytes, pieces })
+    }
+
+    pub(crate) fn write(&self, recorder: &mut Recorder, slot: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+        let piece = self.pieces.iter().find(|(slots, _)| slots.contains(&slot));
+        let Some((slots, storage)) = piece.filter(|_| offset + bytes.len() <= self.slot_bytes) else {
+            return Err(Error::Invalid(format!("{} bytes at {offset} are not within slot {slot}", bytes.len())));
+        };
+        recorder.write(storage, (slot - slots.start) * self.slot_bytes + offset, bytes)
+    }
+}
+
+/// Uploads through a staging ring of its own, so the copy from the host store is off the model's thread.
+pub(crate) struct QueueWriter {
+    pub(crate) pool: Arc<SlotPool>,
+    pub(crate) recorder: Recorder,
+}
+
+impl SlotWriter for QueueWriter {
+    fn write(&mut self, slot: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.pool.write(&mut self.recorder, slot, offset, bytes)?;
+        self.recorder.submit().map(drop)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.recorder.finish_writes()
+    }
+
+    /// wgpu has one queue.
+    fn shares_compute_queue(&self) -> bool {
+        true
+    }
+}

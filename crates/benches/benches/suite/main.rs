@@ -1,0 +1,16 @@
+//! `cargo bench`. It needs no download. A name selects a group: `cargo bench -- matmul/Q4_K`.
+
+mod kernels;
+mod policies;
+
+use std::time::Duration;
+
+use criterion::Criterion;
+
+fn main() {
+    let quick = Criterion::default().warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
+    let mut criterion = quick.sample_size(20).configure_from_args();
+    kernels::all(&mut criterion);
+    policies::all(&mut criterion);
+    criterion.final_summary();
+}

@@ -1,0 +1,27 @@
+//! The ration on background uploads.
+
+/// Background uploads allowed per decoded token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Allowance {
+    /// Every admission is uploaded.
+    #[default]
+    Unlimited,
+    /// This many bytes. What is unused carries over, up to four tokens' worth or one expert, whichever is more.
+    BytesPerToken(u64),
+}
+
+const CARRIED_TOKENS: u64 = 4;
+
+impl Allowance {
+    /// The credit at the start of a token, given what the last one left.
+    pub(crate) fn refill(self, credit: u64, largest_expert: u64) -> u64 {
+        match self {
+            Self::Unlimited => u64::MAX,
+            Self::BytesPerToken(0) => 0,
+            Self::BytesPerToken(bytes) => {
+                credit.saturating_add(bytes).min(bytes.saturating_mul(CARRIED_TOKENS).max(largest_expert))
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Who stays in the expert cache.
+//!
+//! A [`Policy`] sees one [`Event`] at a time, in logical time, and asks [`Slots`] to admit experts. The [`Cache`]
+//! owns the slots and enforces their invariants, so a wrong policy can be slow but never corrupts an answer. Nothing
+//! here touches a tensor, a thread or a clock.
+//!
+//! ```
+//! use hotseat_cache_policies::{Access, Cache, CacheSize, Geometry, ModelShape, Registry};
+//!
+//! let shape = ModelShape::new(8, 2, vec![1000]);
+//! let geometry = Geometry::new(&shape, CacheSize::Slots(2));
+//! let policy = Registry::builtin().resolve("lru")?;
+//! let mut cache = Cache::new(geometry, &policy)?;
+//! for experts in [[0, 1], [1, 2]] {
+//!     cache.begin_token(None);
+//!     cache.access(&Access::new(0, &experts));
+//! }
+//! assert_eq!((cache.counts().hits, cache.counts().misses), (1, 3));
+//! # Ok::<(), hotseat_cache_policies::Error>(())
+//! ```
+
+mod allowance;
+mod cache;
+mod error;
+mod geometry;
+mod lists;
+mod on_miss;
+mod policies;
+mod policy;
+mod registry;
+mod slots;
+pub mod testing;
+
+pub use allowance::Allowance;
+pub use cache::{Access, Cache, Counts};
+pub use error::Error;
+pub use geometry::{CacheSize, Geometry, Key, MIB, ModelShape, Pool};
+pub use lists::Lists;
+pub use on_miss::OnMiss;
+pub use policy::{Event, Policy, PrefillToken};
+pub use registry::{Parameter, PolicyChoice, PolicyKind, Registry, Setup};
+pub use slots::{Admission, Refusal, Slots};
+
+#[cfg(test)]
+mod tests;

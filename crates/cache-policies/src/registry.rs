@@ -1,0 +1,201 @@
+//! Policies by name: `slru:protected=0.8`.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use crate::{Error, Geometry, Policy, policies};
+
+/// A number that tunes a policy.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Parameter {
+    /// Its name in a specification.
+    pub name: &'static str,
+    /// Its value where none is given.
+    pub default: f64,
+    /// The values that it may take.
+    pub range: RangeInclusive<f64>,
+    /// What it means.
+    pub help: &'static str,
+}
+
+type Build = dyn Fn(&Setup) -> Box<dyn Policy> + Send + Sync;
+
+/// A policy's name, description, parameters and constructor.
+#[derive(Clone)]
+pub struct PolicyKind {
+    name: &'static str,
+    summary: &'static str,
+    parameters: Vec<Parameter>,
+    build: Arc<Build>,
+}
+
+impl PolicyKind {
+    /// A kind without parameters.
+    pub fn new<P: Policy + 'static>(
+        name: &'static str,
+        summary: &'static str,
+        build: impl Fn(&Setup) -> P + Send + Sync + 'static,
+    ) -> Self {
+        Self { name, summary, parameters: Vec::new(), build: Arc::new(move |setup| Box::new(build(setup))) }
+    }
+
+    /// Adds a parameter, which the constructor reads with [`Setup::parameter`].
+    #[must_use]
+    pub fn parameter(
+        mut self,
+        name: &'static str,
+        default: f64,
+        range: RangeInclusive<f64>,
+        help: &'static str,
+    ) -> Self {
+        self.parameters.push(Parameter { name, default, range, help });
+        self
+    }
+
+    /// The name that selects it.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Its rule in a sentence.
+    pub fn summary(&self) -> &'static str {
+        self.summary
+    }
+
+    /// Its parameters.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    fn unusable(&self, problem: String) -> Error {
+        Error::Unusable { policy: self.name.to_owned(), problem }
+    }
+}
+
+/// What a policy's constructor is given.
+#[non_exhaustive]
+pub struct Setup<'a> {
+    /// The cache that the policy will manage.
+    pub geometry: &'a Geometry,
+    choice: &'a PolicyChoice,
+}
+
+impl Setup<'_> {
+    /// A parameter's value, already checked against its range.
+    ///
+    /// # Panics
+    /// If the policy's own [`PolicyKind`] does not declare it.
+    pub fn parameter(&self, name: &str) -> f64 {
+        let at = self.choice.kind.parameters.iter().position(|parameter| parameter.name == name);
+        self.choice.values[at.unwrap_or_else(|| panic!("the policy reads `{name}` without declaring it"))]
+    }
+}
+
+/// A policy with a value for every parameter. It displays as a specification that spells them all out.
+#[derive(Clone)]
+pub struct PolicyChoice {
+    kind: PolicyKind,
+    values: Vec<f64>,
+}
+
+impl PolicyChoice {
+    /// The policy's name, without parameters.
+    pub fn name(&self) -> &'static str {
+        self.kind.name
+    }
+
+    pub(crate) fn build(&self, geometry: &Geometry) -> Result<Box<dyn Policy>, Error> {
+        Ok((self.kind.build)(&Setup { geometry, choice: self }))
+    }
+
+    fn set(&mut self, setting: &str) -> Result<(), Error> {
+        let kind = &self.kind;
+        let (name, value) = setting.split_once('=').unwrap_or((setting, ""));
+        let (name, value) = (name.trim(), value.trim());
+        let Some(at) = kind.parameters.iter().position(|parameter| parameter.name.eq_ignore_ascii_case(name)) else {
+            let known: Vec<_> = kind.parameters.iter().map(|parameter| parameter.name).collect();
+            let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+            return Err(kind.unusable(format!("no parameter `{name}`; it takes {known}")));
+        };
+        let range = &kind.parameters[at].range;
+        self.values[at] = value.parse().ok().filter(|value| range.contains(value)).ok_or_else(|| {
+            kind.unusable(format!("`{name}` takes a number from {} to {}, not `{value}`", range.start(), range.end()))
+        })?;
+        Ok(())
+    }
+}
+
+impl fmt::Display for PolicyChoice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.kind.name)?;
+        self.kind.parameters.iter().zip(&self.values).try_for_each(|(p, value)| write!(f, ":{}={value}", p.name))
+    }
+}
+
+impl fmt::Debug for PolicyChoice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The policies that can be chosen by name.
+#[derive(Clone)]
+pub struct Registry {
+    kinds: Vec<PolicyKind>,
+}
+
+impl Registry {
+    /// The policies that come with Hotseat.
+    pub fn builtin() -> Self {
+        Self { kinds: policies::builtin() }
+    }
+
+    /// Adds a policy, in place of any of the same name.
+    pub fn register(&mut self, kind: PolicyKind) {
+        self.kinds.retain(|known| known.name != kind.name);
+        self.kinds.push(kind);
+    }
+
+    /// Every registered policy.
+    pub fn kinds(&self) -> &[PolicyKind] {
+        &self.kinds
+    }
+
+    /// Parses `NAME[:key=value...]`. The name `default` stands for the policy used when none is named.
+    pub fn resolve(&self, specification: &str) -> Result<PolicyChoice, Error> {
+        let mut parts = specification.split(':');
+        let name = parts.next().unwrap_or_default().trim();
+        let wanted = if name.eq_ignore_ascii_case("default") { policies::DEFAULT } else { name };
+        let kind = self.kinds.iter().find(|kind| kind.name.eq_ignore_ascii_case(wanted)).ok_or_else(|| {
+            let known: Vec<_> = self.kinds.iter().map(PolicyKind::name).collect();
+            Error::UnknownPolicy { name: name.to_owned(), known: known.join(", ") }
+        })?;
+        let values = kind.parameters.iter().map(|parameter| parameter.default).collect();
+        let mut choice = PolicyChoice { kind: kind.clone(), values };
+        parts.try_for_each(|setting| choice.set(setting))?;
+        Ok(choice)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_specification_is_resolved_or_explained() {
+        let resolve = |text| Registry::builtin().resolve(text).map(|choice| choice.to_string());
+        assert_eq!(resolve("SLRU: protected = 0.8").unwrap(), "slru:protected=0.8");
+        for (text, cause) in [
+            ("lur", "pinned"),
+            ("slru:protected=7", "from 0 to 1"),
+            ("slru:protected=NaN", "from 0 to 1"),
+            ("slru:protected", "from 0 to 1"),
+            ("slru:size=1", "it takes protected"),
+        ] {
+            let message = resolve(text).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

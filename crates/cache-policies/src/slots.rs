@@ -1,0 +1,141 @@
+//! Which expert is in which slot.
+
+use crate::{Geometry, Key};
+
+const ABSENT: u32 = u32::MAX;
+
+/// Why an admission did not happen. A refused admission changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// This token's upload allowance is spent.
+    Allowance,
+    /// The pool has no free slot, and no victim was named.
+    Full,
+    /// The expert is already resident.
+    Resident,
+    /// The expert's layer has no pool.
+    NoPool,
+    /// The victim is not resident in the expert's pool.
+    Victim,
+}
+
+/// An expert that was given a slot, and must be uploaded to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Admission {
+    /// The expert.
+    pub key: Key,
+    /// Its pool.
+    pub pool: usize,
+    /// Its slot in that pool.
+    pub slot: usize,
+    /// The expert that had the slot.
+    pub victim: Option<Key>,
+}
+
+/// What every key's admission needs, in one cache line.
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    slot: u32,
+    pool: u32,
+    bytes: u64,
+}
+
+/// The cache's contents, as a policy sees and changes them.
+#[derive(Clone, Debug)]
+pub struct Slots {
+    geometry: Geometry,
+    entries: Vec<Entry>,
+    /// Slots fill in order and are only ever handed over, so a count is the whole free list.
+    used: Vec<usize>,
+    pub(crate) credit: u64,
+    /// Misses that the token waits for anyway: admitting one is no background upload.
+    pub(crate) prepaid: Vec<Key>,
+    pub(crate) admissions: Vec<Admission>,
+}
+
+impl Slots {
+    pub(crate) fn new(geometry: Geometry) -> Self {
+        let entry = |key| Entry {
+            slot: ABSENT,
+            pool: geometry.pool_of(key).map_or(ABSENT, |pool| pool as u32),
+            bytes: geometry.shape().expert_bytes[geometry.layer(key)],
+        };
+        let entries = (0..geometry.keys() as u32).map(Key).map(entry).collect();
+        let used = vec![0; geometry.pools().len()];
+        Self { geometry, entries, used, credit: 0, prepaid: Vec::new(), admissions: Vec::new() }
+    }
+
+    /// The cache's layout.
+    pub fn geometry(&self) -> &Geometry {
+        &self.geometry
+    }
+
+    /// Whether the expert is resident.
+    #[inline]
+    pub fn contains(&self, key: Key) -> bool {
+        self.entries[key.index()].slot != ABSENT
+    }
+
+    /// The expert's slot within its pool.
+    pub fn slot(&self, key: Key) -> Option<usize> {
+        self.contains(key).then_some(self.entries[key.index()].slot as usize)
+    }
+
+    /// Whether an admission to the pool needs a victim.
+    #[inline]
+    pub fn is_full(&self, pool: usize) -> bool {
+        self.used[pool] == self.geometry.pools()[pool].slots
+    }
+
+    /// Whether the allowance has room for this expert.
+    #[inline]
+    pub fn can_afford(&self, key: Key) -> bool {
+        self.cost(key) <= self.credit
+    }
+
+    /// The resident experts, by ascending key.
+    pub fn resident(&self) -> impl Iterator<Item = Key> {
+        (0..self.entries.len() as u32).map(Key).filter(|&key| self.contains(key))
+    }
+
+    /// What the latest event has admitted, in order.
+    pub fn admissions(&self) -> &[Admission] {
+        &self.admissions
+    }
+
+    /// Gives `key` the victim's slot, or a free one. An expert that the event did not miss is a prefetch.
+    #[inline]
+    pub fn admit(&mut self, key: Key, victim: Option<Key>) -> Result<(), Refusal> {
+        let entry = *self.entries.get(key.index()).filter(|entry| entry.pool != ABSENT).ok_or(Refusal::NoPool)?;
+        let pool = entry.pool as usize;
+        if entry.slot != ABSENT {
+            return Err(Refusal::Resident);
+        }
+        let slot = match victim.map(|victim| self.entries.get(victim.index())) {
+            Some(Some(held)) if held.pool == entry.pool && held.slot != ABSENT => held.slot as usize,
+            Some(_) => return Err(Refusal::Victim),
+            None if self.is_full(pool) => return Err(Refusal::Full),
+            None => self.used[pool],
+        };
+        self.credit = self.credit.checked_sub(self.cost(key)).ok_or(Refusal::Allowance)?;
+        match victim {
+            Some(victim) => self.entries[victim.index()].slot = ABSENT,
+            None => self.used[pool] += 1,
+        }
+        self.entries[key.index()].slot = slot as u32;
+        self.admissions.push(Admission { key, pool, slot, victim });
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self, key: Key) -> u64 {
+        self.entries[key.index()].bytes
+    }
+
+    #[inline]
+    fn cost(&self, key: Key) -> u64 {
+        if self.prepaid.contains(&key) { 0 } else { self.bytes(key) }
+    }
+}

@@ -1,0 +1,60 @@
+//! A GGUF file's keys and values.
+
+use std::collections::HashMap;
+
+/// A value, with the widths of numbers forgotten: converters do not agree on them.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Value {
+    Integer(i64),
+    Float(f64),
+    Bool(bool),
+    String(String),
+    Array(Vec<Value>),
+}
+
+impl Value {
+    pub(crate) fn integer(&self) -> Option<u64> {
+        if let Self::Integer(value) = self { u64::try_from(*value).ok() } else { None }
+    }
+
+    pub(crate) fn float(&self) -> Option<f64> {
+        match *self {
+            Self::Float(value) => Some(value),
+            Self::Integer(value) => Some(value as f64),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn string(&self) -> Option<&str> {
+        if let Self::String(value) = self { Some(value) } else { None }
+    }
+
+    pub(crate) fn boolean(&self) -> Option<bool> {
+        if let Self::Bool(value) = self { Some(*value) } else { None }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Metadata(pub(crate) HashMap<String, Value>);
+
+impl Metadata {
+    pub(crate) fn integer(&self, key: &str) -> Option<u64> {
+        self.0.get(key)?.integer()
+    }
+
+    pub(crate) fn string(&self, key: &str) -> Option<&str> {
+        self.0.get(key)?.string()
+    }
+
+    pub(crate) fn boolean(&self, key: &str) -> Option<bool> {
+        self.0.get(key)?.boolean()
+    }
+
+    pub(crate) fn array(&self, key: &str) -> Option<&[Value]> {
+        if let Value::Array(values) = self.0.get(key)? { Some(values) } else { None }
+    }
+
+    pub(crate) fn strings(&self, key: &str) -> Option<Vec<&str>> {
+        self.array(key)?.iter().map(Value::string).collect()
+    }
+}

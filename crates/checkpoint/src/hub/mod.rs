@@ -1,0 +1,237 @@
+//! From a model's name to its files, through the standard Hugging Face cache.
+//!
+//! Every file is checked against the hub's size and hash before its first use. A receipt then records what was checked,
+//! so later runs need neither the network nor another pass over the weights.
+
+mod verify;
+
+use std::path::{Path, PathBuf};
+
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::repository::RepoTreeEntry;
+use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+use verify::{Receipt, matches_hash};
+pub(crate) use verify::{Stamp, hex};
+
+use crate::folder::{Folder, INDEX};
+use crate::{Error, Progress, Result};
+
+const TEXT_FILES: [&str; 5] =
+    ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
+
+/// How much of a model is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Need {
+    /// Its configuration, tokenizer and chat template.
+    Text,
+    /// Its weights too.
+    Everything,
+}
+
+/// The path that [`Checkpoint::open`](crate::Checkpoint::open) takes, for a path or a hub name `owner/repo[:QUANT]`.
+pub fn locate(name: &str, need: Need, progress: &Progress) -> Result<PathBuf> {
+    let unavailable = |problem| Error::Unavailable { name: name.into(), problem };
+    if Path::new(name).exists() {
+        return Ok(name.into());
+    }
+    let (repo, quant) = name.split_once(':').map_or((name, None), |(repo, quant)| (repo, Some(quant)));
+    let Some((owner, model)) = split_repo(repo) else { return Err(unavailable("no such file or folder".into())) };
+
+    let receipt = Receipt::path_for(name, need, &hf_hub::resolve_cache_dir())?;
+    if let Some(path) = Receipt::still_valid(&receipt) {
+        return Ok(path);
+    }
+    let offline =
+        std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
+    let repo = HFClientSync::new().map_err(|error| unavailable(explain(&error)))?.model(owner, model);
+    let mut fetch = Fetch { repo, offline, progress, listing: Vec::new(), fetched: Vec::new() };
+    let path = fetch.model(quant, need).map_err(unavailable)?;
+    // Without a receipt the files are only checked again, so a read-only cache folder is no reason to stop.
+    _ = Receipt::write(&receipt, &path, &fetch.fetched);
+    Ok(path)
+}
+
+/// Tells `owner/repo` from a mistyped path.
+fn split_repo(name: &str) -> Option<(&str, &str)> {
+    let plain = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let is_file = name.ends_with(".gguf") || name.ends_with(".safetensors");
+    name.split_once('/').filter(|(owner, repo)| plain(owner) && plain(repo) && !is_file)
+}
+
+/// The name of the repository, for a folder in the hub's cache.
+pub(crate) fn repo_of_snapshot(folder: &Path) -> Option<String> {
+    let repo = folder.parent()?.parent()?.file_name()?.to_str()?.strip_prefix("models--")?;
+    Some(repo.replacen("--", "/", 1))
+}
+
+fn explain(error: &HFError) -> String {
+    match error {
+        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+            "it is no file here, and the hub has no such model or will not share it; check the spelling, or for a gated \
+             model accept its terms and set HF_TOKEN"
+                .into()
+        }
+        HFError::LocalEntryNotFound { .. } => "it is not in the cache, and HF_HUB_OFFLINE forbids a download".into(),
+        error => format!("cannot fetch it: {error}"),
+    }
+}
+
+struct Fetch<'a> {
+    repo: HFRepositorySync<RepoTypeModel>,
+    offline: bool,
+    progress: &'a Progress,
+    /// Each file's name and size.
+    listing: Vec<(String, u64)>,
+    fetched: Vec<PathBuf>,
+}
+
+impl Fetch<'_> {
+    fn model(&mut self, quant: Option<&str>, need: Need) -> Result<PathBuf, String> {
+        self.listing = self.list().map_err(|error| explain(&error))?;
+        let names: Vec<String> = self.listing.iter().map(|(name, _)| name.clone()).collect();
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        if quant.is_some() || !has("config.json") || !names.iter().any(|name| name.ends_with(".safetensors")) {
+            choose_gguf(&names, quant.unwrap_or("Q4_K_M"))?.into_iter().try_for_each(|name| self.file(name))?;
+            return Ok(self.fetched[0].clone());
+        }
+        TEXT_FILES.into_iter().chain([INDEX]).filter(|name| has(name)).try_for_each(|name| self.file(name))?;
+        let folder = Folder(self.fetched[0].with_file_name(""));
+        if need == Need::Everything {
+            folder.weight_files().map_err(|error| error.to_string())?.iter().try_for_each(|name| self.file(name))?;
+        }
+        Ok(folder.0)
+    }
+
+    fn list(&self) -> Result<Vec<(String, u64)>, HFError> {
+        if self.offline {
+            let mut files = Vec::new();
+            list_folder(&self.repo.snapshot_download().local_files_only(true).send()?, "", &mut files)?;
+            return Ok(files);
+        }
+        let files = self.repo.list_tree().recursive(true).send()?.into_iter().filter_map(|entry| match entry {
+            RepoTreeEntry::File { path, size, .. } => Some((path, size)),
+            _ => None,
+        });
+        Ok(files.collect())
+    }
+
+    /// Downloads a file unless it is cached, and once more if it then fails its check.
+    fn file(&mut self, name: &str) -> Result<(), String> {
+        let &(_, size) = self.listing.iter().find(|(listed, _)| listed == name).ok_or(format!("it has no {name}"))?;
+        // The first file goes by the branch's name, and fixes the revision of the others.
+        let commit = self.fetched.first().and_then(|path| snapshot_of(path)?.file_name()?.to_str().map(str::to_owned));
+        for force in [false, true].into_iter().filter(|&force| !(force && self.offline)) {
+            let download = self.repo.download_file().filename(name).maybe_revision(commit.clone());
+            let reporter = Reporter { progress: self.progress.clone(), task: format!("downloading {name}") };
+            let path = download.local_files_only(self.offline).force_download(force).progress(reporter).send();
+            let path = path.map_err(|error| explain(&error))?;
+            let hash =
+                hash_of(&path).ok_or(format!("the cache holds {name} without its hash; delete {}", path.display()))?;
+            if matches_hash(&path, size, &hash, self.progress).map_err(|error| error.to_string())? {
+                self.fetched.push(path);
+                return Ok(());
+            }
+        }
+        Err(format!("{name} does not match the hub's size and hash; check the connection and the free disk space"))
+    }
+}
+
+/// The folder of one revision, for a file in the hub's cache.
+fn snapshot_of(file: &Path) -> Option<&Path> {
+    file.ancestors().find(|folder| folder.parent().is_some_and(|parent| parent.ends_with("snapshots")))
+}
+
+/// The cache names each blob by the hash that the hub gave. A snapshot links to it, or on Windows is a copy.
+fn hash_of(file: &Path) -> Option<String> {
+    let copied_from = || {
+        let size = file.metadata().ok()?.len();
+        let mut blobs = snapshot_of(file)?.parent()?.with_file_name("blobs").read_dir().ok()?.flatten();
+        Some(blobs.find(|blob| blob.metadata().is_ok_and(|metadata| metadata.len() == size))?.path())
+    };
+    std::fs::read_link(file).ok().or_else(copied_from)?.file_name()?.to_str().map(str::to_owned)
+}
+
+fn list_folder(folder: &Path, prefix: &str, files: &mut Vec<(String, u64)>) -> std::io::Result<()> {
+    for entry in folder.read_dir()? {
+        let path = entry?.path();
+        let name = format!("{prefix}{}", path.file_name().unwrap_or_default().to_string_lossy());
+        match path.metadata() {
+            Ok(metadata) if metadata.is_dir() => list_folder(&path, &format!("{name}/"), files)?,
+            metadata => files.push((name, metadata?.len())),
+        }
+    }
+    Ok(())
+}
+
+/// The one GGUF file whose name ends in `quant`, or its shards.
+fn choose_gguf<'a>(names: &'a [String], quant: &str) -> Result<Vec<&'a str>, String> {
+    fn model_of(name: &str) -> Option<&str> {
+        let stem = name.strip_suffix(".gguf").filter(|_| !name.contains("mmproj"))?;
+        Some(stem.rsplit_once("-of-").and_then(|(before, _)| before.rsplit_once('-')).map_or(stem, |(model, _)| model))
+    }
+    let mut models: Vec<&str> = names.iter().filter_map(|name| model_of(name)).collect();
+    models.sort_unstable();
+    models.dedup();
+    let tagged = |model: &str| {
+        model
+            .to_lowercase()
+            .strip_suffix(&quant.to_lowercase())
+            .is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '_', '/']))
+    };
+    match models.iter().filter(|model| tagged(model)).min_by_key(|model| model.len()) {
+        Some(&model) => Ok(names.iter().map(String::as_str).filter(|name| model_of(name) == Some(model)).collect()),
+        None if models.is_empty() => Err("it has neither GGUF files nor safetensors with a config.json".into()),
+        None => Err(format!("it has no {quant} file; add `:` and the end of one of these: {}", models.join(", "))),
+    }
+}
+
+struct Reporter {
+    progress: Progress,
+    task: String,
+}
+
+impl ProgressHandler for Reporter {
+    fn on_progress(&self, event: &ProgressEvent) {
+        match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                files.iter().for_each(|file| self.progress.report(&self.task, file.bytes_completed, file.total_bytes));
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
+                self.progress.report(&self.task, *bytes_completed, *total_bytes);
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistyped_path_is_not_sent_to_the_hub() {
+        assert_eq!(split_repo("owner/model-3.1_b"), Some(("owner", "model-3.1_b")));
+        for path in ["model.gguf", "models/model.gguf", "./model", "/models", "a/b/c", "~/model"] {
+            assert_eq!(split_repo(path), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn a_quant_selects_one_file_or_its_shards() {
+        let names = [
+            "m-BF16.gguf",
+            "m-F16.gguf",
+            "mmproj-F16.gguf",
+            "Q8_0/m-Q8_0-00001-of-00002.gguf",
+            "Q8_0/m-Q8_0-00002-of-00002.gguf",
+        ];
+        let owned = names.map(str::to_owned);
+        assert_eq!(choose_gguf(&owned, "f16").unwrap(), [names[1]]);
+        assert_eq!(choose_gguf(&owned, "Q8_0").unwrap(), names[3..]);
+        assert!(choose_gguf(&owned, "Q4_0").unwrap_err().contains("m-BF16, m-F16"));
+    }
+}

@@ -1,0 +1,128 @@
+//! Checking a download, and remembering that it was checked.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+use super::Need;
+use crate::{Error, Progress, Result, cache_folder};
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The hub names a large file by its SHA-256, and a small one by its Git object id.
+pub(super) fn matches_hash(path: &Path, size: u64, hash: &str, progress: &Progress) -> Result<bool> {
+    fn digest(mut hasher: impl Digest, mut file: File, report: impl Fn(u64)) -> std::io::Result<String> {
+        let (mut buffer, mut done) = (vec![0; 1 << 20], 0);
+        loop {
+            match file.read(&mut buffer)? {
+                0 => return Ok(hex(&hasher.finalize())),
+                read => {
+                    hasher.update(&buffer[..read]);
+                    done += read as u64;
+                    report(done);
+                }
+            }
+        }
+    }
+    let file = File::open(path).map_err(Error::io(path))?;
+    if file.metadata().map_err(Error::io(path))?.len() != size {
+        return Ok(false);
+    }
+    let task = format!("verifying {}", path.file_name().unwrap_or_default().display());
+    let report = |done| progress.report(&task, done, size);
+    let found = match hash.len() {
+        40 => digest(Sha1::new_with_prefix(format!("blob {size}\0")), file, report),
+        _ => digest(Sha256::new(), file, report),
+    };
+    Ok(found.map_err(Error::io(path))?.eq_ignore_ascii_case(hash))
+}
+
+/// Enough of a file to notice that it has changed.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stamp {
+    path: PathBuf,
+    size: u64,
+    modified: SystemTime,
+}
+
+impl Stamp {
+    pub(crate) fn of(path: &Path) -> Result<Self> {
+        let stamp = |metadata: std::fs::Metadata| {
+            Ok(Self { path: std::path::absolute(path)?, size: metadata.len(), modified: metadata.modified()? })
+        };
+        path.metadata().and_then(stamp).map_err(Error::io(path))
+    }
+}
+
+/// The files of a model as they were when they passed their checks.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Receipt {
+    version: u32,
+    model: PathBuf,
+    files: Vec<Stamp>,
+}
+
+impl Receipt {
+    const VERSION: u32 = 1;
+
+    pub(super) fn path_for(name: &str, need: Need, hub_cache: &Path) -> Result<PathBuf> {
+        let identity = Sha256::digest(format!("{name}\0{need:?}\0{}", hub_cache.display()));
+        Ok(cache_folder()?.join("verified").join(format!("{}.json", hex(&identity[..12]))))
+    }
+
+    /// The model's path, if nothing has changed. A receipt that cannot be read is as good as none.
+    pub(super) fn still_valid(path: &Path) -> Option<PathBuf> {
+        let receipt: Self = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
+        let unchanged = receipt.files.iter().all(|stamp| Stamp::of(&stamp.path).is_ok_and(|now| now == *stamp));
+        (receipt.version == Self::VERSION && unchanged).then_some(receipt.model)
+    }
+
+    pub(super) fn write(path: &Path, model: &Path, files: &[PathBuf]) -> Result<()> {
+        let files = files.iter().map(|file| Stamp::of(file)).collect::<Result<_>>()?;
+        let write = || {
+            let receipt = Self { version: Self::VERSION, model: std::path::absolute(model)?, files };
+            std::fs::create_dir_all(path.parent().unwrap_or(path))?;
+            std::fs::write(path, serde_json::to_vec(&receipt)?)
+        };
+        write().map_err(Error::io(path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_must_match_in_size_and_hash() {
+        // From `sha256sum` and `git hash-object`.
+        let hashes = [
+            "5891b5b522d5df086d0ff0b110fbd9d21bb4fc7163af34d08286a2e846f6be03",
+            "ce013625030ba8dba906f756967f9e9ca394464a",
+        ];
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (contents, size, matches) in [("hello\n", 6, true), ("hello\n", 7, false), ("jello\n", 6, false)] {
+            std::fs::write(&file, contents).unwrap();
+            for hash in hashes {
+                assert_eq!(matches_hash(file.path(), size, hash, &Progress::default()).unwrap(), matches);
+            }
+        }
+    }
+
+    #[test]
+    fn a_receipt_lapses_when_a_file_changes() {
+        let folder = tempfile::tempdir().unwrap();
+        let (receipt, file) = (folder.path().join("receipts/one.json"), folder.path().join("weights"));
+        std::fs::write(&file, "whole").unwrap();
+        Receipt::write(&receipt, folder.path(), std::slice::from_ref(&file)).unwrap();
+        assert_eq!(Receipt::still_valid(&receipt).as_deref(), Some(folder.path()));
+        std::fs::write(&file, "cut").unwrap();
+        assert_eq!(Receipt::still_valid(&receipt), None);
+    }
+}

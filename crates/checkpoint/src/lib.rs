@@ -1,0 +1,145 @@
+//! Model files, as named weights and one normalised configuration, with the tokenizer and chat template beside them.
+//!
+//! Weights are memory-mapped and never copied here.
+
+mod config;
+mod error;
+mod folder;
+mod gguf;
+mod hub;
+mod progress;
+mod quantize;
+mod synthetic;
+mod template;
+mod tensor;
+mod tokenizer;
+
+use std::path::{Path, PathBuf};
+
+pub use config::Config;
+pub use error::{Error, Result};
+pub use hub::{Need, locate};
+pub use progress::Progress;
+pub use quantize::Quantization;
+pub use template::{ChatTemplate, Message};
+pub use tensor::{Tensor, Weights};
+pub use tokenizer::{TextStream, Tokenizer};
+
+use crate::folder::Folder;
+use crate::gguf::Metadata;
+
+/// Whose conventions a checkpoint's names and layouts follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// llama.cpp's.
+    Gguf,
+    /// Those of Hugging Face transformers.
+    Safetensors,
+}
+
+enum Source {
+    Gguf(Metadata),
+    Folder(Folder),
+}
+
+/// A model on disk. Each part is read when it is asked for, so a tokenizer needs no weights.
+pub struct Checkpoint {
+    name: String,
+    path: PathBuf,
+    source: Source,
+    /// Known already for a GGUF file, and after quantising.
+    weights: Option<Weights>,
+}
+
+impl Checkpoint {
+    /// Opens a GGUF file (any shard of a split one), or a folder of safetensors (or a file in it).
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let folder = match path.extension() {
+            _ if path.is_dir() => path,
+            Some(extension) if extension == "safetensors" && path.is_file() => path.parent().unwrap_or(path),
+            _ => {
+                let (metadata, weights) = gguf::open(path)?;
+                let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                return Ok(Self { name, path: path.into(), source: Source::Gguf(metadata), weights: Some(weights) });
+            }
+        };
+        let name = hub::repo_of_snapshot(folder).unwrap_or_else(|| folder.display().to_string());
+        Ok(Self { name, path: folder.into(), source: Source::Folder(Folder(folder.into())), weights: None })
+    }
+
+    /// Random weights in the shape of a real model, for timing without a download: `qwen3-30b-a3b[:layers=N]`.
+    pub fn synthetic(specification: &str) -> Result<Self> {
+        let (metadata, weights) = synthetic::generate(specification)?;
+        let name = format!("synthetic {specification}");
+        Ok(Self { path: name.clone().into(), name, source: Source::Gguf(metadata), weights: Some(weights) })
+    }
+
+    /// What to call the model in results.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whose conventions it follows.
+    pub fn format(&self) -> Format {
+        match self.source {
+            Source::Gguf(_) => Format::Gguf,
+            Source::Folder(_) => Format::Safetensors,
+        }
+    }
+
+    /// Its family as the file spells it: GGUF's `general.architecture`, or `model_type` in `config.json`.
+    pub fn architecture(&self) -> Result<String> {
+        match &self.source {
+            Source::Gguf(metadata) => config::gguf_architecture(metadata).map(str::to_owned),
+            Source::Folder(folder) => config::json_architecture(&folder.required_json("config.json")?),
+        }
+        .map_err(|problem| Error::invalid(&self.path, problem))
+    }
+
+    /// Its sizes and constants.
+    pub fn config(&self) -> Result<Config> {
+        match &self.source {
+            Source::Gguf(metadata) => Config::from_gguf(metadata),
+            Source::Folder(folder) => Config::from_json(&folder.required_json("config.json")?),
+        }
+        .map_err(|problem| Error::invalid(&self.path, problem))
+    }
+
+    /// Its tensors.
+    pub fn weights(&self) -> Result<Weights> {
+        self.weights.clone().map_or_else(|| Folder(self.path.clone()).weights(), Ok)
+    }
+
+    /// Replaces float matrices with quantised ones, which are made once and kept in the user's cache folder.
+    pub fn quantize(&mut self, quantization: Quantization, progress: &Progress) -> Result<()> {
+        self.weights = Some(quantize::quantized(&self.weights()?, quantization, &cache_folder()?, progress)?);
+        self.name = format!("{} {quantization}", self.name);
+        Ok(())
+    }
+
+    /// Its tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        match &self.source {
+            Source::Gguf(metadata) => {
+                Tokenizer::from_gguf(metadata).map_err(|problem| Error::invalid(&self.path, problem))
+            }
+            Source::Folder(folder) => Tokenizer::from_folder(folder),
+        }
+    }
+
+    /// Its chat template, if it has one.
+    pub fn chat_template(&self) -> Result<Option<ChatTemplate>> {
+        match &self.source {
+            Source::Gguf(metadata) => ChatTemplate::from_gguf(metadata),
+            Source::Folder(folder) => ChatTemplate::from_folder(folder),
+        }
+    }
+}
+
+/// Where Hotseat keeps what it can make again: `HOTSEAT_CACHE`, or `hotseat` in the user's cache folder.
+fn cache_folder() -> Result<PathBuf> {
+    let chosen = std::env::var_os("HOTSEAT_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
+    chosen.or_else(|| Some(dirs::cache_dir()?.join("hotseat"))).ok_or(Error::NoCacheFolder)
+}

@@ -1,0 +1,161 @@
+//! Quantising float weights once. The result is a GGUF file of the changed tensors alone, under their own names.
+
+use std::fmt;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use candle_core::quantized::{GgmlDType, QTensor};
+use hotseat_backend_api::DType;
+use rayon::prelude::*;
+use sha2::{Digest, Sha256};
+
+use crate::hub::{Stamp, hex};
+use crate::{Error, Progress, Result, Tensor, Weights, gguf};
+
+const VERSION_KEY: &str = "hotseat.quantized.version";
+const VERSION: u32 = 1;
+
+/// What float weights can be turned into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// Every matrix in `Q8_0`.
+    Q8_0,
+    /// `Q4_K`, with embeddings and the output in `Q6_K`, and `Q8_0` where rows are no multiple of 256.
+    Q4K,
+}
+
+impl fmt::Display for Quantization {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Q8_0 => "q8_0",
+            Self::Q4K => "q4_k",
+        })
+    }
+}
+
+impl Quantization {
+    /// Norms and routers stay as they are: they are small, and an error in a router changes which experts run.
+    fn target(self, tensor: &Tensor) -> Option<(DType, GgmlDType)> {
+        let named = |parts: &[&str]| tensor.name.split('.').any(|part| parts.contains(&part));
+        let [.., _, cols] = tensor.shape[..] else { return None };
+        if !tensor.dtype.is_float() || named(&["gate", "router", "ffn_gate_inp"]) || cols % 32 != 0 {
+            return None;
+        }
+        Some(match self {
+            Self::Q4K if cols % 256 == 0 && named(&["embed_tokens", "lm_head", "token_embd", "output"]) => {
+                (DType::Q6_K, GgmlDType::Q6K)
+            }
+            Self::Q4K if cols % 256 == 0 => (DType::Q4_K, GgmlDType::Q4K),
+            _ => (DType::Q8_0, GgmlDType::Q8_0),
+        })
+    }
+}
+
+type Job<'a> = (&'a Tensor, (DType, GgmlDType));
+
+pub(crate) fn quantized(
+    source: &Weights,
+    quantization: Quantization,
+    cache: &Path,
+    progress: &Progress,
+) -> Result<Weights> {
+    let jobs: Vec<Job> =
+        source.tensors.values().filter_map(|tensor| Some((tensor, quantization.target(tensor)?))).collect();
+    let Some(first) = source.files.first().filter(|_| !jobs.is_empty()) else {
+        let path = source.files.first().map_or(Path::new("the model"), |path| path);
+        return Err(Error::invalid(path, "it has no float matrices to quantise; leave out --quantize"));
+    };
+    let stamps = source.files.iter().map(|file| Stamp::of(file)).collect::<Result<Vec<_>>>()?;
+    let identity =
+        hex(&Sha256::digest(serde_json::to_vec(&stamps).map_err(|error| Error::invalid(first, error))?)[..12]);
+    let path = cache.join("quantized").join(format!("{identity}-{quantization}.gguf"));
+    if !path.exists() {
+        write(&path, &jobs, progress)?;
+    }
+
+    let (metadata, stored) = gguf::open(&path)?;
+    if metadata.integer(VERSION_KEY) != Some(VERSION.into()) {
+        return Err(Error::invalid(&path, "a later version of Hotseat wrote it; upgrade, or delete it"));
+    }
+    let mut weights = source.clone();
+    weights.tensors.extend(stored.tensors);
+    Ok(weights)
+}
+
+/// Writes beside `path` and renames, so that the file is whole or absent.
+fn write(path: &Path, jobs: &[Job], progress: &Progress) -> Result<()> {
+    let (folder, failed) = (path.parent().unwrap_or(path), Error::io(path));
+    std::fs::create_dir_all(folder).map_err(&failed)?;
+    let mut file = tempfile::Builder::new().suffix(".partial").tempfile_in(folder).map_err(&failed)?;
+    let mut out = BufWriter::new(&mut file);
+    let entries: Vec<_> = jobs.iter().map(|(tensor, (dtype, _))| (&*tensor.name, &*tensor.shape, *dtype)).collect();
+    out.write_all(&gguf::header(&[(VERSION_KEY, VERSION)], &entries)).map_err(&failed)?;
+
+    let (mut done, total) = (0, jobs.iter().map(|(tensor, _)| tensor.bytes.len() as u64).sum());
+    for &(tensor, (_, target)) in jobs {
+        let mut bytes =
+            quantize(tensor, target).map_err(|error| tensor.error(format!("cannot quantise it: {error}")))?;
+        bytes.resize(bytes.len().next_multiple_of(gguf::ALIGNMENT), 0);
+        out.write_all(&bytes).map_err(&failed)?;
+        tensor.bytes.release();
+        done += tensor.bytes.len() as u64;
+        progress.report("quantising", done, total);
+    }
+    out.flush().map_err(&failed)?;
+    drop(out);
+    file.as_file().sync_all().map_err(&failed)?;
+    file.persist(path).map(drop).map_err(|error| failed(error.error))
+}
+
+fn quantize(tensor: &Tensor, target: GgmlDType) -> candle_core::Result<Vec<u8>> {
+    const WEIGHTS_PER_TASK: usize = 1 << 16;
+    let tasks = tensor.bytes.par_chunks(tensor.dtype.row_bytes(WEIGHTS_PER_TASK)).map(|bytes| {
+        let count = bytes.len() / tensor.dtype.block_bytes() * tensor.dtype.block_weights();
+        let mut values = vec![0.0; count];
+        tensor.dtype.dequantize(bytes, &mut values);
+        let values = candle_core::Tensor::from_vec(values, count, &candle_core::Device::Cpu)?;
+        Ok(QTensor::quantize(&values, target)?.data()?.into_owned())
+    });
+    Ok(tasks.collect::<candle_core::Result<Vec<_>>>()?.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use hotseat_backend_api::Matrix;
+
+    use super::*;
+
+    #[test]
+    fn quantises_once_and_stays_close() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut source = Weights { files: vec![folder.path().join("source")], ..Weights::default() };
+        std::fs::write(&source.files[0], "").unwrap();
+        let cases = [
+            ("lm_head.weight", 256, DType::Q6_K, 0.03),
+            ("mlp.up_proj.weight", 512, DType::Q4_K, 0.09),
+            ("mlp.down_proj.weight", 96, DType::Q8_0, 0.006),
+            ("mlp.gate.weight", 256, DType::BF16, 0.0),
+        ];
+        for (name, cols, ..) in cases {
+            let bytes = Matrix::random(DType::BF16, 301, cols, 0).unwrap().bytes().clone();
+            source.insert(Tensor { name: name.into(), shape: vec![301, cols], dtype: DType::BF16, bytes });
+        }
+        let reports = Arc::new(AtomicUsize::new(0));
+        let counted = Arc::clone(&reports);
+        let progress = Progress::new(move |_, _, _| _ = counted.fetch_add(1, Ordering::Relaxed));
+        quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
+        let weights = quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
+        assert_eq!(reports.load(Ordering::Relaxed), 3);
+
+        for (name, cols, dtype, tolerance) in cases {
+            let [got, want] = [&weights, &source].map(|weights| weights.tensors[name].matrix(&[301, cols]).unwrap());
+            let squares: f32 = got.to_f32().iter().zip(want.to_f32()).map(|(got, want)| (got - want).powi(2)).sum();
+            assert_eq!(got.dtype(), dtype);
+            assert!((squares / 301.0).sqrt() <= tolerance, "{name}: {}", (squares / 301.0).sqrt());
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The model's own chat template, in the dialect of Jinja that transformers runs.
+
+use std::fmt::Write;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, context};
+use serde::Serialize;
+
+use crate::folder::Folder;
+use crate::gguf::Metadata;
+use crate::tokenizer::token_text;
+use crate::{Error, Result};
+
+const NAME: &str = "chat";
+/// Instructions that one rendering may take: far beyond any conversation, and a few seconds' work.
+const FUEL: u64 = 50_000_000;
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Message {
+    /// `system`, `user` or `assistant`.
+    pub role: String,
+    /// What was said.
+    pub content: String,
+}
+
+impl Message {
+    /// A turn.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+}
+
+/// Turns a conversation into the text that a model was trained on.
+pub struct ChatTemplate(Environment<'static>);
+
+fn failure(error: minijinja::Error) -> Error {
+    Error::Template(error.to_string())
+}
+
+impl ChatTemplate {
+    fn new(source: &str, token: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        let refuse = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
+        environment.add_function("raise_exception", move |message: String| Err::<(), _>(refuse(message)));
+        environment.add_function("strftime_now", move |format: &str| {
+            let mut text = String::new();
+            let written = write!(text, "{}", chrono::Local::now().format(format));
+            written.map(|()| text).map_err(|_| refuse(format!("`{format}` is no time format")))
+        });
+        for name in ["bos", "eos"] {
+            environment.add_global(format!("{name}_token"), token(name).unwrap_or_default());
+        }
+        environment.add_template_owned(NAME, source.to_owned()).map_err(failure)?;
+        Ok(Self(environment))
+    }
+
+    pub(crate) fn from_gguf(metadata: &Metadata) -> Result<Option<Self>> {
+        let token = |name: &str| {
+            let id = metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?;
+            metadata.array("tokenizer.ggml.tokens")?.get(id as usize)?.string().map(str::to_owned)
+        };
+        metadata.string("tokenizer.chat_template").map(|source| Self::new(source, token)).transpose()
+    }
+
+    pub(crate) fn from_folder(folder: &Folder) -> Result<Option<Self>> {
+        let settings = folder.json("tokenizer_config.json")?.unwrap_or_default();
+        let (file, declared) = (folder.text("chat_template.jinja")?, &settings["chat_template"]);
+        let named = || declared.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
+        let token = |name: &str| token_text(&settings[format!("{name}_token")]).map(str::to_owned);
+        file.as_deref().or(declared.as_str()).or_else(named).map(|source| Self::new(source, token)).transpose()
+    }
+
+    /// The prompt that asks for the assistant's next turn.
+    pub fn prompt(&self, messages: &[Message]) -> Result<String> {
+        let template = self.0.get_template(NAME).map_err(failure)?;
+        template.render(context! { messages => Serde(messages), add_generation_prompt => true }).map_err(failure)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn render(source: &str) -> Result<String> {
+        ChatTemplate::new(source, |name| Some(format!("<{name}>")))?.prompt(&[Message::new("user", " <hi> ")])
+    }
+
+    #[test]
+    fn renders_as_transformers_does() {
+        let source = "{{ bos_token }}\n  {% for m in messages %}\n{{ m.role.upper() }}:{{ m['content'].strip() }}\n  {% endfor %}\n\
+                      {% if add_generation_prompt %}{{ strftime_now('%%') }}{% endif %}";
+        assert_eq!(render(source).unwrap(), "<bos>\nUSER:<hi>\n%");
+    }
+
+    #[test]
+    fn a_template_can_refuse() {
+        assert!(
+            render("{{ raise_exception('roles must alternate') }}").unwrap_err().to_string().contains("must alternate")
+        );
+    }
+}

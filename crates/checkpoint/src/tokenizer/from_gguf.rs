@@ -1,0 +1,146 @@
+//! Rebuilding a tokenizer from GGUF metadata, so that it splits text as llama.cpp does.
+
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::normalizers::{self, Prepend, Replace};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{AddedToken, SplitDelimiterBehavior};
+
+use super::{Spelling, Tokenizer};
+use crate::gguf::{Metadata, Value};
+
+type Built<T> = tokenizers::Result<T>;
+
+const UNKNOWN: u64 = 2;
+const CONTROL: u64 = 3;
+const USER_DEFINED: u64 = 4;
+
+const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
+const QWEN2: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// Pre-tokenizers by name, each as the patterns that cut the text in turn.
+const PRE_TOKENIZERS: [(&[&str], &[&str]); 3] = [
+    (&["gpt-2", "mpt", "olmo"], &[GPT2]),
+    (&["refact", "starcoder", "smollm"], &[r"\p{N}", GPT2]),
+    (&["qwen2", "deepseek-r1-qwen"], &[QWEN2]),
+];
+
+impl Tokenizer {
+    pub(crate) fn from_gguf(metadata: &Metadata) -> Built<Self> {
+        let tokens = metadata.strings("tokenizer.ggml.tokens").ok_or("it has no tokenizer")?;
+        let vocabulary: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
+        let (mut inner, spelling) = match metadata.string("tokenizer.ggml.model").unwrap_or_default() {
+            "gpt2" => (byte_level(metadata, vocabulary)?, Spelling::ByteLevel),
+            "llama" => (sentence_piece(metadata, &tokens, vocabulary)?, Spelling::Pieces),
+            other => return Err(format!("its tokenizer `{other}` is not supported, only `gpt2` and `llama`").into()),
+        };
+        let kinds = metadata.array("tokenizer.ggml.token_type").unwrap_or_default().iter().map(Value::integer);
+        let added = tokens.iter().zip(kinds).filter_map(|(&token, kind)| match kind? {
+            kind @ (UNKNOWN | CONTROL | USER_DEFINED) => {
+                Some(AddedToken::from(token, kind != USER_DEFINED).normalized(false))
+            }
+            _ => None,
+        });
+        inner.add_tokens(added)?;
+
+        let id_of = |name: &str| u32::try_from(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?).ok();
+        let wants_bos = metadata.boolean("tokenizer.ggml.add_bos_token").unwrap_or(spelling == Spelling::Pieces);
+        let ends = ["eos", "eot", "eom"].into_iter().filter_map(id_of).collect();
+        Ok(Self::new(inner, spelling, id_of("bos").filter(|_| wants_bos), ends))
+    }
+}
+
+fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Built<tokenizers::Tokenizer> {
+    let name = metadata.string("tokenizer.ggml.pre").unwrap_or("default");
+    let Some((_, patterns)) = PRE_TOKENIZERS.iter().find(|(names, _)| names.contains(&name)) else {
+        let known = PRE_TOKENIZERS.map(|(names, _)| names.join(", ")).join(", ");
+        return Err(
+            format!("its pre-tokenizer `{name}` is not supported (only {known}); use the model's safetensors").into()
+        );
+    };
+    let split =
+        |pattern: &&str| Split::new(SplitPattern::Regex((*pattern).into()), SplitDelimiterBehavior::Isolated, false);
+    let mut steps = patterns.iter().map(|pattern| Ok(split(pattern)?.into())).collect::<Built<Vec<_>>>()?;
+    steps.push(ByteLevel::new(false, false, false).into());
+
+    let merges = metadata.strings("tokenizer.ggml.merges").ok_or("its tokenizer has no merges")?;
+    let merges =
+        merges.iter().filter_map(|merge| merge.split_once(' ')).map(|(left, right)| (left.into(), right.into()));
+    let mut tokenizer =
+        tokenizers::Tokenizer::new(BPE::builder().vocab_and_merges(vocabulary, merges.collect()).build()?);
+    tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+    Ok(tokenizer)
+}
+
+/// SentencePiece joins the neighbours that make the best-scored piece, which is BPE with every way of cutting a piece
+/// in two as a merge, ranked by that piece's score.
+fn sentence_piece(metadata: &Metadata, tokens: &[&str], vocabulary: Vocab) -> Built<tokenizers::Tokenizer> {
+    let scores = metadata.array("tokenizer.ggml.scores").ok_or("its tokenizer has no scores")?;
+    let mut merges = Vec::new();
+    for (token, score) in tokens.iter().zip(scores) {
+        let halves = token.char_indices().skip(1).map(|(cut, _)| token.split_at(cut));
+        let known = halves.filter(|(left, right)| vocabulary.contains_key(*left) && vocabulary.contains_key(*right));
+        merges.extend(known.map(|halves| (score.float().unwrap_or(0.0), halves)));
+    }
+    // Among equal scores SentencePiece joins the leftmost pair, so a piece keeps growing: longer left halves go first.
+    merges.sort_by(|(a, (a_left, _)), (b, (b_left, _))| b.total_cmp(a).then(b_left.len().cmp(&a_left.len())));
+    let merges = merges.into_iter().map(|(_, (left, right))| (left.into(), right.into())).collect();
+
+    let mut tokenizer =
+        tokenizers::Tokenizer::new(BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).build()?);
+    let mut steps = vec![Replace::new(" ", "▁")?.into()];
+    if metadata.boolean("tokenizer.ggml.add_space_prefix").unwrap_or(true) {
+        steps.push(Prepend::new("▁".into()).into());
+    }
+    tokenizer.with_normalizer(Some(normalizers::Sequence::new(steps)))?;
+    Ok(tokenizer)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn metadata(model: &str, tokens: &[&str], kinds: &[i64], more: Vec<(&str, Value)>) -> Metadata {
+        let entries = [
+            ("model", Value::String(model.into())),
+            ("tokens", strings(tokens)),
+            ("token_type", Value::Array(kinds.iter().copied().map(Value::Integer).collect())),
+            ("bos_token_id", Value::Integer(0)),
+        ];
+        Metadata(entries.into_iter().chain(more).map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)).collect())
+    }
+
+    fn strings(strings: &[&str]) -> Value {
+        Value::Array(strings.iter().map(|&string| Value::String(string.into())).collect())
+    }
+
+    fn decode(tokenizer: &Tokenizer, ids: &[u32]) -> String {
+        String::from_utf8(ids.iter().flat_map(|&id| tokenizer.bytes(id)).collect()).unwrap()
+    }
+
+    #[test]
+    fn byte_level_follows_its_pre_tokenizer() {
+        let build = |pre: &str| {
+            let more = vec![("pre", Value::String(pre.into())), ("merges", strings(&["1 2", "Ġ a"]))];
+            Tokenizer::from_gguf(&metadata("gpt2", &["<|im_end|>", "1", "2", "12", "Ġ", "a", "Ġa", "Ċ"], &[3], more))
+        };
+        let (gpt2, refact) = (build("gpt-2").unwrap(), build("refact").unwrap());
+        assert_eq!(gpt2.encode_prompt("12 a\n<|im_end|>").unwrap(), [3, 6, 7, 0]);
+        assert_eq!(refact.encode("12 a").unwrap(), [1, 2, 6]);
+        assert_eq!(decode(&gpt2, &[3, 6, 7, 0]), "12 a\n");
+        assert_eq!(gpt2.end_tokens(), [0]);
+        assert!(build("novel").err().unwrap().to_string().contains("`novel`"));
+    }
+
+    #[test]
+    fn sentence_piece_prefers_the_higher_score_and_falls_back_to_bytes() {
+        let scores = Value::Array([0.0, 0.0, 0.0, 0.0, -2.0, -1.0, 0.0, 0.0].map(Value::Float).into());
+        let tokens = ["<s>", "▁", "a", "b", "▁a", "ab", "<0xC3>", "<0xA9>"];
+        let tokenizer = Tokenizer::from_gguf(&metadata("llama", &tokens, &[3], vec![("scores", scores)])).unwrap();
+        assert_eq!(tokenizer.encode_prompt("ab aé").unwrap(), [0, 1, 5, 4, 6, 7]);
+        assert_eq!(tokenizer.encode_prompt("<s>a").unwrap(), [0, 4]);
+        assert_eq!(decode(&tokenizer, &[5, 4, 6, 7]), "ab aé");
+    }
+}

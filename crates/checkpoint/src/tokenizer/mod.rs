@@ -1,0 +1,125 @@
+//! Text to ids and back.
+
+mod from_gguf;
+mod stream;
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+pub use stream::TextStream;
+
+use crate::folder::Folder;
+use crate::{Error, Result};
+
+/// Special tokens that end a turn, though many checkpoints declare only one of them.
+const TURN_ENDS: [&str; 4] = ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>"];
+
+/// How a vocabulary spells bytes.
+#[derive(Clone, Copy, PartialEq)]
+enum Spelling {
+    /// GPT-2's: one printable character for each byte.
+    ByteLevel,
+    /// SentencePiece's: `▁` for a space, and `<0x0A>` for a byte that has no piece.
+    Pieces,
+}
+
+/// A model's tokenizer.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    spelling: Spelling,
+    /// Tokens that are matched whole and spelt literally, and whether each is special.
+    added: HashMap<u32, bool>,
+    /// What a sequence starts with.
+    bos: Option<u32>,
+    ends: Vec<u32>,
+}
+
+/// A token's text in `tokenizer_config.json`, where it is a string or an object.
+pub(crate) fn token_text(entry: &Value) -> Option<&str> {
+    entry.as_str().or_else(|| entry["content"].as_str())
+}
+
+impl Tokenizer {
+    fn new(inner: tokenizers::Tokenizer, spelling: Spelling, bos: Option<u32>, mut ends: Vec<u32>) -> Self {
+        let added: HashMap<_, _> =
+            inner.get_added_tokens_decoder().iter().map(|(&id, token)| (id, token.special)).collect();
+        ends.extend(
+            TURN_ENDS.iter().filter_map(|text| inner.token_to_id(text)).filter(|id| added.get(id) == Some(&true)),
+        );
+        Self { inner, spelling, added, bos, ends }
+    }
+
+    pub(crate) fn from_folder(folder: &Folder) -> Result<Self> {
+        const FILE: &str = "tokenizer.json";
+        let invalid = |error| Error::invalid(&folder.0.join(FILE), format!("not a valid tokenizer: {error}"));
+        let text = folder.text(FILE)?.ok_or_else(|| folder.lacks(FILE))?;
+        let mut inner: tokenizers::Tokenizer = text.parse().map_err(invalid)?;
+        inner.with_padding(None).with_truncation(None).map_err(invalid)?;
+        let byte_level = serde_json::to_string(&inner.get_decoder()).is_ok_and(|decoder| decoder.contains("ByteLevel"));
+
+        let settings = folder.json("tokenizer_config.json")?.unwrap_or_default();
+        let id_of = |key: &str| inner.token_to_id(token_text(&settings[key])?);
+        let bos = match settings["add_bos_token"].as_bool() {
+            Some(wanted) => id_of("bos_token").filter(|_| wanted),
+            None => inner.encode("", true).map_err(invalid)?.get_ids().first().copied(),
+        };
+        let mut ends = Vec::from_iter(id_of("eos_token"));
+        for file in ["config.json", "generation_config.json"] {
+            let declared = folder.json(file)?.unwrap_or_default()["eos_token_id"].clone();
+            let declared = declared.as_array().cloned().unwrap_or_else(|| vec![declared]);
+            ends.extend(declared.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        }
+        Ok(Self::new(inner, if byte_level { Spelling::ByteLevel } else { Spelling::Pieces }, bos, ends))
+    }
+
+    /// Whether the text of a special token, such as `<|im_end|>`, encodes as that token. It does at first.
+    pub fn set_parse_special(&mut self, parse: bool) {
+        self.inner.set_encode_special_tokens(!parse);
+    }
+
+    /// The ids of exactly this text.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, false).map_err(|error| Error::Tokenizer(error.to_string()))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The ids of a text that starts a sequence: with one BOS, if the model wants it.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = self.encode(text)?;
+        if let Some(bos) = self.bos.filter(|bos| ids.first() != Some(bos)) {
+            ids.insert(0, bos);
+        }
+        Ok(ids)
+    }
+
+    /// The tokens that end a reply.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.ends
+    }
+
+    /// The bytes that a token stands for, which may be part of a character. A special token has none.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        let text = self.inner.id_to_token(id).unwrap_or_default();
+        match (self.added.get(&id), self.spelling) {
+            (Some(true), _) => Vec::new(),
+            (Some(false), _) => text.into_bytes(),
+            (None, Spelling::ByteLevel) => {
+                text.chars().map(byte_spelt_as).collect::<Option<_>>().unwrap_or_else(|| text.into_bytes())
+            }
+            (None, Spelling::Pieces) => {
+                let byte =
+                    text.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
+                byte.map_or_else(|| text.replace('▁', " ").into_bytes(), |byte| vec![byte])
+            }
+        }
+    }
+}
+
+/// Printable Latin-1 spells itself; the other bytes are spelt, in order, from U+0100.
+fn byte_spelt_as(character: char) -> Option<u8> {
+    let printable = |byte: &u8| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
+    match u8::try_from(character) {
+        Ok(byte) => Some(byte).filter(printable),
+        Err(_) => (0..=u8::MAX).filter(|byte| !printable(byte)).nth(character as usize - 0x100),
+    }
+}

@@ -1,0 +1,233 @@
+//! The options of every command that runs a model. Where llama.cpp has one, it is spelt and meant the same.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
+use hotseat_backend_api::DType;
+use hotseat_cache_policies::{MIB, OnMiss};
+use hotseat_checkpoint::{Checkpoint, Need, Quantization};
+use hotseat_runner::{CacheBudget, LoadMode, Options, Uploads};
+
+use super::WrongUsage;
+use crate::{App, console};
+
+const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct ModelArgs {
+    /// [-hf] A GGUF file, a folder of safetensors, or a hub name owner/repo[:QUANT]
+    #[arg(short, long, alias = "hf-repo", default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+}
+
+impl ModelArgs {
+    pub(crate) fn path(&self) -> &Path {
+        &self.model
+    }
+
+    pub(crate) fn open(&self, need: Need) -> Result<Checkpoint> {
+        let located = self.model.to_str().map(|name| hotseat_checkpoint::locate(name, need, &console::file_progress()));
+        Ok(Checkpoint::open(located.transpose()?.as_ref().unwrap_or(&self.model))?)
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Quantize {
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_k")]
+    Q4K,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvType {
+    F16,
+    F32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Load {
+    /// `none` if the weights fit in RAM, else `mmap`
+    Auto,
+    /// Copy the weights into the layout that is fastest
+    #[value(alias = "dio")]
+    None,
+    /// Leave them in the file, which may be larger than RAM
+    Mmap,
+    /// Copy them, and keep them from being swapped out
+    Mlock,
+    #[value(name = "mmap+mlock")]
+    MmapMlock,
+}
+
+#[derive(clap::Args, Clone)]
+pub(crate) struct EngineArgs {
+    #[command(flatten)]
+    pub(crate) model: ModelArgs,
+    /// Quantise float weights once, and keep the result in the user's cache folder
+    #[arg(long, ignore_case = true)]
+    quantize: Option<Quantize>,
+    /// How the CPU's weights are held
+    #[arg(long, ignore_case = true, default_value = "auto", value_name = "MODE")]
+    load_mode: Load,
+    /// The same as --load-mode none
+    #[arg(long)]
+    no_mmap: bool,
+    /// Keep the CPU's weights from being swapped out
+    #[arg(long)]
+    mlock: bool,
+
+    /// [-dev] auto, cpu or a GPU's id. A software adapter is used only when named
+    #[arg(long, help_heading = "Placement", default_value = "auto")]
+    device: String,
+    /// [-ngl] Layers on the GPU: a number, all or auto
+    #[arg(long, help_heading = "Placement", alias = "gpu-layers", value_name = "N", value_parser = gpu_layers)]
+    n_gpu_layers: Option<Automatic<usize>>,
+    /// [-cmoe] Keep all experts on the CPU
+    #[arg(long, help_heading = "Placement", overrides_with = "n_cpu_moe")]
+    cpu_moe: bool,
+    /// [-ncmoe] Keep the experts of the first N layers on the CPU
+    #[arg(long, help_heading = "Placement", value_name = "N")]
+    n_cpu_moe: Option<usize>,
+    /// Device memory that may be used [default: what is free, less a margin]
+    #[arg(long, help_heading = "Placement", value_name = "MIB", value_parser = mebibytes)]
+    vram_mib: Option<u64>,
+
+    /// Device memory for cached experts, or auto [default: auto, or 0 with a placement option]
+    #[arg(long, help_heading = "Expert cache", value_name = "MIB", value_parser = cache_budget)]
+    moe_cache_mib: Option<CacheBudget>,
+    /// Who stays in the cache: NAME[:key=value...], as in slru:protected=0.8
+    #[arg(long, help_heading = "Expert cache", value_name = "POLICY", default_value = "default")]
+    cache_policy: String,
+    /// Who computes a miss: cpu, upload (the GPU, after waiting for it) or split[:SHARE] [default: cpu]
+    #[arg(long, help_heading = "Expert cache", value_name = "MODE", value_parser = on_miss)]
+    pub(crate) on_miss: Option<OnMiss>,
+    /// Background uploads for each decoded token: a size, auto or unlimited [default: auto]
+    #[arg(long, help_heading = "Expert cache", value_name = "MIB", value_parser = uploads)]
+    pub(crate) upload_mib: Option<Uploads>,
+    /// Wait for late uploads and fix the allowance, so that a run repeats bit for bit
+    #[arg(long, help_heading = "Expert cache")]
+    deterministic: bool,
+    /// Slow uploads to this rate, to study a narrower link
+    #[arg(long, help_heading = "Expert cache", value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
+    link_limit: Option<f64>,
+
+    /// Positions in the KV cache; 0 for all that the model was trained on [default: at most 4096]
+    #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(0, 1 << 24))]
+    ctx_size: Option<usize>,
+    /// A bound on the micro-batch
+    #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 24))]
+    batch_size: Option<usize>,
+    /// [-ub] The most tokens in one step
+    #[arg(long, help_heading = "Engine", value_name = "N", default_value = "512", value_parser = within(1, 1 << 15))]
+    ubatch_size: usize,
+    /// Busy CPU threads [default: one for each core that the process may use]
+    #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = -1..=1024)]
+    threads: Option<i64>,
+    /// [-ctk] How keys are stored
+    #[arg(long, help_heading = "Engine", value_name = "TYPE", ignore_case = true, default_value = "f16")]
+    cache_type_k: KvType,
+    /// [-ctv] How values are stored
+    #[arg(long, help_heading = "Engine", value_name = "TYPE", ignore_case = true, default_value = "f16")]
+    cache_type_v: KvType,
+    /// [-fa] Accepted and without effect: attention always works block by block
+    #[arg(long, help_heading = "Engine", value_name = "MODE", num_args = 0..=1, value_parser = ["on", "off", "auto", "1", "0"])]
+    flash_attn: Option<Option<String>>,
+    /// Do not run a few tokens while loading
+    #[arg(long, help_heading = "Engine")]
+    no_warmup: bool,
+    /// Write the run's counters as JSON
+    #[arg(long, help_heading = "Engine", value_name = "FILE")]
+    pub(crate) stats: Option<PathBuf>,
+}
+
+/// `None` leaves the choice to the engine.
+#[derive(Clone, Copy)]
+struct Automatic<T>(Option<T>);
+
+fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+fn gpu_layers(text: &str) -> Result<Automatic<usize>, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(Automatic(None)),
+        "all" | "-1" => Ok(Automatic(Some(usize::MAX))),
+        number => number.parse().map(|layers| Automatic(Some(layers))).or(Err("give a number of layers, all or auto")),
+    }
+}
+
+fn mebibytes(text: &str) -> Result<u64, &'static str> {
+    let mib = text.trim().parse().ok().filter(|mib| (0.0..=1e9).contains(mib));
+    mib.map(|mib: f64| (mib * MIB) as u64).ok_or("give a number of MiB, such as 2048 or 0.5")
+}
+
+fn cache_budget(text: &str) -> Result<CacheBudget, &'static str> {
+    if text.eq_ignore_ascii_case("auto") { Ok(CacheBudget::Auto) } else { mebibytes(text).map(CacheBudget::Bytes) }
+}
+
+fn uploads(text: &str) -> Result<Uploads, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(Uploads::Auto),
+        "unlimited" => Ok(Uploads::Unlimited),
+        size => mebibytes(size).map(Uploads::Bytes),
+    }
+}
+
+fn on_miss(text: &str) -> Result<OnMiss, &'static str> {
+    OnMiss::parse(text).ok_or("give cpu, upload, or split with a share from 0 to 1, as in split:0.3")
+}
+
+pub(crate) fn gigabytes_per_second(text: &str) -> Result<f64, &'static str> {
+    let rate = text.trim().parse().ok().filter(|rate| (1e-6..=1e6).contains(rate));
+    rate.map(|rate: f64| rate * 1e9).ok_or("give a positive rate in GB/s, such as 6.8")
+}
+
+impl EngineArgs {
+    /// Fetches the model if need be, and quantises it if asked.
+    pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {
+        let mut checkpoint = self.model.open(Need::Everything)?;
+        if let Some(quantize) = self.quantize {
+            let quantization = match quantize {
+                Quantize::Q8_0 => Quantization::Q8_0,
+                Quantize::Q4K => Quantization::Q4K,
+            };
+            checkpoint.quantize(quantization, &console::file_progress())?;
+        }
+        Ok(checkpoint)
+    }
+
+    pub(crate) fn options(&self, app: &App) -> Result<Options> {
+        let kv_type = |kv_type| match kv_type {
+            KvType::F16 => DType::F16,
+            KvType::F32 => DType::F32,
+        };
+        let mut options = Options::default();
+        options.device = Some(self.device.clone()).filter(|name| !name.eq_ignore_ascii_case("auto"));
+        options.gpu_layers = self.n_gpu_layers.and_then(|layers| layers.0);
+        options.cpu_expert_layers = self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe);
+        options.device_bytes = self.vram_mib;
+        options.cache = self.moe_cache_mib;
+        options.policy = Some(app.policies.resolve(&self.cache_policy).map_err(|error| WrongUsage(error.to_string()))?);
+        options.on_miss = self.on_miss.unwrap_or_default();
+        options.uploads = self.upload_mib.unwrap_or_default();
+        options.deterministic = self.deterministic;
+        options.link_limit = self.link_limit;
+        options.context = self.ctx_size;
+        options.micro_batch = self.ubatch_size.min(self.batch_size.unwrap_or(usize::MAX));
+        options.threads = self.threads.filter(|&threads| threads > 0).map(|threads| threads as usize);
+        (options.key_type, options.value_type) = (kv_type(self.cache_type_k), kv_type(self.cache_type_v));
+        options.load_mode = match self.load_mode {
+            _ if self.no_mmap => LoadMode::Copied,
+            Load::Auto => LoadMode::Auto,
+            Load::None | Load::Mlock => LoadMode::Copied,
+            Load::Mmap | Load::MmapMlock => LoadMode::Mapped,
+        };
+        options.lock_memory = self.mlock || matches!(self.load_mode, Load::Mlock | Load::MmapMlock);
+        options.warm_up = !self.no_warmup;
+        Ok(options)
+    }
+}

@@ -1,0 +1,113 @@
+//! The command line's grammar.
+
+mod engine;
+mod spelling;
+
+use std::ffi::OsString;
+use std::fmt;
+
+use clap::{CommandFactory, Parser, Subcommand};
+pub(crate) use engine::{EngineArgs, ModelArgs};
+
+use crate::commands::{bench, devices, run, score, tokenize};
+
+const EXAMPLES: &str = "\
+Examples:
+  hotseat run -p \"What is the capital of France?\"
+  hotseat run -m model.gguf -ngl 99 -cmoe --moe-cache-mib 4096 --cache-policy slru
+  hotseat bench --synthetic qwen3-30b-a3b:layers=8 -dev wgpu0";
+
+/// Runs Mixture-of-Experts language models that do not fit in VRAM
+#[derive(Parser)]
+#[command(name = "hotseat", version, args_override_self = true, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Stream a reply to a prompt, or chat
+    Run(run::Args),
+    /// Time prefill and decode; a comma list in any option makes a sweep
+    Bench(bench::Args),
+    /// Print a text's perplexity
+    Score(score::Args),
+    /// List the devices
+    Devices(devices::Args),
+    /// Print a file's token ids
+    Tokenize(tokenize::Args),
+}
+
+/// A mistake in the arguments that shows only after parsing.
+#[derive(Debug)]
+pub(crate) struct WrongUsage(pub(crate) String);
+
+impl fmt::Display for WrongUsage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for WrongUsage {}
+
+/// One point of a sweep: the options that vary, by name, and all the arguments.
+pub(crate) type SweepPoint = (Vec<(String, String)>, bench::Args);
+
+pub(crate) enum Invocation {
+    Once(Box<Command>),
+    Sweep(Vec<SweepPoint>),
+}
+
+impl Invocation {
+    pub(crate) fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let mut grammar = Cli::command();
+        grammar.build();
+        let words = spelling::Words::new(&grammar, arguments);
+        if words.command() != Some("bench") {
+            return Ok(Self::Once(Box::new(Cli::try_parse_from(words.flatten())?.command)));
+        }
+        let point = |(varied, words): (_, spelling::Words)| {
+            Cli::try_parse_from(words.flatten())
+                .map(|cli| if let Command::Bench(args) = cli.command { Some((varied, args)) } else { None })
+        };
+        let points: Result<Vec<_>, _> = words.sweep().into_iter().map(point).collect();
+        Ok(Self::Sweep(points?.into_iter().flatten().collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Invocation {
+        Invocation::parse(line.split(' ').map(OsString::from)).unwrap()
+    }
+
+    #[test]
+    fn a_llama_cpp_command_line_works_and_the_last_repeat_wins() {
+        let line = "hotseat run -hf a/b -ngl 3 -ngl all -ncmoe 2 -cmoe -fa on -ub 64 -b 32 -n -1 -p -ngl --no-mmap";
+        let Invocation::Once(command) = parse(line) else { panic!("no sweep was asked for") };
+        let Command::Run(args) = *command else { panic!("the command is run") };
+        let options = args.engine.options(&crate::App::default()).unwrap();
+        assert_eq!((options.gpu_layers, options.cpu_expert_layers), (Some(usize::MAX), Some(usize::MAX)));
+        assert_eq!((options.micro_batch, args.prompt.as_deref()), (32, Some("-ngl")));
+    }
+
+    #[test]
+    fn comma_lists_multiply() {
+        let Invocation::Sweep(points) = parse("hotseat bench -t 7,8 -p 1,2 -t 1,2 --ubatch-size=8,16 -ngl 9") else {
+            panic!("a sweep")
+        };
+        let spelt = |(varied, _): &SweepPoint| {
+            varied.iter().map(|(name, value)| format!("{name}={value} ")).collect::<String>()
+        };
+        let want = [
+            "threads=1 ubatch_size=8 ",
+            "threads=1 ubatch_size=16 ",
+            "threads=2 ubatch_size=8 ",
+            "threads=2 ubatch_size=16 ",
+        ];
+        assert_eq!(points.iter().map(spelt).collect::<Vec<_>>(), want);
+    }
+}

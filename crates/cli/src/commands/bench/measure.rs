@@ -1,0 +1,80 @@
+//! Timing one test.
+
+use std::fmt;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use hotseat_runner::{Counters, Engine};
+
+use crate::console;
+
+/// Token ids that start again when they run out.
+pub(super) struct Text(Vec<u32>);
+
+impl Text {
+    pub(super) fn new(ids: Vec<u32>) -> Result<Self> {
+        ensure!(!ids.is_empty(), "the text is empty");
+        Ok(Self(ids))
+    }
+
+    /// For a model without a tokenizer: an id for each distinct word, so that ids recur as words do.
+    pub(super) fn of_words(text: &str) -> Result<Self> {
+        let mut ids = std::collections::HashMap::new();
+        let mut id_of = |word| {
+            let next = ids.len() as u32;
+            *ids.entry(word).or_insert(next)
+        };
+        Self::new(text.split_whitespace().map(&mut id_of).collect())
+    }
+
+    fn stretch(&self, first: usize, len: usize, vocabulary: usize) -> Vec<u32> {
+        (first..first + len).map(|at| self.0[at % self.0.len()] % vocabulary as u32).collect()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Test {
+    pub(super) decode: bool,
+    pub(super) tokens: usize,
+    pub(super) depth: usize,
+}
+
+pub(super) struct Samples {
+    /// For each repetition, the seconds that each call took: one for a prompt, and one a token in decode.
+    pub(super) seconds: Vec<Vec<f64>>,
+    pub(super) counters: Counters,
+}
+
+impl Test {
+    pub(super) fn measure(self, engine: &mut Engine, text: &Text, repetitions: usize) -> Result<Samples> {
+        let bar = console::bar(&self.to_string(), repetitions as u64 + 1, "run {pos} of {len}");
+        engine.reset_cache()?;
+        engine.truncate(0);
+        if self.depth > 0 {
+            engine.prefill(&text.stretch(0, self.depth, engine.vocabulary()))?;
+        }
+        let repeat = |engine: &mut Engine, repetition: usize| -> Result<Vec<f64>> {
+            let tokens = text.stretch(self.depth + repetition * self.tokens, self.tokens, engine.vocabulary());
+            engine.truncate(self.depth);
+            bar.set_position(repetition as u64);
+            let time = |call: &[u32]| {
+                let start = Instant::now();
+                if self.decode { engine.decode(call[0]) } else { engine.prefill(call) }?;
+                Ok(start.elapsed().as_secs_f64())
+            };
+            tokens.chunks(if self.decode { 1 } else { self.tokens }).map(time).collect()
+        };
+        let counters = |engine: &Engine| if self.decode { engine.stats().decode } else { engine.stats().prefill };
+        let _warm_up = repeat(engine, 0)?;
+        let before = counters(engine);
+        let seconds = (1..=repetitions).map(|repetition| repeat(engine, repetition)).collect::<Result<_>>()?;
+        Ok(Samples { seconds, counters: counters(engine).since(&before) })
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", if self.decode { "tg" } else { "pp" }, self.tokens)?;
+        if self.depth > 0 { write!(f, " @ d{}", self.depth) } else { Ok(()) }
+    }
+}

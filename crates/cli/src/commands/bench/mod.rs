@@ -1,0 +1,107 @@
+//! `hotseat bench`. Loading is never timed, every row is warmed up and starts with an empty cache, and no stretch of
+//! text is run twice while there is more.
+
+mod measure;
+mod report;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use hotseat_checkpoint::Checkpoint;
+use measure::{Test, Text};
+use report::Outcome;
+
+use crate::args::{EngineArgs, SweepPoint};
+use crate::console::note;
+use crate::table::{self, Format};
+use crate::{App, files, session};
+
+const BUILT_IN_TEXT: &str = include_str!("text.txt");
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Prompt lengths to time; 0 for none
+    #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
+    n_prompt: Vec<u32>,
+    /// Numbers of decode steps to time; 0 for none
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
+    n_gen: Vec<u32>,
+    /// Tokens already in the context
+    #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
+    n_depth: Vec<u32>,
+    /// Timed runs of each test
+    #[arg(short, long, value_name = "N", default_value = "5", value_parser = clap::value_parser!(u32).range(1..))]
+    repetitions: u32,
+    /// The text to feed [default: a built-in one]
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// Random weights in the shape of a real model, in place of --model: qwen3-30b-a3b[:layers=N]
+    #[arg(long, value_name = "SHAPE", conflicts_with_all = ["model", "quantize"])]
+    synthetic: Option<String>,
+    /// The form of the results
+    #[arg(short, long, ignore_case = true, default_value = "md")]
+    output: Format,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+impl Args {
+    fn tests(&self) -> Vec<Test> {
+        let at_depth = |&depth: &u32| {
+            let test =
+                move |decode| move |&tokens: &u32| Test { decode, tokens: tokens as usize, depth: depth as usize };
+            self.n_prompt.iter().map(test(false)).chain(self.n_gen.iter().map(test(true)))
+        };
+        self.n_depth.iter().flat_map(at_depth).filter(|test| test.tokens > 0).collect()
+    }
+}
+
+pub(crate) fn run(app: &App, points: &[SweepPoint]) -> Result<()> {
+    let mut outcomes = Vec::new();
+    let mut stopped = Ok(());
+    for (varied, args) in points {
+        ensure!(points.len() == 1 || args.engine.stats.is_none(), "--stats holds one run, not a sweep; use -o json");
+        match run_point(app, args, |result| outcomes.push(Outcome { varied, result: Ok(result) })) {
+            Err(error) if points.len() == 1 || session::is_interrupt(&error) => {
+                stopped = Err(error);
+                break;
+            }
+            Err(error) => {
+                note!("warning: {error:#}");
+                outcomes.push(Outcome { varied, result: Err(format!("{error:#}")) });
+            }
+            Ok(()) => {}
+        }
+    }
+    if !outcomes.is_empty() {
+        table::print(points[0].1.output, &outcomes, Outcome::full, Outcome::brief)?;
+    }
+    stopped?;
+    if outcomes.iter().all(|outcome| outcome.result.is_err()) {
+        bail!("no row could run");
+    }
+    Ok(())
+}
+
+fn run_point(app: &App, args: &Args, mut record: impl FnMut(report::Measured)) -> Result<()> {
+    let mut options = session::prepare(app, &args.engine, &[&args.file], &[])?;
+    let tests = args.tests();
+    ensure!(!tests.is_empty(), "there is nothing to time; give -p or -n a length");
+    options.context = options.context.or(tests.iter().map(|test| test.depth + test.tokens).max());
+    let text = args.file.as_deref().map_or_else(|| Ok(BUILT_IN_TEXT.into()), files::read_text)?;
+    let (checkpoint, text) = match &args.synthetic {
+        Some(shape) => (Checkpoint::synthetic(shape)?, Text::of_words(&text)?),
+        None => {
+            let checkpoint = args.engine.checkpoint()?;
+            let text = Text::new(checkpoint.tokenizer()?.encode(&text)?)?;
+            (checkpoint, text)
+        }
+    };
+    session::run(app, &args.engine, &checkpoint, &options, |engine| {
+        for test in tests {
+            let samples = test.measure(engine, &text, args.repetitions as usize)?;
+            record(report::Measured::new(checkpoint.name(), engine, test, &samples));
+        }
+        Ok(())
+    })
+}

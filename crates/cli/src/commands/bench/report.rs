@@ -1,0 +1,134 @@
+//! A benchmark's rows.
+
+use hotseat_backend_api::DeviceKind;
+use hotseat_cache_policies::MIB;
+use hotseat_runner::{Counters, Engine};
+use serde::Serialize;
+use serde_json::json;
+
+use super::measure::{Samples, Test};
+use crate::table::{self, Row};
+
+/// One test's figures, under llama-bench's names where it has them.
+#[derive(Serialize)]
+pub(super) struct Measured {
+    model: String,
+    device: String,
+    device_name: String,
+    test: String,
+    n_prompt: usize,
+    n_gen: usize,
+    n_depth: usize,
+    avg_ts: f64,
+    stddev_ts: f64,
+    median_ts: f64,
+    samples_ts: Vec<f64>,
+    ttft_ms: f64,
+    token_p50_ms: f64,
+    token_p99_ms: f64,
+    device_peak_mib: f64,
+    link_gb_per_s: Option<f64>,
+    cache_mib: f64,
+    policy: Option<String>,
+    hit_rate: Option<f64>,
+    #[serde(flatten)]
+    counters: Counters,
+    /// What keeps the figures from being those of a real model on real hardware.
+    caveats: String,
+}
+
+/// Linear between the two nearest values.
+fn percentile(values: impl Iterator<Item = f64>, share: f64) -> f64 {
+    let mut sorted: Vec<f64> = values.collect();
+    sorted.sort_by(f64::total_cmp);
+    let place = share * (sorted.len() - 1) as f64;
+    let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    below + (above - below) * place.fract()
+}
+
+impl Measured {
+    pub(super) fn new(model: &str, engine: &Engine, test: Test, samples: &Samples) -> Self {
+        let (plan, runs) = (engine.plan(), &samples.seconds);
+        let speeds: Vec<f64> = runs.iter().map(|calls| test.tokens as f64 / calls.iter().sum::<f64>()).collect();
+        let mean = speeds.iter().sum::<f64>() / speeds.len() as f64;
+        let squares: f64 = speeds.iter().map(|speed| (speed - mean).powi(2)).sum();
+        let token_ms =
+            |share| 1e3 * percentile(runs.iter().flatten().copied(), share) * runs[0].len() as f64 / test.tokens as f64;
+        let cached = plan.cache().slots() > 0;
+        let caveats =
+            [(plan.device().kind == DeviceKind::Software, "software GPU"), (plan.is_simulated(), "simulated cache")];
+        Self {
+            model: model.into(),
+            device: plan.device().id.clone(),
+            device_name: plan.device().name.clone(),
+            test: test.to_string(),
+            n_prompt: if test.decode { 0 } else { test.tokens },
+            n_gen: if test.decode { test.tokens } else { 0 },
+            n_depth: test.depth,
+            avg_ts: mean,
+            stddev_ts: (squares / (speeds.len() - 1).max(1) as f64).sqrt(),
+            median_ts: percentile(speeds.iter().copied(), 0.5),
+            samples_ts: speeds,
+            ttft_ms: 1e3 * percentile(runs.iter().map(|calls| calls[0]), 0.5),
+            token_p50_ms: token_ms(0.5),
+            token_p99_ms: token_ms(0.99),
+            device_peak_mib: engine.device_peak_bytes() as f64 / MIB,
+            link_gb_per_s: engine.link_speed().map(|speed| speed / 1e9),
+            cache_mib: plan.cache().bytes() as f64 / MIB,
+            policy: cached.then(|| engine.policy().to_string()),
+            hit_rate: samples.counters.hit_rate().filter(|_| cached),
+            counters: samples.counters,
+            caveats: caveats
+                .iter()
+                .filter(|(applies, _)| *applies)
+                .map(|&(_, caveat)| caveat)
+                .collect::<Vec<_>>()
+                .join(", "),
+        }
+    }
+}
+
+/// A row, or why it could not run.
+pub(super) struct Outcome<'a> {
+    pub(super) varied: &'a [(String, String)],
+    pub(super) result: Result<Measured, String>,
+}
+
+impl Outcome<'_> {
+    fn with(&self, fields: impl Fn(&Measured) -> Row) -> Row {
+        let value = |text: &str| text.parse::<serde_json::Number>().map_or_else(|_| text.into(), Into::into);
+        let mut row: Row = self.varied.iter().map(|(name, text)| (name.clone(), value(text))).collect();
+        row.extend(self.result.as_ref().map_or_else(|error| table::row(json!({"error": error})), fields));
+        row
+    }
+
+    pub(super) fn full(&self) -> Row {
+        self.with(|measured| table::row(measured))
+    }
+
+    pub(super) fn brief(&self) -> Row {
+        self.with(|measured| {
+            let uploads = measured.counters.upload_bytes as f64 / MIB / measured.counters.tokens as f64;
+            let mut row = table::row(json!({
+                "model": measured.model,
+                "device": format!("{}: {}", measured.device, measured.device_name),
+                "test": measured.test,
+                "tok/s": format!("{:.1} ± {:.1}", measured.avg_ts, measured.stddev_ts),
+                "hits": measured.hit_rate.map(|rate| format!("{:.1}%", 100.0 * rate)),
+                "MiB up/token": (uploads > 0.0).then(|| format!("{uploads:.1}")),
+                "caveats": Some(&measured.caveats).filter(|caveats| !caveats.is_empty()),
+            }));
+            row.retain(|_, value| !value.is_null());
+            row
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn percentiles_interpolate() {
+        let of = |share| super::percentile([4.0, 1.0, 2.0, 9.0].into_iter(), share);
+        assert_eq!([of(0.0), of(0.5), of(1.0)], [1.0, 3.0, 9.0]);
+    }
+}

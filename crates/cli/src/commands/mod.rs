@@ -1,0 +1,25 @@
+//! The commands, one to a file.
+
+pub(crate) mod bench;
+pub(crate) mod devices;
+pub(crate) mod run;
+pub(crate) mod score;
+pub(crate) mod tokenize;
+
+use anyhow::Result;
+
+use crate::App;
+use crate::args::{Command, Invocation};
+
+pub(crate) fn run(app: &App, invocation: Invocation) -> Result<()> {
+    match invocation {
+        Invocation::Sweep(points) => bench::run(app, &points),
+        Invocation::Once(command) => match *command {
+            Command::Run(args) => run::run(app, &args),
+            Command::Bench(args) => bench::run(app, &[(Vec::new(), args)]),
+            Command::Score(args) => score::run(app, &args),
+            Command::Devices(args) => devices::run(app, &args),
+            Command::Tokenize(args) => tokenize::run(&args),
+        },
+    }
+}

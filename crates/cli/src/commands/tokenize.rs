@@ -1,0 +1,30 @@
+//! `hotseat tokenize`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use hotseat_checkpoint::Need;
+
+use crate::args::ModelArgs;
+use crate::files;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The text, which is taken byte for byte and given no BOS
+    #[arg(short, long)]
+    file: PathBuf,
+    /// Treat the text of special tokens as plain text
+    #[arg(long)]
+    no_parse_special: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let text = String::from_utf8(files::read_bytes(&args.file)?);
+    let text = text.with_context(|| format!("{}: not UTF-8 text", args.file.display()))?;
+    let mut tokenizer = args.model.open(Need::Text)?.tokenizer()?;
+    tokenizer.set_parse_special(!args.no_parse_special);
+    Ok(writeln!(std::io::stdout(), "{:?}", tokenizer.encode(&text)?)?)
+}

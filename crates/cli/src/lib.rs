@@ -1,0 +1,68 @@
+//! The `hotseat` command line as a library, so that a program with a policy or a back end of its own gets every command.
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     hotseat::App::default().run()
+//! }
+//! ```
+
+mod args;
+mod commands;
+mod console;
+mod files;
+mod session;
+mod table;
+
+use std::process::ExitCode;
+
+use hotseat_backend_api::Plugin;
+use hotseat_backend_cpu::CpuPlugin;
+use hotseat_backend_wgpu::WgpuPlugin;
+pub use hotseat_cache_policies as policies;
+use hotseat_cache_policies::{PolicyKind, Registry};
+use hotseat_runner::Plugins;
+
+use crate::args::Invocation;
+use crate::console::note;
+
+/// The command line, with the back ends and cache policies that it offers.
+pub struct App {
+    plugins: Plugins,
+    policies: Registry,
+}
+
+impl Default for App {
+    fn default() -> Self {
+        Self { plugins: Plugins::new(CpuPlugin).with(WgpuPlugin::default()), policies: Registry::builtin() }
+    }
+}
+
+impl App {
+    /// Adds a cache policy.
+    #[must_use]
+    pub fn policy(mut self, kind: PolicyKind) -> Self {
+        self.policies.register(kind);
+        self
+    }
+
+    /// Adds a family of GPUs.
+    #[must_use]
+    pub fn plugin(self, plugin: impl Plugin + 'static) -> Self {
+        Self { plugins: self.plugins.with(plugin), ..self }
+    }
+
+    /// Carries out the process's arguments. The status is 0 for success, 1 for failure, 2 for wrong usage and 130
+    /// after Ctrl-C.
+    pub fn run(self) -> ExitCode {
+        let invocation = Invocation::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
+        match commands::run(&self, invocation) {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) if console::is_closed_pipe(&error) => ExitCode::SUCCESS,
+            Err(error) if session::is_interrupt(&error) => ExitCode::from(session::INTERRUPTED),
+            Err(error) => {
+                note!("error: {error:#}");
+                ExitCode::from(if error.is::<args::WrongUsage>() { 2 } else { 1 })
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The `hotseat` program.
+
+fn main() -> std::process::ExitCode {
+    hotseat::App::default().run()
+}

@@ -1,0 +1,128 @@
+//! An engine at work for a command: it says what is where, stops at Ctrl-C, and ends with what it did.
+
+use std::path::Path;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use hotseat_cache_policies::{Allowance, MIB};
+use hotseat_checkpoint::Checkpoint;
+use hotseat_runner::{Engine, Interrupt, Options};
+use serde_json::json;
+
+use crate::App;
+use crate::args::EngineArgs;
+use crate::console::note;
+use crate::files::{self, Output};
+
+pub(crate) const INTERRUPTED: u8 = 130;
+
+/// Whether a session has something to save before the process ends.
+static IN_SESSION: AtomicBool = AtomicBool::new(false);
+
+/// In a session, the first Ctrl-C stops the engine at its next step. Any other ends the process.
+pub(crate) static CTRL_C: LazyLock<Interrupt> = LazyLock::new(|| {
+    let interrupt = Interrupt::default();
+    let shared = interrupt.clone();
+    let _an_embedding_program_may_have_its_own = ctrlc::set_handler(move || {
+        if shared.is_raised() || !IN_SESSION.load(Ordering::Relaxed) {
+            std::process::exit(INTERRUPTED.into());
+        }
+        shared.raise();
+    });
+    interrupt
+});
+
+pub(crate) fn is_interrupt(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(hotseat_runner::Error::Interrupted))
+}
+
+/// Checks what can be checked before a download: the options, and that no output is also an input.
+pub(crate) fn prepare<'a>(
+    app: &App,
+    args: &'a EngineArgs,
+    inputs: &[&'a Option<std::path::PathBuf>],
+    outputs: &[&'a Option<std::path::PathBuf>],
+) -> Result<Options> {
+    let inputs = inputs.iter().filter_map(|path| path.as_deref()).chain([args.model.path()]);
+    files::keep_apart(outputs.iter().copied().chain([&args.stats]).flatten(), inputs)?;
+    let mut options = args.options(app)?;
+    options.interrupt = CTRL_C.clone();
+    Ok(options)
+}
+
+/// Loads the model and runs `work`. The summary and the statistics are written however that ends.
+pub(crate) fn run<T>(
+    app: &App,
+    args: &EngineArgs,
+    checkpoint: &Checkpoint,
+    options: &Options,
+    work: impl FnOnce(&mut Engine) -> Result<T>,
+) -> Result<T> {
+    IN_SESSION.store(true, Ordering::Relaxed);
+    let outcome = load_and_run(app, args.stats.as_deref(), checkpoint, options, work);
+    IN_SESSION.store(false, Ordering::Relaxed);
+    outcome
+}
+
+fn load_and_run<T>(
+    app: &App,
+    stats: Option<&Path>,
+    checkpoint: &Checkpoint,
+    options: &Options,
+    work: impl FnOnce(&mut Engine) -> Result<T>,
+) -> Result<T> {
+    let stats = stats.map(Output::create).transpose()?;
+    let mut engine = Engine::load(checkpoint, &app.plugins, options)?;
+    introduce(&engine, options);
+    let outcome = work(&mut engine);
+    summarise(&engine);
+    let saved = stats.map_or(Ok(()), |file| save_stats(&engine, file));
+    outcome.and_then(|value| saved.map(|()| value))
+}
+
+fn introduce(engine: &Engine, options: &Options) {
+    note!("{}", engine.plan());
+    if engine.plan().cache().slots() > 0 {
+        let uploads = match engine.allowance() {
+            Allowance::BytesPerToken(bytes) => format!("{:.2} MiB a token", bytes as f64 / MIB),
+            _ => "unlimited".into(),
+        };
+        note!("        policy {}, on a miss {}, background uploads {uploads}", engine.policy(), options.on_miss);
+    }
+    engine.plan().warnings().iter().for_each(|warning| note!("warning: {warning}"));
+}
+
+fn summarise(engine: &Engine) {
+    let (stats, timings) = (engine.stats(), engine.stats().timings());
+    for (phase, tokens, speed) in [
+        ("prefill", stats.prefill.tokens, timings.prompt_per_second),
+        ("decode", stats.decode.tokens, timings.predicted_per_second),
+    ] {
+        if tokens > 0 {
+            note!("{phase:7} {tokens} tokens at {speed:.1} tok/s");
+        }
+    }
+    let (decode, caveat) = (stats.decode, if engine.plan().is_simulated() { " (simulated)" } else { "" });
+    if let Some(rate) = decode.hit_rate().filter(|_| engine.plan().cache().slots() > 0 || decode.uploads > 0) {
+        let uploaded = format!("{} uploads of {:.1} MiB in all", decode.uploads, decode.upload_bytes as f64 / MIB);
+        note!("cache   {:.1}% hits, {} late, {} misses; {uploaded}{caveat}", 100.0 * rate, decode.late, decode.misses);
+    }
+}
+
+fn save_stats(engine: &Engine, mut file: Output) -> Result<()> {
+    let (stats, device) = (engine.stats(), engine.plan().device());
+    let report = json!({
+        "device": device.id,
+        "device_name": device.name,
+        "device_peak_mib": engine.device_peak_bytes() as f64 / MIB,
+        "driver_peak_mib": null,
+        "policy": engine.policy().to_string(),
+        "simulated": engine.plan().is_simulated(),
+        "decode": stats.decode,
+        "prefill": stats.prefill,
+        "timings": stats.timings(),
+    });
+    file.write(format!("{report:#}\n").as_bytes())?;
+    file.finish()
+}

@@ -1,0 +1,164 @@
+//! The program, as a user's script sees it.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use hotseat_test_models::{LAYERS, TOP_K, TinyModel, VOCABULARY};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A folder with a tiny model in it, in which commands run.
+struct Bench(TempDir);
+
+struct Done {
+    status: i32,
+    out: String,
+    err: String,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self(TinyModel::mixtral().save())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hotseat"));
+        command
+            .args(line.split(' '))
+            .current_dir(self.0.path())
+            .env("HOTSEAT_CACHE", self.path("cache"))
+            .env("HF_HUB_OFFLINE", "1");
+        command
+    }
+
+    fn attempt(&self, line: &str, input: impl Into<Stdio>) -> Done {
+        let done = self.command(line).stdin(input).output().unwrap();
+        let [out, err] = [done.stdout, done.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Done { status: done.status.code().unwrap(), out, err }
+    }
+
+    fn run(&self, line: &str) -> Done {
+        let done = self.attempt(line, Stdio::null());
+        assert_eq!(done.status, 0, "{line}: {}", done.err);
+        done
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(line).out).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, line: &str, status: i32, cause: &str) {
+        let done = self.attempt(line, Stdio::null());
+        assert!(
+            done.status == status && done.err.contains(cause) && done.out.is_empty(),
+            "{line}: {}, {}",
+            done.status,
+            done.err
+        );
+    }
+}
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn run_says_what_is_where_repeats_with_a_seed_and_counts() {
+    let bench = Bench::new();
+    let line = "run -m . -dev CPU -p hi -n 30 -s 4 --ignore-eos --moe-cache-mib 0.3 --cache-policy lru --upload-mib unlimited --stats s.json";
+    let done = bench.run(line);
+    assert!(
+        done.out.len() > 20 && done.out == bench.run(line).out && done.out != bench.run(&format!("{line} -s 5")).out
+    );
+    assert!(
+        ["attention of 3 layers", "simulated", "tok/s", "% hits"].iter().all(|part| done.err.contains(part)),
+        "{}",
+        done.err
+    );
+    let stats = read_json(&bench.path("s.json"));
+    assert_eq!(stats["timings"]["prompt_n"], "user: hi".len() + 1 + "assistant: ".len());
+    assert_eq!(stats["timings"]["predicted_n"], 30);
+    assert_eq!(stats["decode"]["accesses"], 29 * LAYERS * TOP_K);
+    assert_eq!(stats["decode"]["uploads"], stats["decode"]["misses"]);
+}
+
+#[test]
+fn a_chat_keeps_its_turns_and_a_prompt_list_does_not() {
+    let bench = Bench::new();
+    bench.write("lines", "one\n\ntwo\n");
+    let prompt_tokens = |more: &str| {
+        let input = std::fs::File::open(bench.path("lines")).unwrap();
+        assert_eq!(bench.attempt(&format!("run -m . -dev cpu -n 0 --stats s.json{more}"), input).status, 0);
+        let timings = &read_json(&bench.path("s.json"))["timings"];
+        [timings["cache_n"].clone(), timings["prompt_n"].clone()]
+    };
+    assert_eq!(prompt_tokens(""), [21, 21 + 22]);
+    assert_eq!(prompt_tokens(" --prompts lines"), ["user: ".len(), 21 + 15]);
+}
+
+#[test]
+fn score_prints_the_perplexity_of_the_logits_that_it_saves() {
+    let bench = Bench::new();
+    bench.write("text", "\u{feff}a short text");
+    let ids: Vec<u32> = "a short text".bytes().map(u32::from).collect();
+    bench.write("ids", format!("{ids:?}"));
+    let done = bench.run("score -m . -dev cpu --ids ids -ub 5 --save-logits logits");
+    assert_eq!(done.out, bench.run("score -m . -dev cpu -f text -ub 5").out);
+    let logits = &candle_core::safetensors::load(bench.path("logits"), &candle_core::Device::Cpu).unwrap()["logits"];
+    assert_eq!(logits.dims(), [ids.len(), VOCABULARY]);
+    let targets = candle_core::Tensor::new(&ids[1..], logits.device()).unwrap();
+    let loss: f32 = candle_nn::loss::cross_entropy(&logits.narrow(0, 0, ids.len() - 1).unwrap(), &targets)
+        .unwrap()
+        .to_scalar()
+        .unwrap();
+    let printed: f32 = done.out.split(' ').nth(1).unwrap().parse().unwrap();
+    assert!((printed / loss.exp() - 1.0).abs() < 1e-4, "{printed} is not {}", loss.exp());
+}
+
+#[test]
+fn tokenize_and_devices_print_json() {
+    let bench = Bench::new();
+    bench.write("text", "é\r\n<end>");
+    assert_eq!(bench.json("tokenize -m . -f text"), serde_json::json!([195, 169, 13, 10, 256]));
+    assert_eq!(bench.json("tokenize -m . -f text --no-parse-special").as_array().unwrap().len(), 9);
+    assert_eq!(bench.json("devices -o json")[0]["kind"], "cpu");
+}
+
+#[test]
+fn bench_sweeps_and_goes_on_past_a_row_that_cannot_run() {
+    let rows = Bench::new().json("bench -m . -dev wgpu77,cpu -p 16 -n 4 -d 0,9 -r 3 -o json");
+    assert!(rows[0]["error"].as_str().unwrap().contains("wgpu77"));
+    let shape = |row: &Value| ["n_prompt", "n_gen", "n_depth", "tokens"].map(|key| row[key].as_u64().unwrap());
+    let shapes: Vec<_> = rows.as_array().unwrap()[1..].iter().map(shape).collect();
+    assert_eq!(shapes, [[16, 0, 0, 48], [0, 4, 0, 12], [16, 0, 9, 48], [0, 4, 9, 12]]);
+    assert_eq!((rows[1]["device"].as_str(), rows[1]["samples_ts"].as_array().unwrap().len()), (Some("cpu"), 3));
+}
+
+#[test]
+fn a_mistake_gets_its_cause_and_a_status() {
+    let bench = Bench::new();
+    bench.write("ids", "[1, 2]");
+    bench.write("page.gguf", "<html>");
+    for (line, status, cause) in [
+        ("run -m absent.gguf -p a", 1, "absent.gguf"),
+        ("run -m page.gguf -p a", 1, "web page"),
+        ("run -m . -p a -dev wgpu77", 1, "wgpu77"),
+        ("run -m . -p abcdefgh -c 8 -dev cpu", 1, "context of 8"),
+        ("run -m . -p a --stats absent/s.json", 1, "absent/s.json"),
+        ("run -m . -p a --cache-policy lur", 2, "pinned"),
+        ("run -m . -p a --moe-cache-mib -3", 2, "MiB"),
+        ("score -m . --ids ids --save-logits ./ids", 1, "already an input"),
+        ("score -m . --ids config.json", 1, "list of token ids"),
+    ] {
+        bench.assert_refused(line, status, cause);
+    }
+}

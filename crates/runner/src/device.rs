@@ -1,0 +1,155 @@
+//! An open device, with the buffers that a step's activations pass through.
+
+use std::ops::Range;
+
+use hotseat_backend_api::op::KvCache;
+use hotseat_backend_api::{Backend, Matrix, MatrixId, Op, View};
+
+use crate::Result;
+use crate::model::{Layer, Model};
+use crate::offload::Link;
+
+/// Logits are computed for as many tokens at a time as fit in this.
+const LOGIT_FLOATS: usize = 2 << 20;
+
+/// One buffer for each stage of a layer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stages<T> {
+    pub(crate) residual: T,
+    pub(crate) normed: T,
+    pub(crate) rotation: T,
+    pub(crate) qkv: T,
+    pub(crate) attended: T,
+    pub(crate) router_logits: T,
+    pub(crate) gate_up: T,
+    pub(crate) gated: T,
+    /// What the host's experts add to the residual stream.
+    pub(crate) host_sum: T,
+}
+
+impl<T> Stages<T> {
+    fn map<U>(self, mut each: impl FnMut(T) -> U) -> Stages<U> {
+        Stages {
+            residual: each(self.residual),
+            normed: each(self.normed),
+            rotation: each(self.rotation),
+            qkv: each(self.qkv),
+            attended: each(self.attended),
+            router_logits: each(self.router_logits),
+            gate_up: each(self.gate_up),
+            gated: each(self.gated),
+            host_sum: each(self.host_sum),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BufferSizes {
+    pub(crate) micro_batch: usize,
+    pub(crate) logit_rows: usize,
+    widths: Stages<usize>,
+    layers: usize,
+    top_k: usize,
+    vocabulary: usize,
+    /// The floats that a back end needs for one token's visit to one expert.
+    expert_floats: usize,
+}
+
+impl BufferSizes {
+    pub(crate) fn new(model: &Model, kv: &KvCache, micro_batch: usize) -> Self {
+        let config = &model.config;
+        let dense_width = model.layers.iter().map(Layer::dense_width).max().unwrap_or(0);
+        let expert_width =
+            model.layers.iter().filter_map(Layer::experts).map(|store| store.shape().width).max().unwrap_or(0);
+        let widths = Stages {
+            residual: config.hidden,
+            normed: config.hidden,
+            rotation: config.rotated_dims,
+            qkv: kv.qkv_width(),
+            attended: kv.heads * kv.head_dim,
+            router_logits: config.experts,
+            gate_up: 2 * dense_width,
+            gated: dense_width,
+            host_sum: config.hidden,
+        };
+        Self {
+            micro_batch,
+            logit_rows: (LOGIT_FLOATS / model.vocabulary()).clamp(1, micro_batch),
+            widths,
+            layers: config.layers,
+            top_k: config.top_k,
+            vocabulary: model.vocabulary(),
+            expert_floats: config.hidden.max(2 * expert_width) + expert_width,
+        }
+    }
+
+    /// These buffers, and an allowance for a back end's own.
+    pub(crate) fn bytes(&self) -> usize {
+        const FIXED_SCRATCH: usize = 6 << 20;
+        const MOST_VISITS: usize = 4096;
+        let mut row = self.layers * 2 * self.top_k;
+        self.widths.map(|width| row += width);
+        let visits = (self.micro_batch * self.top_k).min(MOST_VISITS);
+        FIXED_SCRATCH
+            + size_of::<f32>()
+                * (self.micro_batch * row + self.logit_rows * self.vocabulary + visits * self.expert_floats)
+    }
+}
+
+pub(crate) struct Device {
+    pub(crate) backend: Box<dyn Backend>,
+    stages: Stages<View>,
+    /// Every layer has rows of its own, so that a whole step's routing can be read back at its end.
+    routing: View,
+    pub(crate) logits: View,
+    /// A simulated link whose uploads hold this device's queue up.
+    pub(crate) link: Option<Link>,
+}
+
+impl Device {
+    pub(crate) fn new(mut backend: Box<dyn Backend>, sizes: &BufferSizes) -> Result<Self> {
+        let mut failure = None;
+        let mut buffer = |rows: usize, width: usize| {
+            let id = backend.create_buffer((rows * width).max(1)).map_err(|error| _ = failure.get_or_insert(error));
+            View::new(id.unwrap_or(hotseat_backend_api::BufferId(0)), rows, width)
+        };
+        let stages = sizes.widths.map(|width| buffer(sizes.micro_batch, width));
+        let routing = buffer(sizes.layers * sizes.micro_batch, 2 * sizes.top_k);
+        let logits = buffer(sizes.logit_rows, sizes.vocabulary);
+        failure.map_or(Ok(Self { backend, stages, routing, logits, link: None }), |error| Err(error.into()))
+    }
+
+    /// The rows of some of a step's tokens.
+    pub(crate) fn stages(&self, tokens: &Range<usize>) -> Stages<View> {
+        self.stages.map(|view| view.slice_rows(tokens.clone()))
+    }
+
+    pub(crate) fn routing(&self, layer: usize, tokens: &Range<usize>) -> View {
+        let first = layer * self.stages.residual.rows;
+        self.routing.slice_rows(first + tokens.start..first + tokens.end)
+    }
+
+    pub(crate) fn run(&mut self, op: Op) -> Result<()> {
+        Ok(self.backend.enqueue(&op)?)
+    }
+
+    pub(crate) fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
+        Ok(self.backend.write(view, data)?)
+    }
+
+    pub(crate) fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
+        if let Some(link) = &self.link {
+            link.wait_until_idle();
+        }
+        Ok(self.backend.read(views, out)?)
+    }
+
+    pub(crate) fn load_vector(&mut self, values: &[f32]) -> Result<View> {
+        let view = View::new(self.backend.create_buffer(values.len())?, 1, values.len());
+        self.write(view, values).map(|()| view)
+    }
+
+    pub(crate) fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
+        Ok(self.backend.load_matrix(matrix)?)
+    }
+}

@@ -1,0 +1,241 @@
+//! The engine: one sequence of tokens, and the steps that extend it.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use candle_core::Tensor;
+use hotseat_backend_api::{OpenOptions, Usage};
+use hotseat_cache_policies::{Allowance, PolicyChoice, Registry};
+use hotseat_checkpoint::Checkpoint;
+
+use crate::device::Device;
+use crate::model::Model;
+use crate::network::{Network, Phase, Step};
+use crate::offload::Offload;
+use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats};
+
+/// Enough that a GPU takes its batched kernels.
+const WARM_UP_TOKENS: usize = 8;
+
+/// A loaded model, with its KV cache and its expert cache.
+pub struct Engine {
+    // Before the network, so that the uploader stops before its device closes.
+    offload: Offload,
+    network: Network,
+    plan: Plan,
+    policy: PolicyChoice,
+    interrupt: Interrupt,
+    tokens: Vec<u32>,
+    pub(crate) stats: Stats,
+}
+
+impl Engine {
+    /// Plans, opens the devices, and puts the weights on them.
+    pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
+        let choices = plugins.choose(options.device.as_deref())?;
+        let model = Model::read(checkpoint)?;
+        let policy = options.policy.clone().map_or_else(|| Registry::builtin().resolve("default"), Ok)?;
+        let mut open = OpenOptions::default();
+        open.threads = options.threads;
+        let backends = choices.iter().map(|choice| choice.open(&open)).collect::<Result<Vec<_>>>()?;
+        let infos = backends.iter().map(|backend| backend.device().clone()).collect();
+        let plan = Plan::new(checkpoint.name(), &model, infos, options)?;
+
+        let devices = backends.into_iter().map(|backend| Device::new(backend, &plan.buffers)).collect::<Result<_>>()?;
+        let (mut network, stores) = Network::load(model, devices, &plan, options)?;
+        let offload = Offload::new(&plan, &mut network.devices, stores, &policy, options)?;
+        let interrupt = options.interrupt.clone();
+        let mut engine =
+            Self { offload, network, plan, policy, interrupt, tokens: Vec::new(), stats: Stats::default() };
+        if options.warm_up {
+            engine.warm_up()?;
+        }
+        Ok(engine)
+    }
+
+    /// What is where.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The number of token ids.
+    pub fn vocabulary(&self) -> usize {
+        self.network.vocabulary()
+    }
+
+    /// The sequence so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Forgets all but the first `len` tokens. The expert cache keeps its contents.
+    pub fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+    }
+
+    /// Appends a prompt, and returns the logits of its last token, of shape `[vocabulary]`.
+    pub fn prefill(&mut self, tokens: &[u32]) -> Result<Tensor> {
+        self.check(tokens)?;
+        let micro_batch = self.plan.buffers.micro_batch;
+        let (earlier, last) = tokens.split_at((tokens.len() - 1) / micro_batch * micro_batch);
+        earlier
+            .chunks(micro_batch)
+            .try_for_each(|batch| self.step::<Error>(Phase::Prefill, batch, 0..0, &mut |_| Ok(())))?;
+        self.last_logits(Phase::Prefill, last)
+    }
+
+    /// Appends one token as a decode step, and returns its logits, of shape `[vocabulary]`.
+    pub fn decode(&mut self, token: u32) -> Result<Tensor> {
+        self.check(&[token])?;
+        self.last_logits(Phase::Decode, &[token])
+    }
+
+    /// Appends tokens, and hands over the logits of all of them, a few rows at a time, as `[rows, vocabulary]`. With
+    /// a micro-batch of 1 every token is a decode step.
+    pub fn score<E: From<Error>>(
+        &mut self,
+        tokens: &[u32],
+        mut each: impl FnMut(Tensor) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.check(tokens)?;
+        let (micro_batch, vocabulary) = (self.plan.buffers.micro_batch, self.vocabulary());
+        let phase = if micro_batch == 1 { Phase::Decode } else { Phase::Prefill };
+        tokens.chunks(micro_batch).try_for_each(|batch| {
+            self.step(phase, batch, 0..batch.len(), &mut |rows| {
+                let shape = (rows.len() / vocabulary, vocabulary);
+                each(Tensor::from_vec(rows, shape, &candle_core::Device::Cpu).map_err(Error::from)?)
+            })
+        })
+    }
+
+    /// The cache policy in force.
+    pub fn policy(&self) -> &PolicyChoice {
+        &self.policy
+    }
+
+    /// Swaps the cache policy between two tokens. The cache keeps its contents, and on an error its old policy.
+    pub fn set_policy(&mut self, policy: &PolicyChoice) -> Result<()> {
+        self.offload.cache.set_policy(policy)?;
+        self.policy = policy.clone();
+        Ok(())
+    }
+
+    /// Empties the expert cache, and makes the policy forget what it has learnt.
+    pub fn reset_cache(&mut self) -> Result<()> {
+        Ok(self.offload.cache.reset(&self.policy)?)
+    }
+
+    /// The ration on background uploads.
+    pub fn allowance(&self) -> Allowance {
+        self.offload.cache.allowance()
+    }
+
+    /// The experts that the policy holds, as layer and expert.
+    pub fn resident(&self) -> impl Iterator<Item = (usize, usize)> {
+        let geometry = self.plan.cache();
+        self.offload.cache.slots().resident().map(|key| (geometry.layer(key), geometry.expert(key)))
+    }
+
+    /// The totals so far.
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// The totals so far, which then start again from zero.
+    pub fn take_stats(&mut self) -> Stats {
+        std::mem::take(&mut self.stats)
+    }
+
+    /// The most device memory held at once, in bytes.
+    pub fn device_peak_bytes(&self) -> u64 {
+        self.usage().peak_bytes
+    }
+
+    /// The rate at which uploads have crossed the link, in bytes a second, if there were any.
+    pub fn link_speed(&self) -> Option<f64> {
+        self.offload.link_speed()
+    }
+
+    fn usage(&self) -> Usage {
+        self.network.devices.iter().map(|device| device.backend.usage()).fold(Usage::default(), |mut sum, usage| {
+            sum.syncs += usage.syncs;
+            sum.allocations += usage.allocations;
+            sum.peak_bytes += usage.peak_bytes;
+            sum
+        })
+    }
+
+    fn check(&self, tokens: &[u32]) -> Result<()> {
+        let (needed, context, vocabulary) = (self.tokens.len() + tokens.len(), self.plan.context(), self.vocabulary());
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
+            None if tokens.is_empty() => Err(Error::EmptyPrompt),
+            None if needed > context => Err(Error::ContextFull { needed, context }),
+            None => Ok(()),
+        }
+    }
+
+    fn warm_up(&mut self) -> Result<()> {
+        for len in [WARM_UP_TOKENS.min(self.plan.buffers.micro_batch), 1] {
+            let tokens: Vec<u32> = (0..len).map(|token| (token % self.vocabulary()) as u32).collect();
+            self.last_logits(Phase::WarmUp, &tokens)?;
+            self.tokens.clear();
+        }
+        Ok(())
+    }
+
+    fn last_logits(&mut self, phase: Phase, tokens: &[u32]) -> Result<Tensor> {
+        let mut logits = Vec::new();
+        self.step::<Error>(phase, tokens, tokens.len() - 1..tokens.len(), &mut |row| {
+            logits = row;
+            Ok(())
+        })?;
+        Ok(Tensor::from_vec(logits, self.vocabulary(), &candle_core::Device::Cpu)?)
+    }
+
+    /// Runs one micro-batch, and hands over the logits of the `wanted` tokens.
+    fn step<E: From<Error>>(
+        &mut self,
+        phase: Phase,
+        tokens: &[u32],
+        wanted: Range<usize>,
+        deliver: &mut dyn FnMut(Vec<f32>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if self.interrupt.is_raised() {
+            return Err(Error::Interrupted.into());
+        }
+        let (mut start, before) = (Instant::now(), self.usage());
+        let policy_learns = phase == Phase::Prefill && self.plan.cache().slots() > 0;
+        if phase == Phase::Decode {
+            self.offload.cache.begin_token(Some(tokens[0]));
+        }
+        let finished = if policy_learns { 0..tokens.len() } else { wanted.clone() };
+        self.network.forward(&Step { phase, tokens, position: self.tokens.len(), finished }, &mut self.offload)?;
+        for first in wanted.clone().step_by(self.plan.buffers.logit_rows) {
+            let logits = self.network.logits(&(first..wanted.end.min(first + self.plan.buffers.logit_rows)))?;
+            let delivering = Instant::now();
+            deliver(logits)?;
+            start += delivering.elapsed();
+        }
+        if policy_learns {
+            let (routing, layers) = (&self.network.routing, self.network.config.layers);
+            for (at, &token) in tokens.iter().enumerate() {
+                self.offload.cache.prefill(Some(token), (0..layers).map(|layer| routing.experts(at, layer)));
+            }
+        }
+        self.tokens.extend(tokens);
+
+        let (mut counted, after) = (std::mem::take(&mut self.offload.counters), self.usage());
+        counted.tokens = tokens.len() as u64;
+        (counted.device_syncs, counted.device_allocations) =
+            (after.syncs - before.syncs, after.allocations - before.allocations);
+        let (counters, time) = match phase {
+            Phase::WarmUp => return Ok(()),
+            Phase::Prefill => (&mut self.stats.prefill, &mut self.stats.prefill_time),
+            Phase::Decode => (&mut self.stats.decode, &mut self.stats.decode_time),
+        };
+        *counters += counted;
+        *time += start.elapsed();
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+/// The result of loading or running a model.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be loaded or run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model's files could not be read.
+    #[error(transparent)]
+    Checkpoint(#[from] hotseat_checkpoint::Error),
+    /// A device failed, or declined.
+    #[error(transparent)]
+    Backend(#[from] hotseat_backend_api::Error),
+    /// The cache policy cannot be used.
+    #[error(transparent)]
+    Cache(#[from] hotseat_cache_policies::Error),
+    /// Logits could not be made into a tensor, or read from one.
+    #[error(transparent)]
+    Tensor(#[from] candle_core::Error),
+    /// The model is of a family, or has a part, that Hotseat does not run.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A device was named that is not there.
+    #[error("there is no device `{name}`; this machine has {present}")]
+    NoSuchDevice {
+        /// The name as it was given.
+        name: String,
+        /// The ids that exist.
+        present: String,
+    },
+    /// The options contradict the model, the device or each other. The text has the remedy.
+    #[error("{0}")]
+    Options(String),
+    /// More tokens than the context holds.
+    #[error("{needed} tokens do not fit in the context of {context}; raise -c or shorten the prompt")]
+    ContextFull {
+        /// Those already in it, and the new ones.
+        needed: usize,
+        /// Its length.
+        context: usize,
+    },
+    /// An id that the model has no embedding for.
+    #[error("token {token} is beyond the model's vocabulary of {vocabulary}")]
+    UnknownToken {
+        /// The id.
+        token: u32,
+        /// The number of ids.
+        vocabulary: usize,
+    },
+    /// There is nothing to predict from.
+    #[error("the prompt has no tokens")]
+    EmptyPrompt,
+    /// The model computed an infinity or a NaN.
+    #[error("the model's activations are not finite; its weights are probably damaged, so download them again")]
+    NotFinite,
+    /// [`Interrupt::raise`](crate::Interrupt::raise) was called.
+    #[error("interrupted")]
+    Interrupted,
+}

@@ -1,0 +1,57 @@
+//! A reply, token by token.
+
+use candle_core::Tensor;
+
+use crate::{Engine, Result, Sampler};
+
+/// Sampled tokens, until the context is full. The caller stops at an end token or a length.
+///
+/// A token passes through the model only when the next is asked for, so the last of a reply costs nothing.
+pub struct Generation<'a> {
+    engine: &'a mut Engine,
+    sampler: &'a mut Sampler,
+    next: Option<Next>,
+}
+
+enum Next {
+    Sample(Tensor),
+    Decode(u32),
+}
+
+impl Engine {
+    /// Makes `prompt` the whole sequence and starts a reply. What it shares with the last sequence is not run again.
+    pub fn generate<'a>(&'a mut self, prompt: &[u32], sampler: &'a mut Sampler) -> Result<Generation<'a>> {
+        let shared = self.tokens().iter().zip(prompt).take_while(|(held, new)| held == new).count();
+        // The last token runs in any case, for its logits.
+        let reused = shared.min(prompt.len().saturating_sub(1));
+        self.truncate(reused);
+        let logits = self.prefill(&prompt[reused..])?;
+        self.stats.reused += reused as u64;
+        Ok(Generation { engine: self, sampler, next: Some(Next::Sample(logits)) })
+    }
+}
+
+impl Generation<'_> {
+    /// The engine, for example to swap its cache policy between two tokens.
+    pub fn engine(&mut self) -> &mut Engine {
+        self.engine
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<u32>;
+
+    fn next(&mut self) -> Option<Result<u32>> {
+        let logits = match self.next.take()? {
+            Next::Sample(logits) => Ok(logits),
+            Next::Decode(_) if self.engine.tokens().len() == self.engine.plan().context() => return None,
+            Next::Decode(token) => self.engine.decode(token),
+        };
+        let token = logits.and_then(|logits| self.sampler.sample(&logits));
+        if let Ok(token) = token {
+            self.next = Some(Next::Decode(token));
+            self.engine.stats.sampled += 1;
+        }
+        Some(token)
+    }
+}

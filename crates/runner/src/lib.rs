@@ -1,0 +1,38 @@
+//! Runs a Mixture-of-Experts model across a GPU and the CPU, with spare device memory as a cache of experts.
+//!
+//! ```no_run
+//! use hotseat_checkpoint::Checkpoint;
+//! use hotseat_runner::{Engine, Options, Plugins, Sampler, Sampling};
+//!
+//! let checkpoint = Checkpoint::open("model.gguf")?;
+//! let plugins = Plugins::new(hotseat_backend_cpu::CpuPlugin).with(hotseat_backend_wgpu::WgpuPlugin::default());
+//! let mut engine = Engine::load(&checkpoint, &plugins, &Options::default())?;
+//!
+//! let prompt = checkpoint.tokenizer()?.encode_prompt("Once upon a time")?;
+//! let mut sampler = Sampler::new(Sampling::default(), 7);
+//! let reply: Vec<u32> = engine.generate(&prompt, &mut sampler)?.take(20).collect::<Result<_, _>>()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod device;
+mod engine;
+mod error;
+mod generate;
+mod model;
+mod network;
+mod offload;
+mod options;
+mod plan;
+mod plugins;
+mod routing;
+mod sampler;
+mod stats;
+
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use generate::Generation;
+pub use options::{CacheBudget, Interrupt, LoadMode, Options, Uploads};
+pub use plan::Plan;
+pub use plugins::Plugins;
+pub use sampler::{Sampler, Sampling};
+pub use stats::{Counters, Stats, Timings};

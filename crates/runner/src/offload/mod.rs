@@ -1,0 +1,150 @@
+//! Routed experts: who computes each, and in what order.
+//!
+//! For a layer whose experts live on the host, the GPU is waited for once. Its hits are then submitted, and run while
+//! the CPU computes the misses and the uploader fills slots.
+
+mod link;
+mod shares;
+mod slots;
+mod uploader;
+
+use std::ops::Range;
+
+use hotseat_backend_api::op::{Add, Experts};
+use hotseat_backend_api::{ExpertShape, ExpertStore, Op, PoolId, View};
+use hotseat_cache_policies::{Cache, OnMiss, PolicyChoice};
+pub(crate) use link::Link;
+use shares::{Shares, Table};
+use slots::DeviceSlots;
+
+use crate::device::Device;
+use crate::network::Phase;
+use crate::plan::{HOST, Place, Plan};
+use crate::routing::Routing;
+use crate::{Counters, Options, Result};
+
+/// One layer's routed experts for some of a step's tokens, whose router has been queued.
+pub(crate) struct Job<'a> {
+    pub(crate) layer: usize,
+    pub(crate) place: Place,
+    pub(crate) phase: Phase,
+    pub(crate) tokens: &'a Range<usize>,
+    pub(crate) shape: ExpertShape,
+    /// The whole layer's experts, on the device where they live.
+    pub(crate) pool: PoolId,
+    pub(crate) scale: f32,
+}
+
+impl Job<'_> {
+    fn experts(&self, device: &Device, pool: PoolId, output: View) -> Experts<'static> {
+        Experts::new(
+            pool,
+            self.shape,
+            device.stages(self.tokens).normed,
+            device.routing(self.layer, self.tokens),
+            output,
+            self.scale,
+        )
+    }
+
+    /// Adds the experts that a table names to the residual stream.
+    fn run_cached(&self, gpu: &mut Device, pool: PoolId, table: &Table) -> Result<()> {
+        if let Some(slots) = table.slots() {
+            gpu.run(Op::Experts(self.experts(gpu, pool, gpu.stages(self.tokens).residual).in_slots(slots)))?;
+            gpu.backend.submit()?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct Offload {
+    pub(crate) cache: Cache,
+    /// What has been counted since the engine last took it.
+    pub(crate) counters: Counters,
+    /// Absent if there is no cache, or it is only simulated.
+    slots: Option<DeviceSlots>,
+    on_miss: OnMiss,
+    deterministic: bool,
+    shares: Shares,
+    staged: Vec<f32>,
+}
+
+impl Offload {
+    pub(crate) fn new(
+        plan: &Plan,
+        devices: &mut [Device],
+        stores: Vec<Option<ExpertStore>>,
+        policy: &PolicyChoice,
+        options: &Options,
+    ) -> Result<Self> {
+        let mut cache = Cache::new(plan.geometry.clone(), policy)?;
+        let (slots, allowance) = slots::create(plan, devices, stores, options)?;
+        cache.set_allowance(allowance);
+        cache.set_on_miss(options.on_miss);
+        Ok(Self {
+            cache,
+            counters: Counters::default(),
+            slots,
+            on_miss: options.on_miss,
+            deterministic: options.deterministic,
+            shares: Shares::new(plan.geometry.shape().experts),
+            staged: Vec::new(),
+        })
+    }
+
+    /// The rate at which uploads have crossed the link, in bytes a second.
+    pub(crate) fn link_speed(&self) -> Option<f64> {
+        self.slots.as_ref()?.uploader.speed()
+    }
+
+    /// Adds a layer's experts to the residual stream.
+    pub(crate) fn run(&mut self, job: &Job, devices: &mut [Device], routing: &mut Routing) -> Result<()> {
+        if let Ok([host, gpu]) = devices.get_disjoint_mut([HOST, job.place.device])
+            && job.place.experts == HOST
+        {
+            return self.run_split(job, host, gpu, routing);
+        }
+        let device = &mut devices[job.place.device];
+        if self.cache.slots().geometry().shape().pools[job.layer].is_some() {
+            device.read(&[device.routing(job.layer, job.tokens)], &mut self.staged)?;
+            routing.set(job.layer, job.tokens, &self.staged)?;
+            self.share_out(job, routing)?;
+        }
+        device.run(Op::Experts(job.experts(device, job.pool, device.stages(job.tokens).residual)))
+    }
+
+    fn run_split(&mut self, job: &Job, host: &mut Device, gpu: &mut Device, routing: &mut Routing) -> Result<()> {
+        let (on_gpu, on_host) = (gpu.stages(job.tokens), host.stages(job.tokens));
+        let chosen = gpu.routing(job.layer, job.tokens);
+        gpu.read(&[chosen, on_gpu.normed], &mut self.staged)?;
+        routing.set(job.layer, job.tokens, &self.staged[..chosen.floats()])?;
+        self.share_out(job, routing)?;
+
+        let pool = self.slots.as_ref().and_then(|slots| slots.layers[job.layer]);
+        if let Some(pool) = pool {
+            job.run_cached(gpu, pool.id, &self.shares.hits)?;
+        }
+        if let Some(DeviceSlots { uploader, grant, .. }) = &mut self.slots {
+            self.shares.uploads.drain(..).try_for_each(|upload| uploader.upload(upload))?;
+            uploader.grant(*grant)?;
+        }
+
+        if let Some(experts) = self.shares.host.slots() {
+            let (chosen, activations) = self.staged.split_at_mut(chosen.floats());
+            host.write(host.routing(job.layer, job.tokens), chosen)?;
+            host.write(on_host.normed, activations)?;
+            activations.fill(0.0);
+            host.write(on_host.host_sum, activations)?;
+            host.run(Op::Experts(job.experts(host, job.pool, on_host.host_sum).in_slots(experts)))?;
+            host.read(&[on_host.host_sum], &mut self.staged)?;
+            gpu.write(on_gpu.host_sum, &self.staged)?;
+            gpu.run(Op::Add(Add::new(on_gpu.host_sum, on_gpu.residual)))?;
+        }
+
+        if let (Some(slots), Some(pool), Some(_)) = (&mut self.slots, pool, self.shares.awaited.slots()) {
+            slots.uploader.finish(false)?;
+            job.run_cached(gpu, pool.id, &self.shares.awaited)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! Sharing one layer's experts out between the GPU and the CPU, and counting them.
+
+use hotseat_cache_policies::Access;
+
+use super::uploader::Upload;
+use super::{Job, Offload};
+use crate::Result;
+use crate::network::Phase;
+use crate::routing::Routing;
+
+/// The slot of each expert that one device is to compute.
+pub(super) struct Table {
+    slots: Vec<Option<u32>>,
+    any: bool,
+}
+
+impl Table {
+    fn set(&mut self, expert: u16, slot: usize) {
+        (self.slots[usize::from(expert)], self.any) = (Some(slot as u32), true);
+    }
+
+    fn clear(&mut self) {
+        if std::mem::take(&mut self.any) {
+            self.slots.fill(None);
+        }
+    }
+
+    /// The table, unless it is empty.
+    pub(super) fn slots(&self) -> Option<&[Option<u32>]> {
+        self.any.then_some(&self.slots)
+    }
+}
+
+pub(super) struct Shares {
+    pub(super) hits: Table,
+    pub(super) host: Table,
+    /// Misses that the GPU computes once they are uploaded.
+    pub(super) awaited: Table,
+    pub(super) uploads: Vec<Upload>,
+    used: Vec<u16>,
+    misses: Vec<u16>,
+}
+
+impl Shares {
+    pub(super) fn new(experts: usize) -> Self {
+        let table = || Table { slots: vec![None; experts], any: false };
+        Self {
+            hits: table(),
+            host: table(),
+            awaited: table(),
+            uploads: Vec::new(),
+            used: Vec::new(),
+            misses: Vec::new(),
+        }
+    }
+}
+
+impl Offload {
+    /// Fills the tables. Hits are looked up before the policy reacts, since it may give their slots away.
+    pub(super) fn share_out(&mut self, job: &Job, routing: &Routing) -> Result<()> {
+        let shares = &mut self.shares;
+        [&mut shares.hits, &mut shares.host, &mut shares.awaited].into_iter().for_each(Table::clear);
+        shares.uploads.clear();
+        shares.used.clear();
+        shares.used.extend(job.tokens.clone().flat_map(|token| routing.experts(token, job.layer)));
+        shares.used.sort_unstable();
+        shares.used.dedup();
+        self.look_up(job.layer)?;
+        let mut awaited = 0;
+        match job.phase {
+            Phase::Decode => awaited = self.admit(job.layer, routing),
+            // Slots start as zeros, so any of them will do to compile the kernels.
+            Phase::WarmUp => self.shares.hits.set(self.shares.used[0], 0),
+            Phase::Prefill => {}
+        }
+        let Shares { host, misses, .. } = &mut self.shares;
+        misses[awaited..].iter().for_each(|&expert| host.set(expert, expert.into()));
+        Ok(())
+    }
+
+    fn look_up(&mut self, layer: usize) -> Result<()> {
+        let (Shares { hits, host, used, misses, .. }, contents) = (&mut self.shares, self.cache.slots());
+        misses.clear();
+        for &expert in used.iter() {
+            let Some(slot) = contents.slot(contents.geometry().key(layer, expert.into())) else {
+                misses.push(expert);
+                continue;
+            };
+            if let Some(slots) = &mut self.slots
+                && slots.layers[layer].is_some_and(|pool| !slots.uploader.is_ready(pool.index, slot))
+            {
+                if !self.deterministic {
+                    self.counters.late += 1;
+                    host.set(expert, expert.into());
+                    continue;
+                }
+                slots.uploader.finish(true)?;
+            }
+            self.counters.hits += 1;
+            hits.set(expert, slot);
+        }
+        self.counters.accesses += used.len() as u64;
+        self.counters.misses += misses.len() as u64;
+        Ok(())
+    }
+
+    /// Shows the policy a decode step's event and lists the uploads. Returns how many misses the token waits for.
+    fn admit(&mut self, layer: usize, routing: &Routing) -> usize {
+        let Shares { awaited, uploads, misses, .. } = &mut self.shares;
+        let before = self.cache.counts();
+        self.cache.access(&Access::new(layer, routing.experts(0, layer)).weighted(routing.weights(0, layer)));
+        self.counters.uploads += self.cache.counts().uploads - before.uploads;
+        self.counters.upload_bytes += self.cache.counts().upload_bytes - before.upload_bytes;
+        let (contents, geometry) = (self.cache.slots(), self.cache.slots().geometry());
+        let pool_of = |layer: usize| self.slots.as_ref()?.layers[layer];
+        let waited_for = &misses[..self.on_miss.awaited(misses.len())];
+        for admission in contents.admissions() {
+            let (home, expert) = (geometry.layer(admission.key), geometry.expert(admission.key));
+            let awaited = home == layer && waited_for.contains(&(expert as u16));
+            uploads.extend(pool_of(home).map(|pool| Upload {
+                pool: pool.index,
+                slot: admission.slot,
+                layer: home,
+                expert,
+                awaited,
+            }));
+        }
+        for (nth, &expert) in waited_for.iter().enumerate() {
+            let admitted = contents.slot(geometry.key(layer, expert.into()));
+            let Some(pool) = pool_of(layer) else { continue };
+            let slot = admitted.unwrap_or(pool.first_scratch + nth);
+            awaited.set(expert, slot);
+            uploads.extend(admitted.is_none().then_some(Upload {
+                pool: pool.index,
+                slot,
+                layer,
+                expert: expert.into(),
+                awaited: true,
+            }));
+        }
+        waited_for.len()
+    }
+}

@@ -1,0 +1,135 @@
+//! What a user may choose.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hotseat_backend_api::DType;
+use hotseat_cache_policies::{OnMiss, PolicyChoice};
+
+/// Device memory for cached experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheBudget {
+    /// Whatever is left on the GPU.
+    Auto,
+    /// This much; 0 is no cache.
+    Bytes(u64),
+}
+
+/// Background uploads allowed per decoded token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Uploads {
+    /// What the link can carry while the CPU computes.
+    #[default]
+    Auto,
+    /// Every admission.
+    Unlimited,
+    /// This many bytes.
+    Bytes(u64),
+}
+
+/// How the weights that the CPU reads are held.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LoadMode {
+    /// Copied if they fit in RAM, and otherwise mapped.
+    #[default]
+    Auto,
+    /// Copied into the tiled layout, which is the fastest.
+    Copied,
+    /// Left in the file, which may then be larger than RAM.
+    Mapped,
+}
+
+/// Stops an engine from another thread, at its next micro-batch or token.
+#[derive(Clone, Debug, Default)]
+pub struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    /// Makes every step fail with [`Error::Interrupted`](crate::Error::Interrupted).
+    pub fn raise(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Lets steps run again.
+    pub fn clear(&self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+
+    /// Whether it is raised.
+    pub fn is_raised(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// How to place and run a model. With the defaults, attention runs on the best GPU, experts on the CPU, and the
+/// GPU's spare memory caches them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// A device's id; by default the best real GPU, or else the CPU.
+    pub device: Option<String>,
+    /// Layers on the GPU, counted from the output, which is the first of them.
+    pub gpu_layers: Option<usize>,
+    /// The first this many layers keep their experts on the CPU.
+    pub cpu_expert_layers: Option<usize>,
+    /// The device memory that may be used; by default what is free, less a margin.
+    pub device_bytes: Option<u64>,
+    /// By default [`CacheBudget::Auto`], or no cache if layers or experts are placed by hand.
+    pub cache: Option<CacheBudget>,
+    /// Who stays in the cache; by default the registry's `default`.
+    pub policy: Option<PolicyChoice>,
+    /// Who computes a miss.
+    pub on_miss: OnMiss,
+    /// The ration on background uploads.
+    pub uploads: Uploads,
+    /// Wait for late uploads and measure nothing, so that a run repeats bit for bit.
+    pub deterministic: bool,
+    /// Slows uploads to this many bytes a second.
+    pub link_limit: Option<f64>,
+    /// Positions in the KV cache, 0 for all that the model was trained on; by default at most 4,096.
+    pub context: Option<usize>,
+    /// The most tokens in one step.
+    pub micro_batch: usize,
+    /// Busy CPU threads; by default one for each core that the process may use.
+    pub threads: Option<usize>,
+    /// How keys are stored.
+    pub key_type: DType,
+    /// How values are stored.
+    pub value_type: DType,
+    /// How the CPU's weights are held.
+    pub load_mode: LoadMode,
+    /// Keep the CPU's weights from being swapped out.
+    pub lock_memory: bool,
+    /// Run a few tokens while loading, so that the first real ones compile and allocate nothing.
+    pub warm_up: bool,
+    /// A handle that stops the engine.
+    pub interrupt: Interrupt,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device: None,
+            gpu_layers: None,
+            cpu_expert_layers: None,
+            device_bytes: None,
+            cache: None,
+            policy: None,
+            on_miss: OnMiss::Cpu,
+            uploads: Uploads::Auto,
+            deterministic: false,
+            link_limit: None,
+            context: None,
+            micro_batch: 512,
+            threads: None,
+            key_type: DType::F16,
+            value_type: DType::F16,
+            load_mode: LoadMode::Auto,
+            lock_memory: false,
+            warm_up: true,
+            interrupt: Interrupt::default(),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! From logits to a token, with llama.cpp's filters in llama.cpp's order: top-k, top-p, min-p, then temperature.
+
+use candle_core::Tensor;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::{Error, Result};
+
+/// How to choose among likely tokens. The defaults are llama.cpp's.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// 0 always takes the likeliest.
+    pub temperature: f32,
+    /// Keep this many; 0 keeps all.
+    pub top_k: usize,
+    /// Keep the fewest whose probabilities reach this.
+    pub top_p: f32,
+    /// Keep those with at least this share of the likeliest's probability.
+    pub min_p: f32,
+    /// Tokens that are never chosen.
+    pub banned: Vec<u32>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, banned: Vec::new() }
+    }
+}
+
+/// A seeded source of tokens.
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    settings: Sampling,
+    rng: ChaCha8Rng,
+    /// Logit and token.
+    candidates: Vec<(f32, u32)>,
+}
+
+impl Sampler {
+    /// The same seed and logits give the same tokens.
+    pub fn new(settings: Sampling, seed: u64) -> Self {
+        Self { settings, rng: ChaCha8Rng::seed_from_u64(seed), candidates: Vec::new() }
+    }
+
+    /// Chooses from logits of shape `[vocabulary]`.
+    pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
+        let top_k = if temperature <= 0.0 {
+            1
+        } else if top_k == 0 {
+            usize::MAX
+        } else {
+            top_k
+        };
+        self.keep_top(&logits.to_vec1()?, top_k);
+        let &(best, likeliest) =
+            self.candidates.first().ok_or_else(|| Error::Options("every token is banned".into()))?;
+        if self.candidates.len() == 1 {
+            return Ok(likeliest);
+        }
+        let nucleus = self.count_until(best, 1.0, top_p);
+        self.candidates.truncate(nucleus);
+        self.candidates.retain(|(logit, _)| (logit - best).exp() >= min_p.min(1.0));
+        let draw = self.rng.random();
+        Ok(self.candidates[self.count_until(best, temperature, draw) - 1].1)
+    }
+
+    /// The likeliest first, and the lower id on a tie. Nearly every logit fails the first comparison.
+    fn keep_top(&mut self, logits: &[f32], top_k: usize) {
+        let order = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
+        let mut floor = f32::NEG_INFINITY;
+        self.candidates.clear();
+        for (token, &logit) in (0..).zip(logits) {
+            if logit > floor && !self.settings.banned.contains(&token) {
+                self.candidates.push((logit, token));
+                if self.candidates.len() == top_k.saturating_mul(2) {
+                    floor = self.candidates.select_nth_unstable_by(top_k - 1, order).1.0;
+                    self.candidates.truncate(top_k);
+                }
+            }
+        }
+        self.candidates.sort_unstable_by(order);
+        self.candidates.truncate(top_k);
+    }
+
+    /// The fewest leading candidates, at least one, that hold this share of the probability at a temperature.
+    fn count_until(&self, best: f32, temperature: f32, share: f32) -> usize {
+        let weights = self.candidates.iter().map(|(logit, _)| f64::from((logit - best) / temperature).exp());
+        let mut left = weights.clone().sum::<f64>() * f64::from(share);
+        let reached = weights.clone().position(|weight| {
+            left -= weight;
+            left <= 0.0
+        });
+        reached.map_or(self.candidates.len(), |last| last + 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How often each of four tokens, of probabilities 0.1, 0.4, 0.2 and 0.3, is drawn.
+    fn assert_draws(adjust: impl Fn(&mut Sampling), want: [f64; 4]) {
+        const DRAWS: usize = 20_000;
+        let logits = Tensor::new(&[0.1f32, 0.4, 0.2, 0.3].map(f32::ln), &candle_core::Device::Cpu).unwrap();
+        let mut settings = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, banned: Vec::new() };
+        adjust(&mut settings);
+        let (mut sampler, mut shares) = (Sampler::new(settings, 1), [0.0; 4]);
+        (0..DRAWS).for_each(|_| shares[sampler.sample(&logits).unwrap() as usize] += 1.0 / DRAWS as f64);
+        let close = |(got, want): (&f64, f64)| (got - want).abs() < 0.015 && (*got == 0.0) == (want == 0.0);
+        assert!(shares.iter().zip(want).all(close), "{shares:?} is not {want:?}");
+    }
+
+    #[test]
+    fn each_filter_gives_the_distribution_worked_out_by_hand() {
+        assert_draws(|_| (), [0.1, 0.4, 0.2, 0.3]);
+        assert_draws(|s| s.temperature = 0.0, [0.0, 1.0, 0.0, 0.0]);
+        assert_draws(|s| s.temperature = 0.5, [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0]);
+        assert_draws(|s| s.top_k = 2, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
+        assert_draws(|s| s.top_p = 0.75, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]);
+        assert_draws(|s| s.min_p = 0.6, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
+        assert_draws(|s| (s.temperature, s.banned) = (0.0, vec![1]), [0.0, 0.0, 0.0, 1.0]);
+    }
+
+    #[test]
+    fn top_p_is_measured_within_what_top_k_left() {
+        assert_draws(|s| (s.top_k, s.top_p) = (3, 0.75), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
+    }
+}

@@ -1,0 +1,121 @@
+//! What a run has done, and how long it took.
+
+use std::ops::AddAssign;
+use std::time::Duration;
+
+use serde::Serialize;
+
+/// Totals for one phase. Only layers whose experts may be cached have accesses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Tokens that passed through the model.
+    pub tokens: u64,
+    /// Distinct experts of one layer of one step: hits, late and misses together.
+    pub accesses: u64,
+    /// Experts that were in their slots.
+    pub hits: u64,
+    /// Experts that the policy held, but that the CPU computed because their upload had not finished.
+    pub late: u64,
+    /// Experts that the policy did not hold.
+    pub misses: u64,
+    /// Experts sent to the device.
+    pub uploads: u64,
+    /// Their size.
+    pub upload_bytes: u64,
+    /// Times that the model's thread waited for a device.
+    pub device_syncs: u64,
+    /// Buffers created on a device.
+    pub device_allocations: u64,
+}
+
+impl Counters {
+    /// The share of accesses that hit, if there were any.
+    pub fn hit_rate(&self) -> Option<f64> {
+        (self.accesses > 0).then(|| self.hits as f64 / self.accesses as f64)
+    }
+
+    /// What has been counted since an earlier reading.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
+
+    fn combine(&self, other: &Self, each: fn(u64, u64) -> u64) -> Self {
+        Self {
+            tokens: each(self.tokens, other.tokens),
+            accesses: each(self.accesses, other.accesses),
+            hits: each(self.hits, other.hits),
+            late: each(self.late, other.late),
+            misses: each(self.misses, other.misses),
+            uploads: each(self.uploads, other.uploads),
+            upload_bytes: each(self.upload_bytes, other.upload_bytes),
+            device_syncs: each(self.device_syncs, other.device_syncs),
+            device_allocations: each(self.device_allocations, other.device_allocations),
+        }
+    }
+}
+
+impl AddAssign for Counters {
+    fn add_assign(&mut self, other: Self) {
+        *self = self.combine(&other, u64::saturating_add);
+    }
+}
+
+/// An engine's totals since it was loaded or they were last taken.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Prompt tokens.
+    pub prefill: Counters,
+    /// Tokens that were run one at a time.
+    pub decode: Counters,
+    pub(crate) prefill_time: Duration,
+    pub(crate) decode_time: Duration,
+    pub(crate) reused: u64,
+    pub(crate) sampled: u64,
+}
+
+/// Speeds, under llama-server's names.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Timings {
+    /// Prompt tokens that were already in the KV cache.
+    pub cache_n: u64,
+    /// Prompt tokens that were computed.
+    pub prompt_n: u64,
+    /// The time that they took.
+    pub prompt_ms: f64,
+    /// The same for one.
+    pub prompt_per_token_ms: f64,
+    /// Their rate.
+    pub prompt_per_second: f64,
+    /// Tokens predicted. The first of a reply comes from its prompt, and counts in none of the times below.
+    pub predicted_n: u64,
+    /// The time that the decode steps took.
+    pub predicted_ms: f64,
+    /// The same for one.
+    pub predicted_per_token_ms: f64,
+    /// Their rate.
+    pub predicted_per_second: f64,
+}
+
+impl Stats {
+    /// The speeds.
+    pub fn timings(&self) -> Timings {
+        let ratio = |over: f64, under: f64| if under > 0.0 { over / under } else { 0.0 };
+        let [prompt_ms, predicted_ms] = [self.prefill_time, self.decode_time].map(|time| time.as_secs_f64() * 1e3);
+        let [prompt, steps] = [self.prefill.tokens, self.decode.tokens].map(|tokens| tokens as f64);
+        Timings {
+            cache_n: self.reused,
+            prompt_n: self.prefill.tokens,
+            prompt_ms,
+            prompt_per_token_ms: ratio(prompt_ms, prompt),
+            prompt_per_second: ratio(prompt * 1e3, prompt_ms),
+            predicted_n: self.sampled.max(self.decode.tokens),
+            predicted_ms,
+            predicted_per_token_ms: ratio(predicted_ms, steps),
+            predicted_per_second: ratio(steps * 1e3, predicted_ms),
+        }
+    }
+}

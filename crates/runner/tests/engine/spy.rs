@@ -1,0 +1,148 @@
+//! Back ends that pass every call on, and let a test watch and interfere.
+
+use std::sync::{Arc, Mutex};
+
+use hotseat_backend_api::op::State;
+use hotseat_backend_api::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Call {
+    GpuExperts,
+    GpuSubmit,
+    GpuRead,
+    CpuExperts,
+}
+
+type SharedWriter = Arc<Mutex<Box<dyn SlotWriter>>>;
+
+#[derive(Default)]
+pub(crate) struct Controls {
+    pub(crate) calls: Mutex<Vec<Call>>,
+    /// Experts, as layer and expert, whose copy on the host is replaced with noise.
+    pub(crate) spoilt: Mutex<Vec<(usize, usize)>>,
+    pub(crate) writers: Mutex<Vec<SharedWriter>>,
+    /// While a test holds this, no upload makes progress.
+    pub(crate) link: Mutex<()>,
+}
+
+pub(crate) struct Spy<T>(pub(crate) T, pub(crate) Arc<Controls>);
+
+impl<P: Plugin> Plugin for Spy<P> {
+    fn name(&self) -> &'static str {
+        self.0.name()
+    }
+
+    fn devices(&self) -> Vec<DeviceInfo> {
+        self.0.devices()
+    }
+
+    fn open(&self, device: &DeviceInfo, options: &OpenOptions) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(Watched {
+            inner: self.0.open(device, options)?,
+            controls: Arc::clone(&self.1),
+            layers: Vec::new(),
+        }))
+    }
+}
+
+impl SlotWriter for Spy<SharedWriter> {
+    fn write(&mut self, slot: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+        drop(self.1.link.lock());
+        self.0.lock().unwrap().write(slot, offset, bytes)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.0.lock().unwrap().finish()
+    }
+
+    fn shares_compute_queue(&self) -> bool {
+        self.0.lock().unwrap().shares_compute_queue()
+    }
+}
+
+struct Watched {
+    inner: Box<dyn Backend>,
+    controls: Arc<Controls>,
+    layers: Vec<(PoolId, ExpertStore)>,
+}
+
+impl Watched {
+    fn is_cpu(&self) -> bool {
+        self.device().kind == DeviceKind::Cpu
+    }
+
+    fn record(&self, on_cpu: Option<Call>, on_gpu: Call) {
+        self.controls.calls.lock().unwrap().extend(if self.is_cpu() { on_cpu } else { Some(on_gpu) });
+    }
+
+    fn spoilt_pool(&mut self, pool: PoolId) -> Result<PoolId> {
+        let layer = self.layers.iter().position(|(id, _)| *id == pool).unwrap();
+        let (store, spoilt) = (&self.layers[layer].1, self.controls.spoilt.lock().unwrap());
+        let noise = |matrix: &Matrix| Matrix::random(matrix.dtype(), matrix.rows(), matrix.cols(), 1).unwrap();
+        let expert = |expert| match store.matrices(expert) {
+            matrices if spoilt.contains(&(layer, expert)) => matrices.each_ref().map(noise),
+            matrices => matrices.clone(),
+        };
+        self.inner.load_experts(&ExpertStore::new((0..store.experts()).map(expert).collect())?)
+    }
+}
+
+impl Backend for Watched {
+    fn device(&self) -> &DeviceInfo {
+        self.inner.device()
+    }
+
+    fn usage(&self) -> Usage {
+        self.inner.usage()
+    }
+
+    fn supports(&self, op: &Op) -> bool {
+        self.inner.supports(op)
+    }
+
+    fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
+        self.inner.create_buffer(floats)
+    }
+
+    fn create_state(&mut self, state: &State) -> Result<StateId> {
+        self.inner.create_state(state)
+    }
+
+    fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
+        self.inner.load_matrix(matrix)
+    }
+
+    fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId> {
+        self.inner.load_experts(store).inspect(|&pool| self.layers.push((pool, store.clone())))
+    }
+
+    fn create_slots(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Box<dyn SlotWriter>)> {
+        let (pool, writer) = self.inner.create_slots(slots, slot_bytes)?;
+        let writer = Arc::new(Mutex::new(writer));
+        self.controls.writers.lock().unwrap().push(Arc::clone(&writer));
+        Ok((pool, Box::new(Spy(writer, Arc::clone(&self.controls)))))
+    }
+
+    fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
+        self.inner.write(view, data)
+    }
+
+    fn enqueue(&mut self, op: &Op) -> Result<()> {
+        let Op::Experts(mut experts) = *op else { return self.inner.enqueue(op) };
+        self.record(Some(Call::CpuExperts), Call::GpuExperts);
+        if self.is_cpu() {
+            experts.pool = self.spoilt_pool(experts.pool)?;
+        }
+        self.inner.enqueue(&Op::Experts(experts))
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        self.record(None, Call::GpuSubmit);
+        self.inner.submit()
+    }
+
+    fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
+        self.record(None, Call::GpuRead);
+        self.inner.read(views, out)
+    }
+}
