@@ -89,8 +89,12 @@ pub(crate) fn read_prompts(path: &Path) -> Result<Vec<String>> {
 }
 
 pub(crate) fn parse_prompts(text: &str) -> Result<Vec<String>> {
+    let is_json = |line: &str| line.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with(['"', '}']));
+    let has_json = text.lines().map(str::trim).any(is_json);
+    let is_remark =
+        |line: &str| line.is_empty() || has_json && ["```", "#", "//"].iter().any(|mark| line.starts_with(mark));
     let prompt = |(number, line): (usize, &str)| -> Result<String> {
-        if !line.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with(['"', '}'])) {
+        if !is_json(line) {
             return Ok(line.to_owned());
         }
         let fields: serde_json::Map<_, _> =
@@ -106,7 +110,7 @@ pub(crate) fn parse_prompts(text: &str) -> Result<Vec<String>> {
     }
     let prompts = (1..)
         .zip(text.lines().map(str::trim))
-        .filter(|(_, line)| !line.is_empty())
+        .filter(|(_, line)| !is_remark(line))
         .map(prompt)
         .collect::<Result<Vec<_>>>()?;
     ensure!(!prompts.is_empty(), "there are no prompts in it");
@@ -209,7 +213,8 @@ mod tests {
 
     #[test]
     fn a_prompt_list_mixes_text_and_json() {
-        let prompts = parse_prompts("one\n\n{\"topic\": 1, \"Prompt\": \"two\\nlines\"}\n{braces} three\n").unwrap();
+        let prompts =
+            parse_prompts("one\n\n# a remark\n{\"topic\": 1, \"Prompt\": \"two\\nlines\"}\n{braces} three\n").unwrap();
         assert_eq!(prompts, ["one", "two\nlines", "{braces} three"]);
         for (text, cause) in [
             ("a\n{\"text\": \"b\"}", "line 2"),
