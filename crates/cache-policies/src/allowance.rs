@@ -14,6 +14,11 @@ pub enum Allowance {
 const CARRIED_TOKENS: u64 = 4;
 
 impl Allowance {
+    /// The ration, unless there is none.
+    pub fn bytes_per_token(self) -> Option<u64> {
+        if let Self::BytesPerToken(bytes) = self { Some(bytes) } else { None }
+    }
+
     /// The credit at the start of a token, given what the last one left.
     pub(crate) fn refill(self, credit: u64, largest_expert: u64) -> u64 {
         match self {

@@ -1,6 +1,10 @@
 //! The cache: slots, a policy, and the counts.
 
-use crate::{Admission, Allowance, Error, Event, Geometry, Key, OnMiss, Policy, PolicyChoice, PrefillToken, Slots};
+use std::ops::AddAssign;
+
+use serde::Serialize;
+
+use crate::{Allowance, Error, Event, Geometry, Key, OnMiss, Policy, PolicyChoice, PrefillToken, Slots};
 
 /// What the router chose in one layer of one decode step.
 #[derive(Clone, Copy, Debug)]
@@ -12,12 +16,13 @@ pub struct Access<'a> {
     pub experts: &'a [u16],
     /// Their weights, or nothing.
     pub weights: &'a [f32],
+    pub(crate) next_uses: &'a [u32],
 }
 
 impl<'a> Access<'a> {
     /// An access without weights.
     pub fn new(layer: usize, experts: &'a [u16]) -> Self {
-        Self { layer, experts, weights: &[] }
+        Self { layer, experts, weights: &[], next_uses: &[] }
     }
 
     /// The same, with a weight for each expert.
@@ -28,7 +33,7 @@ impl<'a> Access<'a> {
 }
 
 /// Totals over decode steps, in logical time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Counts {
     /// Experts that were resident when used.
@@ -39,20 +44,56 @@ pub struct Counts {
     pub uploads: u64,
     /// Their size.
     pub upload_bytes: u64,
+    /// The size of the hits.
+    pub hit_bytes: u64,
+    /// The size of the misses.
+    pub miss_bytes: u64,
+    /// Admissions of experts that their event had not missed.
+    pub prefetches: u64,
+    /// Those that were used before they were evicted.
+    pub useful_prefetches: u64,
+    /// Those that were evicted unused.
+    pub wasted_prefetches: u64,
+}
+
+impl Counts {
+    /// Hits and misses together.
+    pub fn accesses(&self) -> u64 {
+        self.hits + self.misses
+    }
+
+    /// The share of accesses that missed; 0 if there were none.
+    pub fn miss_rate(&self) -> f64 {
+        self.misses as f64 / self.accesses().max(1) as f64
+    }
+}
+
+impl AddAssign for Counts {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        self.hits += other.hits;
+        self.misses += other.misses;
+        self.uploads += other.uploads;
+        self.upload_bytes += other.upload_bytes;
+        self.hit_bytes += other.hit_bytes;
+        self.miss_bytes += other.miss_bytes;
+        self.prefetches += other.prefetches;
+        self.useful_prefetches += other.useful_prefetches;
+        self.wasted_prefetches += other.wasted_prefetches;
+    }
 }
 
 /// An expert cache in logical time: it decides and counts, and its owner moves the bytes.
 pub struct Cache {
     slots: Slots,
     policy: Box<dyn Policy>,
-    allowance: Allowance,
     on_miss: OnMiss,
     counts: Counts,
     tokens: u64,
     token: Option<u32>,
     keys: Vec<Key>,
-    hits: Vec<Key>,
-    misses: Vec<Key>,
+    lookup: Lookup,
+    prefetched: Prefetched,
 }
 
 impl Cache {
@@ -60,15 +101,14 @@ impl Cache {
     pub fn new(geometry: Geometry, policy: &PolicyChoice) -> Result<Self, Error> {
         Ok(Self {
             policy: policy.build(&geometry)?,
+            prefetched: Prefetched::new(geometry.keys()),
             slots: Slots::new(geometry),
-            allowance: Allowance::Unlimited,
             on_miss: OnMiss::Cpu,
             counts: Counts::default(),
             tokens: 0,
             token: None,
             keys: Vec::new(),
-            hits: Vec::new(),
-            misses: Vec::new(),
+            lookup: Lookup::default(),
         })
     }
 
@@ -87,16 +127,17 @@ impl Cache {
     /// Empties the cache and starts a policy afresh. The counts go on.
     pub fn reset(&mut self, policy: &PolicyChoice) -> Result<(), Error> {
         self.policy = policy.build(self.slots.geometry())?;
-        self.slots = Slots::new(self.slots.geometry().clone());
+        self.prefetched = Prefetched::new(self.slots.geometry().keys());
+        self.slots.clear();
         Ok(())
     }
 
     /// Rations uploads from the next token on.
     pub fn set_allowance(&mut self, allowance: Allowance) {
-        if self.allowance == Allowance::Unlimited {
+        if self.slots.allowance == Allowance::Unlimited {
             self.slots.credit = 0;
         }
-        self.allowance = allowance;
+        self.slots.allowance = allowance;
     }
 
     /// Says which misses a token waits for.
@@ -106,7 +147,7 @@ impl Cache {
 
     /// The ration in force.
     pub fn allowance(&self) -> Allowance {
-        self.allowance
+        self.slots.allowance
     }
 
     /// The contents.
@@ -122,40 +163,46 @@ impl Cache {
     /// Starts a decode step.
     pub fn begin_token(&mut self, token: Option<u32>) {
         let largest = self.slots.geometry().pools().iter().map(|pool| pool.slot_bytes).max().unwrap_or(0);
-        self.slots.credit = self.allowance.refill(self.slots.credit, largest);
+        self.slots.credit = self.slots.allowance.refill(self.slots.credit, largest);
         self.tokens += 1;
         self.token = token;
     }
 
-    /// Looks one layer's experts up, lets the policy react, and returns what must now be uploaded, in order.
-    pub fn access(&mut self, access: &Access) -> &[Admission] {
-        let Self { slots, keys, hits, misses, counts, .. } = self;
-        slots.admissions.clear();
-        let Some(pool) = slots.geometry().pool_of_layer(access.layer) else {
-            counts.misses += access.experts.len() as u64;
-            let awaited = self.on_miss.awaited(access.experts.len()) as u64;
-            counts.uploads += awaited;
-            counts.upload_bytes += awaited * slots.geometry().shape().expert_bytes[access.layer];
-            return &slots.admissions;
-        };
+    /// Looks one layer's experts up and lets the policy react. Returns the event's own counts;
+    /// [`Slots::admissions`] then lists what must be uploaded.
+    #[inline]
+    pub fn access(&mut self, access: &Access) -> Counts {
+        let Self { slots, keys, lookup, .. } = self;
         keys.clear();
         keys.extend(access.experts.iter().map(|&expert| slots.geometry().key(access.layer, expert.into())));
-        let (hits, misses) = split_by_residence(keys, slots, hits, misses);
-        counts.hits += hits.len() as u64;
-        counts.misses += misses.len() as u64;
+        let (hits, misses) = lookup.split(keys, slots);
+        let bytes = slots.geometry().shape().expert_bytes[access.layer];
+        let mut counts = Counts { hits: hits.len() as u64, misses: misses.len() as u64, ..Counts::default() };
+        (counts.hit_bytes, counts.miss_bytes) = (counts.hits * bytes, counts.misses * bytes);
+        counts.useful_prefetches = self.prefetched.take(hits.iter().copied());
 
-        slots.prepaid.clear();
-        slots.prepaid.extend_from_slice(&misses[..self.on_miss.awaited(misses.len())]);
-        let (step, token) = (self.tokens.saturating_sub(1), self.token);
-        let event = Event { step, token, layer: access.layer, pool, keys, hits, misses, weights: access.weights };
-        self.policy.decode(&event, slots);
-
-        let to_scratch = slots.prepaid.iter().copied().filter(|&key| !slots.contains(key));
-        for key in slots.admissions.iter().map(|admission| admission.key).chain(to_scratch) {
-            counts.uploads += 1;
-            counts.upload_bytes += slots.bytes(key);
+        slots.begin_event(&misses[..self.on_miss.awaited(misses.len())]);
+        if let Some(pool) = slots.geometry().pool_of_layer(access.layer) {
+            let Access { layer, weights, next_uses, .. } = *access;
+            let (step, token) = (self.tokens.saturating_sub(1), self.token);
+            self.policy.decode(&Event { step, token, layer, pool, keys, hits, misses, weights, next_uses }, slots);
         }
-        &slots.admissions
+
+        // Admissions usually follow the misses in order, which spares a search.
+        let mut expected = misses.iter();
+        for admission in slots.admissions() {
+            counts.wasted_prefetches += self.prefetched.take(admission.victim);
+            if expected.next() != Some(&admission.key) && !misses.contains(&admission.key) {
+                counts.prefetches += 1;
+                self.prefetched.mark(admission.key);
+            }
+            counts.upload_bytes += slots.bytes(admission.key);
+        }
+        let to_scratch = slots.prepaid.iter().filter(|&&key| !slots.contains(key)).count() as u64;
+        counts.uploads = slots.admissions().len() as u64 + to_scratch;
+        counts.upload_bytes += to_scratch * bytes;
+        self.counts += counts;
+        counts
     }
 
     /// Shows the policy a prompt token: its id, and its experts layer by layer.
@@ -171,22 +218,67 @@ impl Cache {
     }
 }
 
-/// Hits in listed order and misses in ascending order. Residence is a coin toss to a branch predictor, so each key
-/// is written to both lists and only one length advances.
-fn split_by_residence<'a>(
-    keys: &[Key],
-    slots: &Slots,
-    hits: &'a mut Vec<Key>,
-    misses: &'a mut Vec<Key>,
-) -> (&'a [Key], &'a [Key]) {
-    hits.resize(keys.len(), Key(0));
-    misses.resize(keys.len(), Key(0));
-    let mut found = 0;
-    for (seen, &key) in keys.iter().enumerate() {
-        (hits[found], misses[seen - found]) = (key, key);
-        found += usize::from(slots.contains(key));
+/// Memory for telling an event's hits from its misses.
+#[derive(Default)]
+pub(crate) struct Lookup {
+    hits: Vec<Key>,
+    unsorted: Vec<Key>,
+    misses: Vec<Key>,
+}
+
+impl Lookup {
+    /// Hits in listed order and misses in ascending order. Residence and order are both coin tosses to a branch
+    /// predictor, so each key is written to both lists, and a miss's place is the number of misses below it.
+    #[inline]
+    pub(crate) fn split(&mut self, keys: &[Key], slots: &Slots) -> (&[Key], &[Key]) {
+        const LANES: usize = 8;
+        let room = keys.len() + LANES;
+        if self.hits.len() < room {
+            [&mut self.hits, &mut self.unsorted, &mut self.misses]
+                .into_iter()
+                .for_each(|list| list.resize(room, Key(0)));
+        }
+        let mut found = 0;
+        for (seen, &key) in keys.iter().enumerate() {
+            (self.hits[found], self.unsorted[seen - found]) = (key, key);
+            found += usize::from(slots.contains(key));
+        }
+        let missed = keys.len() - found;
+        self.unsorted[missed..][..LANES].fill(Key(i32::MAX as u32));
+        let (rows, _) = self.unsorted[..missed.next_multiple_of(LANES)].as_chunks::<LANES>();
+        for &key in &self.unsorted[..missed] {
+            let below =
+                |row: &[Key; LANES]| row.iter().map(|other| u32::from((other.0 as i32) < key.0 as i32)).sum::<u32>();
+            self.misses[rows.iter().map(below).sum::<u32>() as usize] = key;
+        }
+        (&self.hits[..found], &self.misses[..missed])
     }
-    let misses = &mut misses[..keys.len() - found];
-    misses.sort_unstable();
-    (&hits[..found], misses)
+}
+
+/// Prefetched experts that have been neither used nor evicted.
+struct Prefetched {
+    waiting: Vec<bool>,
+    count: u64,
+}
+
+impl Prefetched {
+    fn new(keys: usize) -> Self {
+        Self { waiting: vec![false; keys], count: 0 }
+    }
+
+    fn mark(&mut self, key: Key) {
+        self.waiting[key.index()] = true;
+        self.count += 1;
+    }
+
+    /// Unmarks keys, and returns how many were marked.
+    #[inline]
+    fn take(&mut self, keys: impl IntoIterator<Item = Key>) -> u64 {
+        if self.count == 0 {
+            return 0;
+        }
+        let taken = keys.into_iter().map(|key| u64::from(std::mem::take(&mut self.waiting[key.index()]))).sum();
+        self.count -= taken;
+        taken
+    }
 }

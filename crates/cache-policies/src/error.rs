@@ -1,4 +1,4 @@
-/// A policy or a size that cannot be used.
+/// A policy, a size or a trace that cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -15,6 +15,20 @@ pub enum Error {
     Unusable {
         /// The policy's name.
         policy: String,
+        /// The cause and the remedy.
+        problem: String,
+    },
+    /// A trace could not be read or written.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    /// A trace is damaged, or is none. The text names the line and the cause.
+    #[error("{0}")]
+    Trace(String),
+    /// A cache size is malformed, or too small for the trace.
+    #[error("cache size `{size}`: {problem}")]
+    Size {
+        /// The size as it was given.
+        size: String,
         /// The cause and the remedy.
         problem: String,
     },

@@ -116,6 +116,16 @@ impl Geometry {
         Self { dropped, ..Self::from_pools(shape, pools) }
     }
 
+    /// The same slots, each pool's shared evenly among its layers; the first layers get what is left over.
+    pub(crate) fn per_layer(&self) -> Self {
+        let split = |pool: &Pool| -> Vec<Pool> {
+            let share = |nth| (pool.slots + pool.layers.len() - 1 - nth) / pool.layers.len();
+            let own = |(nth, &layer)| Pool { slots: share(nth), slot_bytes: pool.slot_bytes, layers: vec![layer] };
+            pool.layers.iter().enumerate().map(own).filter(|pool| pool.slots > 0).collect()
+        };
+        Self::from_pools(&self.shape, self.pools.iter().flat_map(split).collect())
+    }
+
     fn from_pools(shape: &ModelShape, pools: Vec<Pool>) -> Self {
         let pool_of_layer =
             (0..shape.layers()).map(|layer| pools.iter().position(|pool| pool.layers.contains(&layer))).collect();

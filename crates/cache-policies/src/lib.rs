@@ -25,11 +25,16 @@ mod error;
 mod geometry;
 mod lists;
 mod on_miss;
+mod per_layer;
 mod policies;
 mod policy;
+mod ranking;
 mod registry;
+pub mod replay;
 mod slots;
 pub mod testing;
+pub mod timing;
+pub mod trace;
 
 pub use allowance::Allowance;
 pub use cache::{Access, Cache, Counts};
@@ -38,7 +43,8 @@ pub use geometry::{CacheSize, Geometry, Key, MIB, ModelShape, Pool};
 pub use lists::Lists;
 pub use on_miss::OnMiss;
 pub use policy::{Event, Policy, PrefillToken};
-pub use registry::{Parameter, PolicyChoice, PolicyKind, Registry, Setup};
+pub use ranking::Ranking;
+pub use registry::{Input, Parameter, PolicyChoice, PolicyKind, Registry, Setup};
 pub use slots::{Admission, Refusal, Slots};
 
 #[cfg(test)]

@@ -79,6 +79,13 @@ impl Lists {
         }
     }
 
+    /// Drops a list's oldest keys until it has at most `len`.
+    pub fn keep_newest(&mut self, list: usize, len: usize) {
+        while let Some(key) = self.oldest(list).filter(|_| self.len(list) > len) {
+            self.remove(key);
+        }
+    }
+
     /// Records an admission: the victim leaves, and the key becomes the newest of `list`.
     #[inline]
     pub fn replace(&mut self, victim: Option<Key>, list: usize, key: Key) {

@@ -19,10 +19,14 @@ impl OnMiss {
     /// How many of an event's misses, the lowest experts first, the token waits to have uploaded. Admitting one of
     /// them is not charged to the allowance.
     pub fn awaited(self, misses: usize) -> usize {
+        if self == Self::Cpu { 0 } else { ((self.share() * misses as f64).round() as usize).min(misses) }
+    }
+
+    pub(crate) fn share(self) -> f64 {
         match self {
-            Self::Cpu => 0,
-            Self::Upload => misses,
-            Self::Split(share) => ((share * misses as f64).round() as usize).min(misses),
+            Self::Cpu => 0.0,
+            Self::Upload => 1.0,
+            Self::Split(share) => share,
         }
     }
 

@@ -22,6 +22,9 @@ pub struct Event<'a> {
     pub misses: &'a [Key],
     /// The router's weight for each of `keys`; empty where it is not known.
     pub weights: &'a [f32],
+    /// For each of `keys`, the steps until its next use, or `u32::MAX`. Empty unless the policy needs
+    /// [`Input::Future`](crate::Input::Future).
+    pub next_uses: &'a [u32],
 }
 
 /// One prompt token's routing through all layers.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use crate::per_layer::PerLayer;
 use crate::{Error, Geometry, Policy, policies};
 
 /// A number that tunes a policy.
@@ -20,6 +21,20 @@ pub struct Parameter {
     pub help: &'static str,
 }
 
+/// Something that a policy needs, and that a run or a trace may lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Input {
+    /// [`Event::weights`](crate::Event::weights).
+    Weights,
+    /// [`Event::next_uses`](crate::Event::next_uses), which only a replay has. Such a policy is a bound, so it is not
+    /// rationed.
+    Future,
+}
+
+/// The parameter that every policy has.
+const PER_LAYER: &str = "per-layer";
+
 type Build = dyn Fn(&Setup) -> Box<dyn Policy> + Send + Sync;
 
 /// A policy's name, description, parameters and constructor.
@@ -28,6 +43,7 @@ pub struct PolicyKind {
     name: &'static str,
     summary: &'static str,
     parameters: Vec<Parameter>,
+    inputs: Vec<Input>,
     build: Arc<Build>,
 }
 
@@ -38,7 +54,13 @@ impl PolicyKind {
         summary: &'static str,
         build: impl Fn(&Setup) -> P + Send + Sync + 'static,
     ) -> Self {
-        Self { name, summary, parameters: Vec::new(), build: Arc::new(move |setup| Box::new(build(setup))) }
+        Self {
+            name,
+            summary,
+            parameters: Vec::new(),
+            inputs: Vec::new(),
+            build: Arc::new(move |setup| Box::new(build(setup))),
+        }
     }
 
     /// Adds a parameter, which the constructor reads with [`Setup::parameter`].
@@ -52,6 +74,18 @@ impl PolicyKind {
     ) -> Self {
         self.parameters.push(Parameter { name, default, range, help });
         self
+    }
+
+    /// Declares an input, so that the policy is refused where that is absent.
+    #[must_use]
+    pub fn needing(mut self, input: Input) -> Self {
+        self.inputs.push(input);
+        self
+    }
+
+    /// Whether it has declared an input.
+    pub fn needs(&self, input: Input) -> bool {
+        self.inputs.contains(&input)
     }
 
     /// The name that selects it.
@@ -83,6 +117,11 @@ pub struct Setup<'a> {
 }
 
 impl Setup<'_> {
+    /// Each key's uses in an earlier run, if a profile was given.
+    pub fn profile(&self) -> Option<&[u64]> {
+        self.choice.profile()
+    }
+
     /// A parameter's value, already checked against its range.
     ///
     /// # Panics
@@ -98,6 +137,8 @@ impl Setup<'_> {
 pub struct PolicyChoice {
     kind: PolicyKind,
     values: Vec<f64>,
+    per_layer: bool,
+    profile: Option<Arc<[u64]>>,
 }
 
 impl PolicyChoice {
@@ -106,17 +147,62 @@ impl PolicyChoice {
         self.kind.name
     }
 
+    /// The policy's description.
+    pub fn kind(&self) -> &PolicyKind {
+        &self.kind
+    }
+
+    /// The same, given each expert's uses in an earlier run, layer by layer, as
+    /// [`Trace::profile`](crate::trace::Trace::profile) counts them.
+    #[must_use]
+    pub fn with_profile(self, uses: Arc<[u64]>) -> Self {
+        Self { profile: Some(uses), ..self }
+    }
+
+    /// The profile that it was given.
+    pub fn profile(&self) -> Option<&[u64]> {
+        self.profile.as_deref()
+    }
+
+    /// Refuses the policy if it needs an input that is absent.
+    pub fn check_without(&self, input: Input) -> Result<(), Error> {
+        match input {
+            _ if !self.kind.needs(input) => Ok(()),
+            Input::Weights => Err(self.kind.unusable("it needs router weights, and the trace has none".into())),
+            Input::Future => {
+                Err(self.kind.unusable("it needs the future, so it runs only in a replay (`compare`)".into()))
+            }
+        }
+    }
+
     pub(crate) fn build(&self, geometry: &Geometry) -> Result<Box<dyn Policy>, Error> {
-        Ok((self.kind.build)(&Setup { geometry, choice: self }))
+        if let Some(profile) = self.profile().filter(|profile| profile.len() != geometry.keys()) {
+            let problem = format!(
+                "the profile has {} experts and the model {}; record one from this model",
+                profile.len(),
+                geometry.keys()
+            );
+            return Err(self.kind.unusable(problem));
+        }
+        let build = |geometry: &Geometry| (self.kind.build)(&Setup { geometry, choice: self });
+        Ok(if self.per_layer { Box::new(PerLayer::new(geometry, build)) } else { build(geometry) })
     }
 
     fn set(&mut self, setting: &str) -> Result<(), Error> {
         let kind = &self.kind;
         let (name, value) = setting.split_once('=').unwrap_or((setting, ""));
         let (name, value) = (name.trim(), value.trim());
+        if name.eq_ignore_ascii_case(PER_LAYER) {
+            self.per_layer = value != "0";
+            return if ["", "0", "1"].contains(&value) {
+                Ok(())
+            } else {
+                Err(kind.unusable(format!("`{name}` takes 0 or 1")))
+            };
+        }
         let Some(at) = kind.parameters.iter().position(|parameter| parameter.name.eq_ignore_ascii_case(name)) else {
-            let known: Vec<_> = kind.parameters.iter().map(|parameter| parameter.name).collect();
-            let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+            let known: Vec<_> = kind.parameters.iter().map(|parameter| parameter.name).chain([PER_LAYER]).collect();
+            let known = known.join(", ");
             return Err(kind.unusable(format!("no parameter `{name}`; it takes {known}")));
         };
         let range = &kind.parameters[at].range;
@@ -130,7 +216,8 @@ impl PolicyChoice {
 impl fmt::Display for PolicyChoice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.kind.name)?;
-        self.kind.parameters.iter().zip(&self.values).try_for_each(|(p, value)| write!(f, ":{}={value}", p.name))
+        self.kind.parameters.iter().zip(&self.values).try_for_each(|(p, value)| write!(f, ":{}={value}", p.name))?;
+        if self.per_layer { write!(f, ":{PER_LAYER}=1") } else { Ok(()) }
     }
 }
 
@@ -173,7 +260,7 @@ impl Registry {
             Error::UnknownPolicy { name: name.to_owned(), known: known.join(", ") }
         })?;
         let values = kind.parameters.iter().map(|parameter| parameter.default).collect();
-        let mut choice = PolicyChoice { kind: kind.clone(), values };
+        let mut choice = PolicyChoice { kind: kind.clone(), values, per_layer: false, profile: None };
         parts.try_for_each(|setting| choice.set(setting))?;
         Ok(choice)
     }

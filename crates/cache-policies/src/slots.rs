@@ -1,6 +1,6 @@
 //! Which expert is in which slot.
 
-use crate::{Geometry, Key};
+use crate::{Allowance, Geometry, Key};
 
 const ABSENT: u32 = u32::MAX;
 
@@ -49,10 +49,11 @@ pub struct Slots {
     entries: Vec<Entry>,
     /// Slots fill in order and are only ever handed over, so a count is the whole free list.
     used: Vec<usize>,
+    pub(crate) allowance: Allowance,
     pub(crate) credit: u64,
     /// Misses that the token waits for anyway: admitting one is no background upload.
     pub(crate) prepaid: Vec<Key>,
-    pub(crate) admissions: Vec<Admission>,
+    admissions: Vec<Admission>,
 }
 
 impl Slots {
@@ -64,7 +65,33 @@ impl Slots {
         };
         let entries = (0..geometry.keys() as u32).map(Key).map(entry).collect();
         let used = vec![0; geometry.pools().len()];
-        Self { geometry, entries, used, credit: 0, prepaid: Vec::new(), admissions: Vec::new() }
+        Self {
+            geometry,
+            entries,
+            used,
+            allowance: Allowance::Unlimited,
+            credit: 0,
+            prepaid: Vec::new(),
+            admissions: Vec::new(),
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        *self = Self { allowance: self.allowance, ..Self::new(self.geometry.clone()) };
+    }
+
+    #[inline]
+    pub(crate) fn begin_event(&mut self, prepaid: &[Key]) {
+        self.admissions.clear();
+        self.prepaid.clear();
+        if !prepaid.is_empty() {
+            self.prepaid.extend_from_slice(prepaid);
+        }
+    }
+
+    /// The ration on uploads, for a policy that paces itself.
+    pub fn allowance(&self) -> Allowance {
+        self.allowance
     }
 
     /// The cache's layout.
@@ -93,6 +120,12 @@ impl Slots {
     #[inline]
     pub fn can_afford(&self, key: Key) -> bool {
         self.cost(key) <= self.credit
+    }
+
+    /// Whether the token waits for this miss to be uploaded in any case, so that admitting it is free.
+    #[inline]
+    pub fn is_awaited(&self, key: Key) -> bool {
+        !self.prepaid.is_empty() && self.prepaid.contains(&key)
     }
 
     /// The resident experts, by ascending key.
@@ -129,6 +162,24 @@ impl Slots {
         Ok(())
     }
 
+    /// Admits `key` to a free slot of its pool if there is one, and otherwise in place of whom `choose` names.
+    /// Returns the victim.
+    #[inline]
+    pub fn admit_over(&mut self, key: Key, choose: impl FnOnce() -> Option<Key>) -> Result<Option<Key>, Refusal> {
+        let pool = self
+            .entries
+            .get(key.index())
+            .map(|entry| entry.pool)
+            .filter(|&pool| pool != ABSENT)
+            .ok_or(Refusal::NoPool)?;
+        // Checked first, since choosing may change a policy's state.
+        if !self.can_afford(key) {
+            return Err(Refusal::Allowance);
+        }
+        let victim = if self.is_full(pool as usize) { choose() } else { None };
+        self.admit(key, victim).map(|()| victim)
+    }
+
     #[inline]
     pub(crate) fn bytes(&self, key: Key) -> u64 {
         self.entries[key.index()].bytes
@@ -136,6 +187,6 @@ impl Slots {
 
     #[inline]
     fn cost(&self, key: Key) -> u64 {
-        if self.prepaid.contains(&key) { 0 } else { self.bytes(key) }
+        if self.is_awaited(key) { 0 } else { self.bytes(key) }
     }
 }

@@ -62,7 +62,9 @@ fn run_case(policy: &PolicyChoice, seed: u64) -> Counts {
             let weights: Vec<f32> = (1..=top_k).map(|rank| 0.5 / rank as f32).collect();
             let resident = chosen.iter().filter(|&&id| model.holds(geometry.key(layer, id.into()))).count();
             let before = cache.counts();
-            for admission in cache.access(&Access { weights: &weights, ..Access::new(layer, &chosen) }) {
+            let next_uses: Vec<u32> = chosen.iter().map(|&id| 1 + u32::from(id)).collect();
+            cache.access(&Access { layer, experts: &chosen, weights: &weights, next_uses: &next_uses });
+            for admission in cache.slots().admissions() {
                 model.apply(admission, &geometry);
             }
             let after = cache.counts();

@@ -139,7 +139,7 @@ impl Checkpoint {
 }
 
 /// Where Hotseat keeps what it can make again: `HOTSEAT_CACHE`, or `hotseat` in the user's cache folder.
-fn cache_folder() -> Result<PathBuf> {
+pub fn cache_folder() -> Result<PathBuf> {
     let chosen = std::env::var_os("HOTSEAT_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
     chosen.or_else(|| Some(dirs::cache_dir()?.join("hotseat"))).ok_or(Error::NoCacheFolder)
 }

@@ -63,6 +63,10 @@ impl Output {
         create().with_context(|| format!("cannot write {}", path.display()))
     }
 
+    pub(crate) fn writer(&mut self) -> &mut BufWriter<File> {
+        &mut self.writer
+    }
+
     pub(crate) fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.writer.write_all(bytes).with_context(|| format!("cannot write {}", self.path.display()))
     }

@@ -12,6 +12,7 @@ mod console;
 mod files;
 mod session;
 mod table;
+mod traces;
 
 use std::process::ExitCode;
 

@@ -1,6 +1,6 @@
 //! An engine at work for a command: it says what is where, stops at Ctrl-C, and ends with what it did.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,10 +10,10 @@ use hotseat_checkpoint::Checkpoint;
 use hotseat_runner::{Engine, Interrupt, Options};
 use serde_json::json;
 
-use crate::App;
 use crate::args::EngineArgs;
 use crate::console::note;
 use crate::files::{self, Output};
+use crate::{App, traces};
 
 pub(crate) const INTERRUPTED: u8 = 130;
 
@@ -41,11 +41,12 @@ pub(crate) fn is_interrupt(error: &anyhow::Error) -> bool {
 pub(crate) fn prepare<'a>(
     app: &App,
     args: &'a EngineArgs,
-    inputs: &[&'a Option<std::path::PathBuf>],
-    outputs: &[&'a Option<std::path::PathBuf>],
+    inputs: &[&'a Option<PathBuf>],
+    outputs: &[&'a Option<PathBuf>],
 ) -> Result<Options> {
-    let inputs = inputs.iter().filter_map(|path| path.as_deref()).chain([args.model.path()]);
-    files::keep_apart(outputs.iter().copied().chain([&args.stats]).flatten(), inputs)?;
+    let inputs =
+        inputs.iter().copied().chain([&args.profile]).filter_map(|path| path.as_deref()).chain([args.model.path()]);
+    files::keep_apart(outputs.iter().copied().chain([&args.stats, &args.trace]).flatten(), inputs)?;
     let mut options = args.options(app)?;
     options.interrupt = CTRL_C.clone();
     Ok(options)
@@ -60,20 +61,23 @@ pub(crate) fn run<T>(
     work: impl FnOnce(&mut Engine) -> Result<T>,
 ) -> Result<T> {
     IN_SESSION.store(true, Ordering::Relaxed);
-    let outcome = load_and_run(app, args.stats.as_deref(), checkpoint, options, work);
+    let outcome = load_and_run(app, args, checkpoint, options, work);
     IN_SESSION.store(false, Ordering::Relaxed);
     outcome
 }
 
 fn load_and_run<T>(
     app: &App,
-    stats: Option<&Path>,
+    args: &EngineArgs,
     checkpoint: &Checkpoint,
     options: &Options,
     work: impl FnOnce(&mut Engine) -> Result<T>,
 ) -> Result<T> {
-    let stats = stats.map(Output::create).transpose()?;
+    let stats = args.stats.as_deref().map(Output::create).transpose()?;
     let mut engine = Engine::load(checkpoint, &app.plugins, options)?;
+    if let Some(path) = &args.trace {
+        engine.record(traces::create(path)?)?;
+    }
     introduce(&engine, options);
     let outcome = work(&mut engine);
     summarise(&engine);

@@ -51,7 +51,7 @@ pub(crate) fn grid(rows: &[Row], text: impl Fn(&str) -> String) -> Vec<Vec<Strin
     [names.iter().map(|name| text(name)).collect()].into_iter().chain(body).collect()
 }
 
-fn markdown(rows: &[Row]) -> String {
+pub(crate) fn markdown(rows: &[Row]) -> String {
     let grid = grid(rows, |text| text.replace('|', "\\|").replace(char::is_control, " "));
     let columns = (0..grid[0].len()).map(|column| {
         let cells = || grid.iter().map(|line| line[column].as_str());

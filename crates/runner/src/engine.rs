@@ -5,13 +5,16 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 use hotseat_backend_api::{OpenOptions, Usage};
-use hotseat_cache_policies::{Allowance, PolicyChoice, Registry};
+use hotseat_cache_policies::trace::{Choices, Control};
+use hotseat_cache_policies::{Allowance, Input, PolicyChoice, Registry};
 use hotseat_checkpoint::Checkpoint;
 
 use crate::device::Device;
 use crate::model::Model;
 use crate::network::{Network, Phase, Step};
 use crate::offload::Offload;
+use crate::recorder::Recorder;
+use crate::routing::Forced;
 use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats};
 
 /// Enough that a GPU takes its batched kernels.
@@ -25,7 +28,9 @@ pub struct Engine {
     plan: Plan,
     policy: PolicyChoice,
     interrupt: Interrupt,
+    forced: Option<Forced>,
     tokens: Vec<u32>,
+    pub(crate) recorder: Recorder,
     pub(crate) stats: Stats,
 }
 
@@ -33,20 +38,25 @@ impl Engine {
     /// Plans, opens the devices, and puts the weights on them.
     pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
         let choices = plugins.choose(options.device.as_deref())?;
-        let model = Model::read(checkpoint)?;
+        let mut model = Model::read(checkpoint)?;
+        if let Some(trace) = &options.routing {
+            model.config.top_k = trace.header().shape.top_k.min(model.config.experts);
+        }
         let policy = options.policy.clone().map_or_else(|| Registry::builtin().resolve("default"), Ok)?;
+        policy.check_without(Input::Future)?;
         let mut open = OpenOptions::default();
         open.threads = options.threads;
         let backends = choices.iter().map(|choice| choice.open(&open)).collect::<Result<Vec<_>>>()?;
         let infos = backends.iter().map(|backend| backend.device().clone()).collect();
         let plan = Plan::new(checkpoint.name(), &model, infos, options)?;
+        let forced = options.routing.clone().map(|trace| Forced::new(trace, plan.cache().shape())).transpose()?;
 
         let devices = backends.into_iter().map(|backend| Device::new(backend, &plan.buffers)).collect::<Result<_>>()?;
         let (mut network, stores) = Network::load(model, devices, &plan, options)?;
         let offload = Offload::new(&plan, &mut network.devices, stores, &policy, options)?;
         let interrupt = options.interrupt.clone();
-        let mut engine =
-            Self { offload, network, plan, policy, interrupt, tokens: Vec::new(), stats: Stats::default() };
+        let (tokens, recorder, stats) = Default::default();
+        let mut engine = Self { offload, network, plan, policy, interrupt, forced, tokens, recorder, stats };
         if options.warm_up {
             engine.warm_up()?;
         }
@@ -71,6 +81,7 @@ impl Engine {
     /// Forgets all but the first `len` tokens. The expert cache keeps its contents.
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
+        self.recorder.end_request();
     }
 
     /// Appends a prompt, and returns the logits of its last token, of shape `[vocabulary]`.
@@ -115,14 +126,17 @@ impl Engine {
 
     /// Swaps the cache policy between two tokens. The cache keeps its contents, and on an error its old policy.
     pub fn set_policy(&mut self, policy: &PolicyChoice) -> Result<()> {
+        policy.check_without(Input::Future)?;
         self.offload.cache.set_policy(policy)?;
         self.policy = policy.clone();
-        Ok(())
+        self.recorder.control(&Control::Policy(policy.to_string()))
     }
 
-    /// Empties the expert cache, and makes the policy forget what it has learnt.
+    /// Empties the expert cache, and makes the policy forget what it has learnt. A forced routing starts again.
     pub fn reset_cache(&mut self) -> Result<()> {
-        Ok(self.offload.cache.reset(&self.policy)?)
+        self.offload.cache.reset(&self.policy)?;
+        self.forced.iter_mut().for_each(Forced::rewind);
+        self.recorder.control(&Control::Reset)
     }
 
     /// The ration on background uploads.
@@ -205,23 +219,25 @@ impl Engine {
             return Err(Error::Interrupted.into());
         }
         let (mut start, before) = (Instant::now(), self.usage());
-        let policy_learns = phase == Phase::Prefill && self.plan.cache().slots() > 0;
+        let forced = self.forced.as_mut().filter(|_| phase != Phase::WarmUp);
+        let forced_ids = forced.map(|forced| forced.deal(phase, tokens.len(), &mut self.network.routing));
+        // A forced routing goes with the trace's token ids, if with any.
+        let ids = forced_ids.as_deref().unwrap_or(tokens);
         if phase == Phase::Decode {
-            self.offload.cache.begin_token(Some(tokens[0]));
+            self.offload.cache.begin_token(ids.first().copied());
         }
-        let finished = if policy_learns { 0..tokens.len() } else { wanted.clone() };
-        self.network.forward(&Step { phase, tokens, position: self.tokens.len(), finished }, &mut self.offload)?;
+        let observed = self.recorder.is_on() || self.plan.cache().slots() > 0;
+        let finished = if observed { 0..tokens.len() } else { wanted.clone() };
+        let step = Step { phase, tokens, position: self.tokens.len(), finished, forced: forced_ids.is_some() };
+        self.network.forward(&step, &mut self.offload)?;
         for first in wanted.clone().step_by(self.plan.buffers.logit_rows) {
             let logits = self.network.logits(&(first..wanted.end.min(first + self.plan.buffers.logit_rows)))?;
             let delivering = Instant::now();
             deliver(logits)?;
             start += delivering.elapsed();
         }
-        if policy_learns {
-            let (routing, layers) = (&self.network.routing, self.network.config.layers);
-            for (at, &token) in tokens.iter().enumerate() {
-                self.offload.cache.prefill(Some(token), (0..layers).map(|layer| routing.experts(at, layer)));
-            }
+        if observed {
+            self.observe(&step, ids)?;
         }
         self.tokens.extend(tokens);
 
@@ -237,5 +253,21 @@ impl Engine {
         *counters += counted;
         *time += start.elapsed();
         Ok(())
+    }
+
+    /// Shows a finished step's routing to the trace and, if it was a prompt, to the policy.
+    fn observe(&mut self, step: &Step, ids: &[u32]) -> Result<()> {
+        if self.recorder.is_on() {
+            self.network.complete_routing(&step.finished)?;
+        }
+        let (routing, layers) = (&self.network.routing, self.network.config.layers);
+        if step.phase == Phase::Prefill {
+            for token in 0..step.tokens.len() {
+                self.offload
+                    .cache
+                    .prefill(ids.get(token).copied(), (0..layers).map(|layer| routing.experts(token, layer)));
+            }
+        }
+        self.recorder.step(step.phase, step.tokens.len(), ids, routing)
     }
 }

@@ -50,6 +50,9 @@ pub enum Error {
     /// There is nothing to predict from.
     #[error("the prompt has no tokens")]
     EmptyPrompt,
+    /// The trace could not be written.
+    #[error("cannot write the trace: {0}")]
+    Trace(std::io::Error),
     /// The model computed an infinity or a NaN.
     #[error("the model's activations are not finite; its weights are probably damaged, so download them again")]
     NotFinite,

@@ -24,6 +24,7 @@ mod offload;
 mod options;
 mod plan;
 mod plugins;
+mod recorder;
 mod routing;
 mod sampler;
 mod stats;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use hotseat_backend_api::DType;
+use hotseat_cache_policies::trace::Trace;
 use hotseat_cache_policies::{OnMiss, PolicyChoice};
 
 /// Device memory for cached experts.
@@ -104,6 +105,8 @@ pub struct Options {
     pub lock_memory: bool,
     /// Run a few tokens while loading, so that the first real ones compile and allocate nothing.
     pub warm_up: bool,
+    /// Choices that overrule the routers, top-k included. They make the logits meaningless, and serve for timing.
+    pub routing: Option<Arc<Trace>>,
     /// A handle that stops the engine.
     pub interrupt: Interrupt,
 }
@@ -129,6 +132,7 @@ impl Default for Options {
             load_mode: LoadMode::Auto,
             lock_memory: false,
             warm_up: true,
+            routing: None,
             interrupt: Interrupt::default(),
         }
     }

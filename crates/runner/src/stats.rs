@@ -23,6 +23,10 @@ pub struct Counters {
     pub uploads: u64,
     /// Their size.
     pub upload_bytes: u64,
+    /// Experts that were uploaded before they had missed, and then used.
+    pub useful_prefetches: u64,
+    /// Those that were evicted unused.
+    pub wasted_prefetches: u64,
     /// Times that the model's thread waited for a device.
     pub device_syncs: u64,
     /// Buffers created on a device.
@@ -50,6 +54,8 @@ impl Counters {
             misses: each(self.misses, other.misses),
             uploads: each(self.uploads, other.uploads),
             upload_bytes: each(self.upload_bytes, other.upload_bytes),
+            useful_prefetches: each(self.useful_prefetches, other.useful_prefetches),
+            wasted_prefetches: each(self.wasted_prefetches, other.wasted_prefetches),
             device_syncs: each(self.device_syncs, other.device_syncs),
             device_allocations: each(self.device_allocations, other.device_allocations),
         }

@@ -1,6 +1,7 @@
 //! `cargo bench`. It needs no download. A name selects a group: `cargo bench -- matmul/Q4_K`.
 
 mod kernels;
+mod model;
 mod policies;
 
 use std::time::Duration;
@@ -12,5 +13,6 @@ fn main() {
     let mut criterion = quick.sample_size(20).configure_from_args();
     kernels::all(&mut criterion);
     policies::all(&mut criterion);
+    model::all(&mut criterion);
     criterion.final_summary();
 }

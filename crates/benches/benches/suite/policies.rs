@@ -1,37 +1,53 @@
-//! What each cache policy costs for one event.
+//! What each cache policy costs for a token, and how often it misses, on synthetic routing.
 
 use criterion::{Criterion, Throughput};
-use hotseat_cache_policies::{Access, Cache, CacheSize, Geometry, ModelShape, Registry};
-use rand::SeedableRng;
-use rand::seq::IndexedRandom;
-use rand_chacha::ChaCha8Rng;
+use hotseat_cache_policies::replay::{Replayer, Settings, Size};
+use hotseat_cache_policies::trace::Trace;
+use hotseat_cache_policies::{Access, Cache, Input, Registry};
 
 const LAYERS: usize = 48;
-const EXPERTS: u16 = 128;
-const TOP_K: usize = 8;
+const STEPS: usize = 1000;
+/// Tokens recur as often as in text, so that a policy which looks them up pays for it.
+const DISTINCT_TOKENS: u32 = 50;
 
 pub(crate) fn all(criterion: &mut Criterion) {
-    let (mut rng, ids) = (ChaCha8Rng::seed_from_u64(0), Vec::from_iter(0..EXPERTS));
-    let mut event =
-        |_| ids.choose_multiple_weighted(&mut rng, TOP_K, |&id| 1.0 / f64::from(id + 1)).unwrap().copied().collect();
-    let events: Vec<Vec<u16>> = (0..500 * LAYERS).map(&mut event).collect();
-    let shape = ModelShape::new(EXPERTS.into(), TOP_K, vec![1; LAYERS]);
-    let (registry, mut group) = (Registry::builtin(), criterion.benchmark_group("policy"));
-    group.throughput(Throughput::Elements(LAYERS as u64));
-    for kind in registry.kinds() {
-        let geometry = Geometry::new(&shape, CacheSize::Bytes(shape.total_bytes() / 4));
-        let mut cache = Cache::new(geometry, &registry.resolve(kind.name()).unwrap()).unwrap();
-        let mut tokens = events.chunks(LAYERS).cycle();
-        group.bench_function(kind.name(), |bencher| {
-            bencher.iter(|| {
-                cache.begin_token(None);
-                tokens
-                    .next()
-                    .unwrap()
-                    .iter()
-                    .enumerate()
-                    .for_each(|(layer, experts)| _ = cache.access(&Access::new(layer, experts)));
+    let registry = Registry::builtin();
+    for (experts, top_k) in [(128, 8), (512, 10)] {
+        let trace = Trace::synthetic(LAYERS, experts, top_k, STEPS, 0).unwrap();
+        let mut group = criterion.benchmark_group(format!("policy/{LAYERS} × {experts} experts"));
+        group.throughput(Throughput::Elements(LAYERS as u64));
+        for (kind, size) in registry.kinds().iter().flat_map(|kind| ["10%", "25%"].map(|size| (kind, size))) {
+            let (policy, geometry) = (
+                registry.resolve(kind.name()).unwrap(),
+                size.parse::<Size>().unwrap().lay_out(trace.header()).unwrap(),
+            );
+            if kind.needs(Input::Future) {
+                continue;
+            }
+            let (mut cache, mut rows) = (
+                Cache::new(geometry.clone(), &policy).unwrap(),
+                (0..DISTINCT_TOKENS).cycle().zip(trace.rows().cycle()),
+            );
+            let mut ran = false;
+            group.bench_function(format!("{}/{size}", kind.name()), |bencher| {
+                ran = true;
+                bencher.iter(|| {
+                    let (token, row) = rows.next().unwrap();
+                    cache.begin_token(Some(token));
+                    row.experts().enumerate().for_each(|(layer, experts)| {
+                        _ = cache.access(&Access::new(layer, experts).weighted(&[0.1; 10][..top_k]))
+                    });
+                });
             });
-        });
+            if ran {
+                let total = Replayer::new(&trace, Settings::default()).run(&policy, geometry, |_| ()).unwrap().total;
+                println!(
+                    "{:24}misses: {:.1}%, uploads: {:.1}%\n",
+                    "",
+                    100.0 * total.miss_rate(),
+                    100.0 * total.uploads as f64 / total.accesses() as f64
+                );
+            }
+        }
     }
 }

@@ -17,10 +17,10 @@ impl Policy for Lru {
         for &hit in event.hits {
             self.recency.push(event.pool, hit);
         }
-        for &miss in event.misses {
-            // The event's experts are the newest, and a pool holds a whole event, so the oldest is never one of them.
-            let victim = self.recency.oldest(event.pool).filter(|_| slots.is_full(event.pool));
-            if slots.admit(miss, victim).is_ok() {
+        // The event's experts are the newest, so the oldest is none of them while the pool has any other.
+        let room = slots.geometry().pools()[event.pool].slots - event.hits.len();
+        for &miss in event.misses.iter().take(room) {
+            if let Ok(victim) = slots.admit_over(miss, || self.recency.oldest(event.pool)) {
                 self.recency.replace(victim, event.pool, miss);
             }
         }

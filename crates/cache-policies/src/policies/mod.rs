@@ -1,13 +1,39 @@
 //! The built-in policies, one to a file. Each file starts with its rule for a whole event.
 
+mod arc;
+mod belady;
+mod class_lru;
+mod decayed;
+mod fifo;
+mod lfu;
 mod lru;
 mod pinned;
+mod precedent;
+mod random;
+mod router_score;
+mod s3_fifo;
+mod sieve;
 mod slru;
 
 use crate::PolicyKind;
 
-pub(crate) const DEFAULT: &str = "slru";
+pub(crate) const DEFAULT: &str = "precedent";
 
 pub(crate) fn builtin() -> Vec<PolicyKind> {
-    vec![lru::kind(), slru::kind(), pinned::kind()]
+    vec![
+        precedent::kind(),
+        lru::kind(),
+        slru::kind(),
+        class_lru::kind(),
+        pinned::kind(),
+        fifo::kind(),
+        random::kind(),
+        lfu::kind(),
+        s3_fifo::kind(),
+        arc::kind(),
+        sieve::kind(),
+        decayed::kind(),
+        router_score::kind(),
+        belady::kind(),
+    ]
 }

@@ -1,6 +1,6 @@
-//! Count uses for the first `warmup` decoded tokens. From then on, at each event, upload the pool's most used experts
-//! that are still absent, most used first (the lowest key on a tie) and as fast as the allowance lets, and never
-//! change them again.
+//! Take uses from the profile, or without one count them for the first `warmup` decoded tokens. From then on, at each
+//! event, upload the pool's most used experts that are still absent, most used first (the lowest key on a tie) and as
+//! fast as the allowance lets, and never change them again.
 
 use std::cmp::Reverse;
 
@@ -8,8 +8,8 @@ use crate::{Event, Key, Policy, PolicyKind, Slots};
 
 pub(super) fn kind() -> PolicyKind {
     PolicyKind::new("pinned", "Pin the most used experts, and never change them.", |setup| Pinned {
-        uses: vec![0; setup.geometry.keys()],
-        warmup: setup.parameter("warmup") as u64,
+        uses: setup.profile().map_or_else(|| vec![0; setup.geometry.keys()], <[_]>::to_vec),
+        warmup: if setup.profile().is_some() { 0 } else { setup.parameter("warmup") as u64 },
         first_step: None,
         plans: setup.geometry.pools().iter().map(|_| None).collect(),
     })

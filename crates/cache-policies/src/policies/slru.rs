@@ -39,8 +39,7 @@ impl Policy for Slru {
         }
         for &miss in event.misses {
             let oldest = |segment| self.segments.oldest_except(segment, event.keys);
-            let victim = if slots.is_full(event.pool) { oldest(probation).or_else(|| oldest(protected)) } else { None };
-            if slots.admit(miss, victim).is_ok() {
+            if let Ok(victim) = slots.admit_over(miss, || oldest(probation).or_else(|| oldest(protected))) {
                 self.segments.replace(victim, probation, miss);
             }
         }

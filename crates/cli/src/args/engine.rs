@@ -6,11 +6,12 @@ use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use hotseat_backend_api::DType;
-use hotseat_cache_policies::{MIB, OnMiss};
+use hotseat_cache_policies::{Input, MIB, OnMiss, PolicyChoice};
 use hotseat_checkpoint::{Checkpoint, Need, Quantization};
 use hotseat_runner::{CacheBudget, LoadMode, Options, Uploads};
 
 use super::WrongUsage;
+use crate::traces::TraceFile;
 use crate::{App, console};
 
 const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
@@ -102,6 +103,9 @@ pub(crate) struct EngineArgs {
     /// Who stays in the cache: NAME[:key=value...], as in slru:protected=0.8
     #[arg(long, help_heading = "Expert cache", value_name = "POLICY", default_value = "default")]
     cache_policy: String,
+    /// A trace whose expert frequencies a policy such as `pinned` starts from
+    #[arg(long, help_heading = "Expert cache", value_name = "TRACE")]
+    pub(crate) profile: Option<PathBuf>,
     /// Who computes a miss: cpu, upload (the GPU, after waiting for it) or split[:SHARE] [default: cpu]
     #[arg(long, help_heading = "Expert cache", value_name = "MODE", value_parser = on_miss)]
     pub(crate) on_miss: Option<OnMiss>,
@@ -126,7 +130,7 @@ pub(crate) struct EngineArgs {
     ubatch_size: usize,
     /// Busy CPU threads [default: one for each core that the process may use]
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = -1..=1024)]
-    threads: Option<i64>,
+    pub(crate) threads: Option<i64>,
     /// [-ctk] How keys are stored
     #[arg(long, help_heading = "Engine", value_name = "TYPE", ignore_case = true, default_value = "f16")]
     cache_type_k: KvType,
@@ -139,6 +143,9 @@ pub(crate) struct EngineArgs {
     /// Do not run a few tokens while loading
     #[arg(long, help_heading = "Engine")]
     no_warmup: bool,
+    /// Record the routing as JSON Lines, gzipped if the name ends in .gz
+    #[arg(long, help_heading = "Engine", value_name = "FILE")]
+    pub(crate) trace: Option<PathBuf>,
     /// Write the run's counters as JSON
     #[arg(long, help_heading = "Engine", value_name = "FILE")]
     pub(crate) stats: Option<PathBuf>,
@@ -160,7 +167,7 @@ fn gpu_layers(text: &str) -> Result<Automatic<usize>, &'static str> {
     }
 }
 
-fn mebibytes(text: &str) -> Result<u64, &'static str> {
+pub(crate) fn mebibytes(text: &str) -> Result<u64, &'static str> {
     let mib = text.trim().parse().ok().filter(|mib| (0.0..=1e9).contains(mib));
     mib.map(|mib: f64| (mib * MIB) as u64).ok_or("give a number of MiB, such as 2048 or 0.5")
 }
@@ -200,6 +207,22 @@ impl EngineArgs {
         Ok(checkpoint)
     }
 
+    /// Resolves policies, and gives each the profile if there is one.
+    pub(crate) fn policies<'a>(
+        &self,
+        app: &App,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Vec<PolicyChoice>> {
+        let policies = names
+            .into_iter()
+            .map(|name| app.policies.resolve(name))
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(WrongUsage::from)?;
+        let Some(profile) = self.profile.as_deref().map(TraceFile::open).transpose()? else { return Ok(policies) };
+        let uses = profile.trace.profile();
+        Ok(policies.into_iter().map(|policy| policy.with_profile(uses.clone())).collect())
+    }
+
     pub(crate) fn options(&self, app: &App) -> Result<Options> {
         let kv_type = |kv_type| match kv_type {
             KvType::F16 => DType::F16,
@@ -211,7 +234,9 @@ impl EngineArgs {
         options.cpu_expert_layers = self.cpu_moe.then_some(usize::MAX).or(self.n_cpu_moe);
         options.device_bytes = self.vram_mib;
         options.cache = self.moe_cache_mib;
-        options.policy = Some(app.policies.resolve(&self.cache_policy).map_err(|error| WrongUsage(error.to_string()))?);
+        let policy = self.policies(app, [&*self.cache_policy])?.remove(0);
+        policy.check_without(Input::Future).map_err(WrongUsage::from)?;
+        options.policy = Some(policy);
         options.on_miss = self.on_miss.unwrap_or_default();
         options.uploads = self.upload_mib.unwrap_or_default();
         options.deterministic = self.deterministic;

@@ -5,16 +5,18 @@ mod spelling;
 
 use std::ffi::OsString;
 use std::fmt;
+use std::str::FromStr;
 
 use clap::{CommandFactory, Parser, Subcommand};
-pub(crate) use engine::{EngineArgs, ModelArgs};
+pub(crate) use engine::{EngineArgs, ModelArgs, gigabytes_per_second, mebibytes};
 
-use crate::commands::{bench, devices, run, score, tokenize};
+use crate::commands::{bench, compare, devices, run, score, tokenize};
 
 const EXAMPLES: &str = "\
 Examples:
   hotseat run -p \"What is the capital of France?\"
   hotseat run -m model.gguf -ngl 99 -cmoe --moe-cache-mib 4096 --cache-policy slru
+  hotseat compare --report report.html
   hotseat bench --synthetic qwen3-30b-a3b:layers=8 -dev wgpu0";
 
 /// Runs Mixture-of-Experts language models that do not fit in VRAM
@@ -29,6 +31,8 @@ struct Cli {
 pub(crate) enum Command {
     /// Stream a reply to a prompt, or chat
     Run(run::Args),
+    /// Replay traces under many cache policies and sizes; with no trace, first record one
+    Compare(Box<compare::Args>),
     /// Time prefill and decode; a comma list in any option makes a sweep
     Bench(bench::Args),
     /// Print a text's perplexity
@@ -37,6 +41,14 @@ pub(crate) enum Command {
     Devices(devices::Args),
     /// Print a file's token ids
     Tokenize(tokenize::Args),
+}
+
+/// Parses a number from 0 to `most`.
+pub(crate) fn number<T: FromStr + Default + PartialOrd + fmt::Display>(text: &str, most: T) -> Result<T, String> {
+    text.parse()
+        .ok()
+        .filter(|value| T::default() <= *value && *value <= most)
+        .ok_or(format!("give a number from 0 to {most}"))
 }
 
 /// A mistake in the arguments that shows only after parsing.
@@ -50,6 +62,12 @@ impl fmt::Display for WrongUsage {
 }
 
 impl std::error::Error for WrongUsage {}
+
+impl From<hotseat_cache_policies::Error> for WrongUsage {
+    fn from(error: hotseat_cache_policies::Error) -> Self {
+        Self(error.to_string())
+    }
+}
 
 /// One point of a sweep: the options that vary, by name, and all the arguments.
 pub(crate) type SweepPoint = (Vec<(String, String)>, bench::Args);

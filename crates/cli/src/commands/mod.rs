@@ -1,6 +1,7 @@
 //! The commands, one to a file.
 
 pub(crate) mod bench;
+pub(crate) mod compare;
 pub(crate) mod devices;
 pub(crate) mod run;
 pub(crate) mod score;
@@ -17,6 +18,7 @@ pub(crate) fn run(app: &App, invocation: Invocation) -> Result<()> {
         Invocation::Once(command) => match *command {
             Command::Run(args) => run::run(app, &args),
             Command::Bench(args) => bench::run(app, &[(Vec::new(), args)]),
+            Command::Compare(args) => compare::run(app, &args),
             Command::Score(args) => score::run(app, &args),
             Command::Devices(args) => devices::run(app, &args),
             Command::Tokenize(args) => tokenize::run(&args),

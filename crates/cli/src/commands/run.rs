@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use hotseat_checkpoint::{ChatTemplate, Checkpoint, Message, TextStream, Tokenizer};
 use hotseat_runner::{Engine, Sampler, Sampling};
 
-use crate::args::EngineArgs;
+use crate::args::{EngineArgs, number};
 use crate::console::note;
 use crate::{App, files, session};
 
@@ -31,7 +31,7 @@ pub(crate) struct Args {
     pub(crate) engine: EngineArgs,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Reply")]
 pub(crate) struct ReplyArgs {
     /// The most tokens in a reply; -1 for no limit
@@ -44,16 +44,16 @@ pub(crate) struct ReplyArgs {
     #[arg(long)]
     raw: bool,
     /// The temperature; 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", default_value = "0.8", value_parser = |text: &str| number(text, 100.0))]
+    #[arg(long, alias = "temperature", default_value = "0.8", value_parser = |text: &str| number(text, 100f32))]
     temp: f32,
     /// Keep this many tokens; 0 keeps all
     #[arg(long, value_name = "N", default_value = "40")]
     top_k: usize,
     /// Keep the fewest tokens whose probabilities reach this
-    #[arg(long, value_name = "P", default_value = "0.95", value_parser = |text: &str| number(text, 1.0))]
+    #[arg(long, value_name = "P", default_value = "0.95", value_parser = |text: &str| number(text, 1f32))]
     top_p: f32,
     /// Keep tokens with at least this share of the likeliest's probability
-    #[arg(long, value_name = "P", default_value = "0.05", value_parser = |text: &str| number(text, 1.0))]
+    #[arg(long, value_name = "P", default_value = "0.05", value_parser = |text: &str| number(text, 1f32))]
     min_p: f32,
     /// The seed; -1 for a random one
     #[arg(short, long, value_parser = -1..)]
@@ -61,10 +61,6 @@ pub(crate) struct ReplyArgs {
     /// Never end a reply before its limit
     #[arg(long)]
     ignore_eos: bool,
-}
-
-fn number(text: &str, most: f32) -> Result<f32, String> {
-    text.parse().ok().filter(|value| (0.0..=most).contains(value)).ok_or(format!("give a number from 0 to {most}"))
 }
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
@@ -123,7 +119,7 @@ pub(crate) struct Speaker {
     template: Option<ChatTemplate>,
     system: Option<Message>,
     sampler: Sampler,
-    pub(crate) most_tokens: usize,
+    most_tokens: usize,
 }
 
 impl Speaker {

@@ -1,5 +1,7 @@
 //! The program, as a user's script sees it.
 
+mod compare;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 

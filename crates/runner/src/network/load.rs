@@ -40,7 +40,7 @@ impl Network {
         let frequency = |pair| config.rope_base.powf(-2.0 * pair as f64 / config.rotated_dims as f64);
         let network = Self {
             frequencies: (0..config.rotated_dims / 2).map(frequency).collect(),
-            routing: Routing::new(plan.buffers.micro_batch, config.layers, config.top_k, config.experts),
+            routing: Routing::new(plan.buffers.micro_batch, plan.geometry.shape().clone()),
             staged: Vec::new(),
             output_device: last,
             output: [output_id],

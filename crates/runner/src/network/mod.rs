@@ -30,6 +30,8 @@ pub(crate) struct Step<'a> {
     pub(crate) position: usize,
     /// The tokens whose last layer is needed. After its attention, no other token depends on it.
     pub(crate) finished: Range<usize>,
+    /// Whether the routing is already set, and overrules the routers.
+    pub(crate) forced: bool,
 }
 
 pub(crate) struct Network {
@@ -136,12 +138,12 @@ impl Network {
             if kept.is_empty() {
                 return Ok(self.devices[at].backend.submit()?);
             }
-            self.feed_forward(index, step.phase, kept, offload)?;
+            self.feed_forward(index, step, kept, offload)?;
         }
         self.move_residual(at, self.output_device, &step.finished).map(drop)
     }
 
-    fn feed_forward(&mut self, index: usize, phase: Phase, tokens: &Range<usize>, offload: &mut Offload) -> Result<()> {
+    fn feed_forward(&mut self, index: usize, step: &Step, tokens: &Range<usize>, offload: &mut Offload) -> Result<()> {
         let (Layer { place, ffn, .. }, config) = (&self.layers[index], &self.config);
         let device = &mut self.devices[place.device];
         let stages = device.stages(tokens);
@@ -159,10 +161,31 @@ impl Network {
                     device.routing(index, tokens),
                     normalise,
                 )))?;
+                if step.forced {
+                    self.staged.splice(.., self.routing.rows(index, tokens));
+                    device.write(device.routing(index, tokens), &self.staged)?;
+                }
+                let phase = step.phase;
                 let job = Job { layer: index, place: *place, phase, tokens, shape, pool, scale: config.residual_scale };
                 offload.run(&job, &mut self.devices, &mut self.routing)
             }
         }
+    }
+
+    /// Fetches the routing of the layers that the step did not need to read, with one wait for each device.
+    pub(crate) fn complete_routing(&mut self, tokens: &Range<usize>) -> Result<()> {
+        for (index, device) in self.devices.iter_mut().enumerate() {
+            let layers: Vec<usize> =
+                self.routing.unread_layers().filter(|&layer| self.layers[layer].place.device == index).collect();
+            let views: Vec<View> = layers.iter().map(|&layer| device.routing(layer, tokens)).collect();
+            let Some(floats) = views.first().map(|view| view.floats()) else { continue };
+            device.read(&views, &mut self.staged)?;
+            layers
+                .iter()
+                .zip(self.staged.chunks(floats))
+                .try_for_each(|(&layer, rows)| self.routing.set(layer, tokens, rows))?;
+        }
+        Ok(())
     }
 
     /// The logits of some finished tokens, at most as many as the logits' buffer has rows.

@@ -1,8 +1,9 @@
 //! Sharing one layer's experts out between the GPU and the CPU, and counting them.
 
 use hotseat_cache_policies::Access;
+use hotseat_cache_policies::trace::Choices;
 
-use super::uploader::Upload;
+use super::uploader::{Need, Upload};
 use super::{Job, Offload};
 use crate::Result;
 use crate::network::Phase;
@@ -107,22 +108,28 @@ impl Offload {
     /// Shows the policy a decode step's event and lists the uploads. Returns how many misses the token waits for.
     fn admit(&mut self, layer: usize, routing: &Routing) -> usize {
         let Shares { awaited, uploads, misses, .. } = &mut self.shares;
-        let before = self.cache.counts();
-        self.cache.access(&Access::new(layer, routing.experts(0, layer)).weighted(routing.weights(0, layer)));
-        self.counters.uploads += self.cache.counts().uploads - before.uploads;
-        self.counters.upload_bytes += self.cache.counts().upload_bytes - before.upload_bytes;
+        let counts =
+            self.cache.access(&Access::new(layer, routing.experts(0, layer)).weighted(routing.weights(0, layer)));
+        self.counters.uploads += counts.uploads;
+        self.counters.upload_bytes += counts.upload_bytes;
+        self.counters.useful_prefetches += counts.useful_prefetches;
+        self.counters.wasted_prefetches += counts.wasted_prefetches;
         let (contents, geometry) = (self.cache.slots(), self.cache.slots().geometry());
         let pool_of = |layer: usize| self.slots.as_ref()?.layers[layer];
         let waited_for = &misses[..self.on_miss.awaited(misses.len())];
         for admission in contents.admissions() {
             let (home, expert) = (geometry.layer(admission.key), geometry.expert(admission.key));
-            let awaited = home == layer && waited_for.contains(&(expert as u16));
+            let need = match misses.iter().position(|&miss| (home, expert) == (layer, miss.into())) {
+                Some(nth) if nth < waited_for.len() => Need::Now,
+                Some(_) => Need::NextToken,
+                None => Need::Soon,
+            };
             uploads.extend(pool_of(home).map(|pool| Upload {
                 pool: pool.index,
                 slot: admission.slot,
                 layer: home,
                 expert,
-                awaited,
+                need,
             }));
         }
         for (nth, &expert) in waited_for.iter().enumerate() {
@@ -135,7 +142,7 @@ impl Offload {
                 slot,
                 layer,
                 expert: expert.into(),
-                awaited: true,
+                need: Need::Now,
             }));
         }
         waited_for.len()

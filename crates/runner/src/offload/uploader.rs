@@ -20,14 +20,23 @@ const LARGEST_CHUNK: usize = 2 << 20;
 /// Below this a write costs more than its bytes do.
 const SMALLEST_CHUNK: usize = 64 << 10;
 
+/// When an expert may be wanted. Uploads go in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    /// A token waits for it, so it is not paced.
+    Now,
+    /// A prefetch.
+    Soon,
+    NextToken,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Upload {
     pub(super) pool: usize,
     pub(super) slot: usize,
     pub(super) layer: usize,
     pub(super) expert: usize,
-    /// A token waits for it, so it goes ahead of the others and is not paced.
-    pub(super) awaited: bool,
+    pub(super) need: Need,
 }
 
 enum Message {
@@ -150,7 +159,6 @@ struct Worker {
     stores: Vec<Option<ExpertStore>>,
     link: Option<Link>,
     paced: bool,
-    /// Awaited transfers stand at the front.
     queue: VecDeque<Transfer>,
     credit: usize,
     finishing: Option<bool>,
@@ -162,7 +170,7 @@ impl Worker {
         loop {
             if self
                 .finishing
-                .take_if(|all| self.queue.front().is_none_or(|next| !*all && !next.upload.awaited))
+                .take_if(|all| self.queue.front().is_none_or(|next| !*all && next.upload.need != Need::Now))
                 .is_some()
             {
                 _ = done.send(());
@@ -170,10 +178,10 @@ impl Worker {
             let allowed = self.allowed();
             let message = if allowed > 0 { inbox.try_recv() } else { inbox.recv().map_err(Into::into) };
             match message {
-                Ok(Message::Upload(upload, ticket)) if upload.awaited => {
-                    self.queue.push_front(Transfer { upload, ticket, sent: 0 })
+                Ok(Message::Upload(upload, ticket)) => {
+                    let place = self.queue.partition_point(|queued| queued.upload.need <= upload.need);
+                    self.queue.insert(place, Transfer { upload, ticket, sent: 0 });
                 }
-                Ok(Message::Upload(upload, ticket)) => self.queue.push_back(Transfer { upload, ticket, sent: 0 }),
                 Ok(Message::Grant(bytes)) => self.credit = self.credit.saturating_add(bytes),
                 Ok(Message::Finish { all }) => self.finishing = Some(all),
                 Err(error) if error.is_empty() => self.send_chunk(allowed)?,
@@ -192,7 +200,7 @@ impl Worker {
             .map_or(LARGEST_CHUNK, |link| ((link.bytes_per_second / 50.0) as usize).clamp(4, LARGEST_CHUNK));
         let left = self.stores[next.upload.layer].as_ref().map_or(0, |store| store.shape().bytes()) - next.sent;
         match most.min(left) {
-            chunk if !self.paced || next.upload.awaited || self.finishing == Some(true) => chunk / 4 * 4,
+            chunk if !self.paced || next.upload.need == Need::Now || self.finishing == Some(true) => chunk / 4 * 4,
             chunk if self.credit >= chunk.min(SMALLEST_CHUNK) => chunk.min(self.credit) / 4 * 4,
             _ => 0,
         }
@@ -210,7 +218,7 @@ impl Worker {
             self.link.iter().for_each(Link::wait_until_idle);
             self.shared.bytes.fetch_add(len as u64, Relaxed);
             self.shared.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
-            self.credit = self.credit.saturating_sub(if upload.awaited { 0 } else { len });
+            self.credit = self.credit.saturating_sub(if upload.need == Need::Now { 0 } else { len });
             *sent += len;
             if *sent < bytes.len() {
                 return Ok(());

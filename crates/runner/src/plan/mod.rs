@@ -85,6 +85,11 @@ impl Plan {
         Ok(plan)
     }
 
+    /// What the model is called.
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
     /// The GPU, or the CPU if there is none.
     pub fn device(&self) -> &DeviceInfo {
         &self.devices[self.devices.len() - 1]

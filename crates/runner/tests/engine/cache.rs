@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotseat_cache_policies::OnMiss;
+use hotseat_cache_policies::{Input, OnMiss};
 use hotseat_test_models::{LAYERS, TOP_K};
 
 use crate::oracle::oracle;
@@ -33,7 +33,8 @@ fn pinned(gpu: &str) -> (Engine, Arc<Controls>) {
 fn no_policy_or_miss_mode_changes_the_logits() {
     let (model, registry) = (TinyModel::mixtral(), Registry::builtin());
     let want = oracle(&model);
-    let policies = registry.kinds().iter().map(|kind| (kind.name(), OnMiss::Cpu));
+    let policies =
+        registry.kinds().iter().filter(|kind| !kind.needs(Input::Future)).map(|kind| (kind.name(), OnMiss::Cpu));
     let modes = ["lru", "pinned"].into_iter().flat_map(|name| [(name, OnMiss::Upload), (name, OnMiss::Split(0.5))]);
     for gpu in gpus() {
         for (name, on_miss) in policies.clone().chain(modes.clone()) {

@@ -3,6 +3,7 @@
 mod cache;
 mod oracle;
 mod spy;
+mod traces;
 
 use hotseat_backend_api::{DType, conformance};
 use hotseat_backend_cpu::CpuPlugin;

@@ -27,6 +27,10 @@ impl Text {
         Self::new(text.split_whitespace().map(&mut id_of).collect())
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     fn stretch(&self, first: usize, len: usize, vocabulary: usize) -> Vec<u32> {
         (first..first + len).map(|at| self.0[at % self.0.len()] % vocabulary as u32).collect()
     }

@@ -5,15 +5,18 @@ mod measure;
 mod report;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use hotseat_checkpoint::Checkpoint;
+use hotseat_cache_policies::trace::Trace;
+use hotseat_checkpoint::{Checkpoint, Config};
 use measure::{Test, Text};
 use report::Outcome;
 
 use crate::args::{EngineArgs, SweepPoint};
 use crate::console::note;
 use crate::table::{self, Format};
+use crate::traces::TraceFile;
 use crate::{App, files, session};
 
 const BUILT_IN_TEXT: &str = include_str!("text.txt");
@@ -38,6 +41,9 @@ pub(crate) struct Args {
     /// Random weights in the shape of a real model, in place of --model: qwen3-30b-a3b[:layers=N]
     #[arg(long, value_name = "SHAPE", conflicts_with_all = ["model", "quantize"])]
     synthetic: Option<String>,
+    /// Overrule the routers with a recorded routing [default: a seeded one with --synthetic]
+    #[arg(long, value_name = "TRACE")]
+    routing: Option<PathBuf>,
     /// The form of the results
     #[arg(short, long, ignore_case = true, default_value = "md")]
     output: Format,
@@ -60,7 +66,11 @@ pub(crate) fn run(app: &App, points: &[SweepPoint]) -> Result<()> {
     let mut outcomes = Vec::new();
     let mut stopped = Ok(());
     for (varied, args) in points {
-        ensure!(points.len() == 1 || args.engine.stats.is_none(), "--stats holds one run, not a sweep; use -o json");
+        let one_run = args.engine.stats.is_some() || args.engine.trace.is_some();
+        ensure!(
+            points.len() == 1 || !one_run,
+            "--stats and --trace hold one run, not a sweep; -o json has every row's counters"
+        );
         match run_point(app, args, |result| outcomes.push(Outcome { varied, result: Ok(result) })) {
             Err(error) if points.len() == 1 || session::is_interrupt(&error) => {
                 stopped = Err(error);
@@ -84,7 +94,7 @@ pub(crate) fn run(app: &App, points: &[SweepPoint]) -> Result<()> {
 }
 
 fn run_point(app: &App, args: &Args, mut record: impl FnMut(report::Measured)) -> Result<()> {
-    let mut options = session::prepare(app, &args.engine, &[&args.file], &[])?;
+    let mut options = session::prepare(app, &args.engine, &[&args.file, &args.routing], &[])?;
     let tests = args.tests();
     ensure!(!tests.is_empty(), "there is nothing to time; give -p or -n a length");
     options.context = options.context.or(tests.iter().map(|test| test.depth + test.tokens).max());
@@ -97,10 +107,23 @@ fn run_point(app: &App, args: &Args, mut record: impl FnMut(report::Measured)) -
             (checkpoint, text)
         }
     };
+    let runs = args.repetitions as usize + 1;
+    let longest = tests.iter().map(|test| test.depth + runs * test.tokens).max().unwrap_or(0);
+    let (routing, source) = match &args.routing {
+        Some(path) => (Some(TraceFile::open(path)?.trace), Some("recorded routing")),
+        None if args.synthetic.is_some() => {
+            let Config { layers, experts, top_k, .. } = checkpoint.config()?;
+            (Some(Trace::synthetic(layers, experts, top_k, 2 * longest, 0)?), Some("synthetic routing"))
+        }
+        None => (None, None),
+    };
+    let supply = routing.as_ref().map_or(text.len(), Trace::steps);
+    options.routing = routing.map(Arc::new);
     session::run(app, &args.engine, &checkpoint, &options, |engine| {
         for test in tests {
             let samples = test.measure(engine, &text, args.repetitions as usize)?;
-            record(report::Measured::new(checkpoint.name(), engine, test, &samples));
+            let repeats = (test.decode && runs * test.tokens > supply).then_some("the input repeats");
+            record(report::Measured::new(engine, test, &samples, [source, repeats]));
         }
         Ok(())
     })

@@ -47,7 +47,7 @@ fn percentile(values: impl Iterator<Item = f64>, share: f64) -> f64 {
 }
 
 impl Measured {
-    pub(super) fn new(model: &str, engine: &Engine, test: Test, samples: &Samples) -> Self {
+    pub(super) fn new(engine: &Engine, test: Test, samples: &Samples, input: [Option<&str>; 2]) -> Self {
         let (plan, runs) = (engine.plan(), &samples.seconds);
         let speeds: Vec<f64> = runs.iter().map(|calls| test.tokens as f64 / calls.iter().sum::<f64>()).collect();
         let mean = speeds.iter().sum::<f64>() / speeds.len() as f64;
@@ -55,10 +55,12 @@ impl Measured {
         let token_ms =
             |share| 1e3 * percentile(runs.iter().flatten().copied(), share) * runs[0].len() as f64 / test.tokens as f64;
         let cached = plan.cache().slots() > 0;
-        let caveats =
-            [(plan.device().kind == DeviceKind::Software, "software GPU"), (plan.is_simulated(), "simulated cache")];
+        let caveats = [
+            (plan.device().kind == DeviceKind::Software).then_some("software GPU"),
+            plan.is_simulated().then_some("simulated cache"),
+        ];
         Self {
-            model: model.into(),
+            model: plan.model().into(),
             device: plan.device().id.clone(),
             device_name: plan.device().name.clone(),
             test: test.to_string(),
@@ -76,14 +78,9 @@ impl Measured {
             link_gb_per_s: engine.link_speed().map(|speed| speed / 1e9),
             cache_mib: plan.cache().bytes() as f64 / MIB,
             policy: cached.then(|| engine.policy().to_string()),
-            hit_rate: samples.counters.hit_rate().filter(|_| cached),
+            hit_rate: samples.counters.hit_rate(),
             counters: samples.counters,
-            caveats: caveats
-                .iter()
-                .filter(|(applies, _)| *applies)
-                .map(|&(_, caveat)| caveat)
-                .collect::<Vec<_>>()
-                .join(", "),
+            caveats: caveats.into_iter().chain(input).flatten().collect::<Vec<_>>().join(", "),
         }
     }
 }

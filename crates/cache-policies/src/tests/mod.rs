@@ -1,3 +1,6 @@
+mod replays;
+mod traces;
+
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -22,6 +25,7 @@ fn every_policy_keeps_the_invariants() {
     let registry = Registry::builtin();
     for kind in registry.kinds() {
         testing::check_policy(&registry.resolve(kind.name()).unwrap());
+        testing::check_policy(&registry.resolve(&format!("{}:per-layer", kind.name())).unwrap());
     }
 }
 
@@ -61,7 +65,7 @@ fn slru_protects_a_reused_expert_from_a_scan() {
 #[test]
 fn pinned_counts_then_never_changes() {
     let mut cache = cache("pinned:warmup=5", 2, 1);
-    assert_eq!(play(&mut cache, &[&[7], &[3], &[7], &[9], &[9]]), []);
+    assert_eq!(play(&mut cache, &[&[7], &[3], &[7], &[9], &[9]]), [0; 0]);
     assert_eq!(play(&mut cache, &[&[1], &[1], &[1], &[7]]), [7, 9]);
     assert_eq!((cache.counts().hits, cache.counts().uploads), (1, 2));
 }
@@ -80,7 +84,7 @@ fn the_allowance_carries_over_up_to_four_tokens_or_one_expert() {
     // 10 bytes a token buy a 100-byte expert on the tenth token; a refusal evicts nothing.
     let mut slow = cache("lru", 1, 1);
     slow.set_allowance(Allowance::BytesPerToken(10));
-    assert_eq!(play(&mut slow, &[&[1u16][..]; 9]), []);
+    assert_eq!(play(&mut slow, &[&[1u16][..]; 9]), [0; 0]);
     assert_eq!(play(&mut slow, &[&[1], &[2]]), [1]);
 
     // Twenty idle tokens at 50 bytes save 200 bytes, not 1,000.
@@ -98,4 +102,48 @@ fn a_miss_that_the_token_waits_for_is_not_rationed() {
     assert_eq!(play(&mut cache, &[&[1, 2]]), [1, 2]);
     cache.set_on_miss(OnMiss::Split(0.5));
     assert_eq!(play(&mut cache, &[&[9, 8]]), [1, 2, 8]);
+}
+
+#[test]
+fn each_policy_keeps_what_its_rule_says() {
+    let singly =
+        |policy, slots, experts: &[u16]| play(&mut cache(policy, slots, 1), &experts.chunks(1).collect::<Vec<_>>());
+    assert_eq!(singly("fifo", 3, &[0, 1, 2, 0, 3]), [1, 2, 3]);
+    // The hand clears 0's mark and takes 1, then goes on to 2 and 3 before it comes back to 0.
+    assert_eq!(singly("sieve", 3, &[0, 1, 2, 0, 3, 4, 5]), [0, 4, 5]);
+    // 0's three uses keep it through the scan, until 3 has four.
+    assert_eq!(singly("lfu", 2, &[0, 0, 0, 1, 2, 1, 3, 3, 3, 3, 1]), [1, 3]);
+    // 0 earns the main queue with two hits; 1 is evicted, and returns there as a ghost.
+    assert_eq!(singly("s3-fifo:small=0.34", 3, &[0, 0, 0, 1, 2, 3, 1, 4, 5, 6]), [0, 1, 6]);
+    // 1's ghost raises the recent list's target to 1, so the next victim is the frequent 0.
+    assert_eq!(singly("arc", 2, &[0, 0, 1, 2, 1]), [1, 2]);
+    // At 4's miss, 0 is 4 old in class 2, and 3 is 2 old in class 0.
+    assert_eq!(singly("class-lru", 3, &[0, 0, 0, 0, 0, 2, 3, 2, 4]), [0, 2, 4]);
+    // Three uses are 1.5 times two, and four are twice.
+    assert_eq!(singly("decayed:half-life=1e9:margin=1.6", 1, &[0, 0, 1, 1, 1]), [0]);
+    assert_eq!(singly("decayed:half-life=1e9:margin=1.6", 1, &[0, 0, 1, 1, 1, 1]), [1]);
+    assert_eq!(singly("decayed:half-life=0.5", 1, &[0, 0, 1]), [1]);
+}
+
+#[test]
+fn router_score_prefers_weight_to_frequency() {
+    let mut cache = cache("router-score", 2, 2);
+    for (experts, weights) in [([0, 1], [0.9, 0.1]), ([0, 1], [0.9, 0.1]), ([2, 1], [0.9, 0.1])] {
+        cache.begin_token(None);
+        cache.access(&Access::new(0, &experts).weighted(&weights));
+    }
+    assert_eq!(play(&mut cache, &[]), [0, 2]);
+}
+
+#[test]
+fn a_prefetch_is_useful_or_wasted() {
+    let profile = [0, 5, 5, 0].repeat(4).into();
+    let geometry = Geometry::new(&ModelShape::new(16, 1, vec![100]), CacheSize::Slots(2));
+    let mut cache =
+        Cache::new(geometry, &Registry::builtin().resolve("pinned").unwrap().with_profile(profile)).unwrap();
+    assert_eq!(play(&mut cache, &[&[9], &[2], &[2]]), [1, 2]);
+    cache.set_policy(&Registry::builtin().resolve("lru").unwrap()).unwrap();
+    play(&mut cache, &[&[7], &[8]]);
+    let counts = cache.counts();
+    assert_eq!((counts.uploads, counts.prefetches, counts.useful_prefetches, counts.wasted_prefetches), (4, 2, 1, 1));
 }

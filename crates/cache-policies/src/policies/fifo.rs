@@ -1,0 +1,28 @@
+//! Hits change nothing. Admit every miss in ascending order, evicting the expert that was admitted longest ago, but
+//! never one of this event.
+
+use crate::{Event, Key, Lists, Policy, PolicyKind, Slots};
+
+pub(super) fn kind() -> PolicyKind {
+    PolicyKind::new("fifo", "Evict the expert that was admitted longest ago.", |setup| Fifo {
+        arrivals: Lists::new(setup.geometry.keys(), setup.geometry.pools().len()),
+    })
+}
+
+struct Fifo {
+    arrivals: Lists,
+}
+
+impl Policy for Fifo {
+    fn decode(&mut self, event: &Event, slots: &mut Slots) {
+        for &miss in event.misses {
+            if let Ok(victim) = slots.admit_over(miss, || self.arrivals.oldest_except(event.pool, event.keys)) {
+                self.arrivals.replace(victim, event.pool, miss);
+            }
+        }
+    }
+
+    fn adopt(&mut self, key: Key, pool: usize) {
+        self.arrivals.push(pool, key);
+    }
+}

@@ -1,0 +1,359 @@
+//! Hotseat's own format. The nested lists of numbers are nearly all of a file, so they have a parser of their own.
+
+use std::io::BufRead;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use super::{Builder, Control, Header, Lines, Phase, Trace, VERSION, check_size, encode_weight};
+use crate::{Allowance, Error, ModelShape, OnMiss};
+
+const FORMAT: &str = "hotseat-trace";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct HeaderLine {
+    format: String,
+    version: u64,
+    #[serde(default)]
+    model: String,
+    layers: usize,
+    experts: usize,
+    top_k: usize,
+    expert_bytes: Option<Vec<u64>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pools: Option<Vec<Option<usize>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    policy: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allowance_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    on_miss: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Vec<u64>>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "control", rename_all = "lowercase")]
+pub(super) enum ControlLine {
+    Allowance {
+        allowance_bytes: Option<u64>,
+    },
+    Policy {
+        policy: String,
+    },
+    Reset,
+    #[serde(other)]
+    Unknown,
+}
+
+fn allowance_of(bytes: Option<u64>) -> Allowance {
+    bytes.map_or(Allowance::Unlimited, Allowance::BytesPerToken)
+}
+
+impl From<&Header> for HeaderLine {
+    fn from(header: &Header) -> Self {
+        let ModelShape { experts, top_k, ref expert_bytes, ref pools } = header.shape;
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            model: header.model.clone(),
+            layers: expert_bytes.len(),
+            experts,
+            top_k,
+            expert_bytes: Some(expert_bytes.clone()),
+            pools: Some(pools.clone())
+                .filter(|pools| *pools != ModelShape::new(experts, top_k, expert_bytes.clone()).pools),
+            policy: header.policy.clone(),
+            allowance_bytes: header.allowance.bytes_per_token(),
+            on_miss: (header.on_miss != OnMiss::Cpu).then(|| header.on_miss.to_string()),
+            profile: header.profile.as_deref().map(<[_]>::to_vec),
+        }
+    }
+}
+
+impl From<&Control> for ControlLine {
+    fn from(control: &Control) -> Self {
+        match control {
+            Control::Allowance(allowance) => Self::Allowance { allowance_bytes: allowance.bytes_per_token() },
+            Control::Policy(policy) => Self::Policy { policy: policy.clone() },
+            Control::Reset => Self::Reset,
+        }
+    }
+}
+
+fn parse_header(text: &[u8]) -> Result<Header, String> {
+    let not_ours = format!("not the header of a trace, which is one line of JSON with \"format\":\"{FORMAT}\"");
+    let json: serde_json::Value = serde_json::from_slice(text).or(Err(&*not_ours))?;
+    if json["format"] != FORMAT {
+        return Err(not_ours);
+    }
+    if json["version"] != VERSION {
+        return Err(format!(
+            "the trace has version {}, and this Hotseat reads version {VERSION}; upgrade it",
+            json["version"]
+        ));
+    }
+    let line = HeaderLine::deserialize(json).map_err(|error| format!("the header is damaged: {error}"))?;
+    check_size(line.layers, line.experts)?;
+    let mut shape =
+        ModelShape::new(line.experts, line.top_k, line.expert_bytes.unwrap_or_else(|| vec![1; line.layers]));
+    if let Some(pools) = line.pools {
+        shape.pools = pools;
+    }
+    if [shape.expert_bytes.len(), shape.pools.len()] != [line.layers; 2] {
+        return Err(format!("`expert_bytes` and `pools` need one entry for each of the {} layers", line.layers));
+    }
+    shape.pools.iter_mut().zip(&shape.expert_bytes).for_each(|(pool, &bytes)| *pool = pool.filter(|_| bytes > 0));
+    let on_miss =
+        line.on_miss.map(|text| OnMiss::parse(&text).ok_or(format!("`on_miss` cannot be `{text}`"))).transpose()?;
+    let (policy, profile, allowance) = (line.policy, line.profile.map(Into::into), allowance_of(line.allowance_bytes));
+    Ok(Header { model: line.model, shape, policy, profile, allowance, on_miss: on_miss.unwrap_or_default() })
+}
+
+pub(super) fn read(mut lines: Lines<impl BufRead>) -> Result<Trace, Error> {
+    let mut builder = parse_header(lines.text()).and_then(Builder::new).map_err(|problem| lines.damaged(problem))?;
+    let mut step = StepLine::default();
+    while lines.advance()? {
+        let rows = builder.trace.heads.len();
+        let Err(problem) = step.parse(lines.text()).and_then(|()| step.add_to(&mut builder, lines.text())) else {
+            continue;
+        };
+        let (error, warning) = (lines.damaged(problem), lines.cut_off());
+        if !serde_json::from_slice::<IgnoredAny>(lines.text()).is_err_and(|error| error.is_eof()) || lines.advance()? {
+            return Err(error);
+        }
+        builder.truncate(rows);
+        builder.trace.warnings.push(warning);
+    }
+    Ok(builder.trace)
+}
+
+/// `[token][layer][k]`, flattened.
+#[derive(Default)]
+struct Nested<T> {
+    values: Vec<T>,
+    /// Where each innermost list starts, and then where the last ends.
+    edges: Vec<usize>,
+    /// Each token's number of layers.
+    layers: Vec<usize>,
+}
+
+impl<T> Nested<T> {
+    fn clear(&mut self) {
+        self.values.clear();
+        self.layers.clear();
+        self.edges.clear();
+        self.edges.push(0);
+    }
+
+    fn list(&self, index: usize) -> &[T] {
+        self.edges.get(index..index + 2).map_or(&[], |edges| &self.values[edges[0]..edges[1]])
+    }
+
+    fn parse<'a>(&mut self, cursor: &mut Cursor<'a>, number: impl Fn(&mut Cursor<'a>) -> Option<T>) -> Option<()> {
+        self.clear();
+        if cursor.rest.trim_ascii_start().starts_with(b"null") {
+            return cursor.value();
+        }
+        cursor.list(|cursor| {
+            let before = self.edges.len();
+            cursor.list(|cursor| {
+                cursor.list(|cursor| number(cursor).map(|value| self.values.push(value)))?;
+                self.edges.push(self.values.len());
+                Some(())
+            })?;
+            self.layers.push(self.edges.len() - before);
+            Some(())
+        })
+    }
+}
+
+#[derive(Default)]
+struct StepLine {
+    request: u32,
+    phase: Option<Phase>,
+    is_control: bool,
+    is_header: bool,
+    tokens: Vec<u32>,
+    experts: Nested<u32>,
+    weights: Nested<u16>,
+}
+
+impl StepLine {
+    fn parse(&mut self, text: &[u8]) -> Result<(), String> {
+        (self.phase, self.is_control, self.is_header) = (None, false, false);
+        self.tokens.clear();
+        self.experts.clear();
+        self.weights.clear();
+        let (mut cursor, mut field) = (Cursor { rest: text }, &b""[..]);
+        let parsed = cursor.sequence(*b"{}", |cursor| {
+            field = cursor.string().filter(|_| cursor.eat(b':'))?;
+            match field {
+                b"experts" if !self.is_header => self.experts.parse(cursor, Cursor::integer),
+                b"weights" => self.weights.parse(cursor, Cursor::weight),
+                b"tokens" if cursor.rest.starts_with(b"[") => {
+                    cursor.list(|cursor| cursor.integer().map(|id| self.tokens.push(id)))
+                }
+                b"tokens" => cursor.value::<Option<_>>().map(|tokens| self.tokens = tokens.unwrap_or_default()),
+                b"request" => cursor.integer().map(|request| self.request = request),
+                b"phase" => {
+                    let phases = [(&b"prefill"[..], Phase::Prefill), (b"decode", Phase::Decode)];
+                    let name = cursor.string()?;
+                    phases
+                        .iter()
+                        .find(|phase| name.eq_ignore_ascii_case(phase.0))
+                        .map(|phase| self.phase = Some(phase.1))
+                }
+                _ => {
+                    self.is_control |= field == b"control";
+                    self.is_header |= field == b"format";
+                    cursor.value().map(|IgnoredAny| ())
+                }
+            }
+        });
+        if parsed.is_some() && cursor.rest.is_empty() {
+            return Ok(());
+        }
+        Err(match serde_json::from_slice(text) {
+            Ok(IgnoredAny) if field.is_empty() => "not a JSON object".into(),
+            Ok(IgnoredAny) => format!("`{}` has a value that it cannot have", String::from_utf8_lossy(field)),
+            Err(error) => format!("not valid JSON at column {}", error.column()),
+        })
+    }
+
+    fn add_to(&self, builder: &mut Builder, text: &[u8]) -> Result<(), String> {
+        if self.is_control {
+            return add_control(&mut builder.trace, text);
+        }
+        let (layers, tokens) = (builder.trace.header.shape.layers(), self.experts.layers.len());
+        let phase = match self.phase {
+            _ if self.is_header => return Err("a second header; give each trace as a file of its own".into()),
+            Some(phase) if tokens > 0 => phase,
+            _ => return Err("a step needs `phase` and `experts`".into()),
+        };
+        if let Some(found) = self.experts.layers.iter().find(|&&found| found != layers) {
+            return Err(format!("a token has {found} layers, and the header says {layers}"));
+        }
+        if !self.weights.layers.is_empty() && self.weights.edges != self.experts.edges {
+            return Err("`weights` and `experts` differ in shape".into());
+        }
+        if !self.tokens.is_empty() && self.tokens.len() != tokens {
+            return Err(format!("{} ids in `tokens`, but {tokens} tokens in `experts`", self.tokens.len()));
+        }
+        if phase == Phase::Decode && tokens > 1 {
+            builder.begin_row(self.request, phase, None);
+            return (0..layers).try_for_each(|layer| {
+                let lists = (layer..tokens * layers).step_by(layers);
+                let experts: Vec<u32> = lists.clone().flat_map(|list| self.experts.list(list)).copied().collect();
+                builder.push_layer(
+                    &experts,
+                    &lists.flat_map(|list| self.weights.list(list)).copied().collect::<Vec<_>>(),
+                    true,
+                )
+            });
+        }
+        (0..tokens).try_for_each(|token| {
+            builder.begin_row(self.request, phase, self.tokens.get(token).copied());
+            (token * layers..(token + 1) * layers)
+                .try_for_each(|list| builder.push_layer(self.experts.list(list), self.weights.list(list), false))
+        })
+    }
+}
+
+fn add_control(trace: &mut Trace, text: &[u8]) -> Result<(), String> {
+    const UNKNOWN: &str = "a `control` line of an unknown kind is left out, so a replay may differ from the run";
+    let control = match serde_json::from_slice(text).map_err(|error| format!("a damaged `control` line: {error}"))? {
+        ControlLine::Allowance { allowance_bytes } => Control::Allowance(allowance_of(allowance_bytes)),
+        ControlLine::Policy { policy } => Control::Policy(policy),
+        ControlLine::Reset => Control::Reset,
+        ControlLine::Unknown => {
+            trace.warnings = vec![UNKNOWN.into()];
+            return Ok(());
+        }
+    };
+    trace.controls.push((trace.heads.len(), control));
+    Ok(())
+}
+
+/// Every method gives `None` where the text is not what it reads.
+struct Cursor<'a> {
+    rest: &'a [u8],
+}
+
+impl<'a> Cursor<'a> {
+    #[inline(always)]
+    fn eat(&mut self, byte: u8) -> bool {
+        let after = |text: &'a [u8]| text.strip_prefix(&[byte]);
+        after(self.rest).or_else(|| after(self.rest.trim_ascii_start())).map(|rest| self.rest = rest).is_some()
+    }
+
+    #[inline(always)]
+    fn sequence(&mut self, [open, close]: [u8; 2], mut item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
+        self.eat(open).then_some(())?;
+        if self.eat(close) {
+            return Some(());
+        }
+        loop {
+            item(self)?;
+            if !self.eat(b',') {
+                return self.eat(close).then_some(());
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn list(&mut self, item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
+        self.sequence(*b"[]", item)
+    }
+
+    /// Any JSON value.
+    fn value<T: DeserializeOwned>(&mut self) -> Option<T> {
+        let mut values = serde_json::Deserializer::from_slice(self.rest).into_iter();
+        let value = values.next()?.ok()?;
+        self.rest = &self.rest[values.byte_offset()..];
+        Some(value)
+    }
+
+    /// A string as it is spelt, escapes and all.
+    fn string(&mut self) -> Option<&'a [u8]> {
+        self.eat(b'"').then_some(())?;
+        let mut escaped = false;
+        let end = self.rest.iter().position(|&byte| {
+            !std::mem::replace(&mut escaped, false) && {
+                escaped = byte == b'\\';
+                byte == b'"'
+            }
+        })?;
+        self.rest.split_off(..=end).map(|quoted| &quoted[..end])
+    }
+
+    /// Up to three digits and their number, without a branch on how many there are.
+    #[inline(always)]
+    fn short_integer(&self) -> Option<(u32, usize)> {
+        let digits = u32::from_le_bytes(*self.rest.first_chunk()?) ^ 0x3030_3030;
+        let len = ((digits.wrapping_add(0x7676_7676) | digits) & 0x8080_8080).trailing_zeros() / 8;
+        if !matches!(len, 1..=3) || !matches!(self.rest[len as usize], b',' | b']') {
+            return None;
+        }
+        let [_, hundreds, tens, units] = (digits << (32 - 8 * len)).to_le_bytes().map(u32::from);
+        Some((100 * hundreds + 10 * tens + units, len as usize))
+    }
+
+    #[inline(always)]
+    fn integer(&mut self) -> Option<u32> {
+        let Some((value, len)) = self.short_integer() else { return self.value() };
+        self.rest = &self.rest[len..];
+        Some(value)
+    }
+
+    #[inline(always)]
+    fn weight(&mut self) -> Option<u16> {
+        if let [b'0', b'.', a, b, c, d, b',' | b']', ..] = *self.rest
+            && [a, b, c, d].iter().all(u8::is_ascii_digit)
+        {
+            self.rest = &self.rest[6..];
+            return Some([a, b, c, d].iter().fold(0, |sum, digit| 10 * sum + u16::from(digit - b'0')));
+        }
+        self.value().map(encode_weight)
+    }
+}

@@ -1,0 +1,45 @@
+//! Recording a trace to compare on.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use hotseat_checkpoint::Message;
+use hotseat_runner::CacheBudget;
+
+use super::Args;
+use crate::commands::run::{Speaker, parse_prompts, read_prompts};
+use crate::console::{self, note};
+use crate::{App, session};
+
+const BUILT_IN_PROMPTS: &str = include_str!("prompts.txt");
+const REPLY_TOKENS: i64 = 160;
+
+/// Returns where the trace is: at `--trace`, or in the user's cache folder.
+pub(super) fn record(app: &App, args: &Args) -> Result<PathBuf> {
+    let prompts = args.prompts.as_deref().map_or_else(|| parse_prompts(BUILT_IN_PROMPTS), read_prompts)?;
+    let (mut engine_args, mut reply) = (args.engine.clone(), args.reply.clone());
+    (reply.n_predict, reply.seed) = (reply.n_predict.or(Some(REPLY_TOKENS)), reply.seed.or(Some(0)));
+    let path = engine_args.trace.clone().map_or_else(new_path, Ok)?;
+    engine_args.trace = Some(path.clone());
+    let mut options = session::prepare(app, &engine_args, &[&args.prompts], &[])?;
+    // A cache that nobody asked for would ration the replay as it was rationed itself.
+    options.cache = options.cache.or(Some(CacheBudget::Bytes(0)));
+
+    let checkpoint = engine_args.checkpoint()?;
+    let mut speaker = Speaker::new(&checkpoint, &reply)?;
+    session::run(app, &engine_args, &checkpoint, &options, |engine| {
+        note!("trace   {} requests into {}; give that file to compare again", prompts.len(), path.display());
+        let bar = console::bar("recording", prompts.len() as u64, "{pos} of {len} requests");
+        bar.wrap_iter(prompts.iter()).try_for_each(|prompt| {
+            speaker.reply(engine, &[Message::new("user", prompt)], &mut std::io::sink()).map(drop)
+        })
+    })?;
+    Ok(path)
+}
+
+fn new_path() -> Result<PathBuf> {
+    let folder = hotseat_checkpoint::cache_folder()?.join("traces");
+    std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    Ok(folder.join(format!("{}.jsonl.gz", SystemTime::UNIX_EPOCH.elapsed()?.as_millis())))
+}
