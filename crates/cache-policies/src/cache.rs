@@ -231,27 +231,24 @@ impl Lookup {
     /// predictor, so each key is written to both lists, and a miss's place is the number of misses below it.
     #[inline]
     pub(crate) fn split(&mut self, keys: &[Key], slots: &Slots) -> (&[Key], &[Key]) {
-        const LANES: usize = 8;
-        let room = keys.len() + LANES;
+        let room = keys.len();
         if self.hits.len() < room {
             [&mut self.hits, &mut self.unsorted, &mut self.misses]
                 .into_iter()
                 .for_each(|list| list.resize(room, Key(0)));
         }
-        let mut found = 0;
+        let [hits, unsorted, misses] =
+            [&mut self.hits, &mut self.unsorted, &mut self.misses].map(|list| &mut list[..room]);
+        let (mut found, is_resident) = (0, slots.residence());
         for (seen, &key) in keys.iter().enumerate() {
-            (self.hits[found], self.unsorted[seen - found]) = (key, key);
-            found += usize::from(slots.contains(key));
+            (hits[found], unsorted[seen - found]) = (key, key);
+            found += usize::from(is_resident(key));
         }
-        let missed = keys.len() - found;
-        self.unsorted[missed..][..LANES].fill(Key(i32::MAX as u32));
-        let (rows, _) = self.unsorted[..missed.next_multiple_of(LANES)].as_chunks::<LANES>();
-        for &key in &self.unsorted[..missed] {
-            let below =
-                |row: &[Key; LANES]| row.iter().map(|other| u32::from((other.0 as i32) < key.0 as i32)).sum::<u32>();
-            self.misses[rows.iter().map(below).sum::<u32>() as usize] = key;
+        let unsorted = &unsorted[..keys.len() - found];
+        for &key in unsorted {
+            misses[unsorted.iter().filter(|&&other| other < key).count()] = key;
         }
-        (&self.hits[..found], &self.misses[..missed])
+        (&hits[..found], &misses[..unsorted.len()])
     }
 }
 

@@ -57,14 +57,21 @@ impl Lists {
     }
 
     /// Makes a key the newest of a list, taking it from wherever it stood.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, list: usize, key: Key) {
-        self.remove(key);
-        let sentinel = self.keys + list as u32;
-        let newest = std::mem::replace(&mut self.nodes[sentinel as usize].older, key.0);
-        self.nodes[newest as usize].newer = key.0;
-        self.nodes[key.index()] = Node { older: newest, newer: sentinel, list: list as u32 };
-        self.lengths[list] += 1;
+        let (nodes, sentinel) = (&mut self.nodes[..], self.keys + list as u32);
+        let Node { older, newer, list: from } = nodes[key.index()];
+        if from != NOWHERE {
+            nodes[older as usize].newer = newer;
+            nodes[newer as usize].older = older;
+        }
+        let newest = std::mem::replace(&mut nodes[sentinel as usize].older, key.0);
+        nodes[newest as usize].newer = key.0;
+        nodes[key.index()] = Node { older: newest, newer: sentinel, list: list as u32 };
+        if from != list as u32 {
+            self.lengths.get_mut(from as usize).into_iter().for_each(|length| *length -= 1);
+            self.lengths[list] += 1;
+        }
     }
 
     /// Takes a key out of its list, if it is in one.

@@ -105,6 +105,13 @@ impl Slots {
         self.entries[key.index()].slot != ABSENT
     }
 
+    /// The same, for a loop that should not look the table up each time.
+    #[inline]
+    pub(crate) fn residence(&self) -> impl Fn(Key) -> bool {
+        let entries = &self.entries[..];
+        move |key| entries[key.index()].slot != ABSENT
+    }
+
     /// The expert's slot within its pool.
     pub fn slot(&self, key: Key) -> Option<usize> {
         self.contains(key).then_some(self.entries[key.index()].slot as usize)
@@ -139,7 +146,7 @@ impl Slots {
     }
 
     /// Gives `key` the victim's slot, or a free one. An expert that the event did not miss is a prefetch.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, key: Key, victim: Option<Key>) -> Result<(), Refusal> {
         let entry = *self.entries.get(key.index()).filter(|entry| entry.pool != ABSENT).ok_or(Refusal::NoPool)?;
         let pool = entry.pool as usize;

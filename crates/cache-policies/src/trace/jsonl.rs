@@ -87,9 +87,9 @@ fn parse_header(text: &[u8]) -> Result<Header, String> {
     if json["format"] != FORMAT {
         return Err(not_ours);
     }
-    if json["version"] != VERSION {
+    if json["version"].as_f64() != Some(VERSION as f64) {
         return Err(format!(
-            "the trace has version {}, and this Hotseat reads version {VERSION}; upgrade it",
+            "the trace has version {}, and this Hotseat reads only {VERSION}; upgrade it if the trace is newer",
             json["version"]
         ));
     }
@@ -158,7 +158,10 @@ impl<T> Nested<T> {
         cursor.list(|cursor| {
             let before = self.edges.len();
             cursor.list(|cursor| {
-                cursor.list(|cursor| number(cursor).map(|value| self.values.push(value)))?;
+                // A cursor of its own stays in registers.
+                let mut own = Cursor { rest: cursor.rest };
+                own.list(|own| number(own).map(|value| self.values.push(value)))?;
+                *cursor = own;
                 self.edges.push(self.values.len());
                 Some(())
             })?;
@@ -283,8 +286,12 @@ struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     #[inline(always)]
     fn eat(&mut self, byte: u8) -> bool {
-        let after = |text: &'a [u8]| text.strip_prefix(&[byte]);
-        after(self.rest).or_else(|| after(self.rest.trim_ascii_start())).map(|rest| self.rest = rest).is_some()
+        if self.rest.first() != Some(&byte) {
+            self.rest = self.rest.trim_ascii_start();
+        }
+        let Some(rest) = self.rest.strip_prefix(&[byte]) else { return false };
+        self.rest = rest;
+        true
     }
 
     #[inline(always)]
@@ -307,10 +314,15 @@ impl<'a> Cursor<'a> {
     }
 
     /// Any JSON value.
+    #[inline(always)]
     fn value<T: DeserializeOwned>(&mut self) -> Option<T> {
-        let mut values = serde_json::Deserializer::from_slice(self.rest).into_iter();
-        let value = values.next()?.ok()?;
-        self.rest = &self.rest[values.byte_offset()..];
+        #[cold]
+        fn split<T: DeserializeOwned>(text: &[u8]) -> Option<(T, &[u8])> {
+            let mut values = serde_json::Deserializer::from_slice(text).into_iter();
+            Some((values.next()?.ok()?, &text[values.byte_offset()..]))
+        }
+        let value;
+        (value, self.rest) = split(self.rest)?;
         Some(value)
     }
 

@@ -277,16 +277,23 @@ impl Builder {
         if header.shape.expert_bytes[layer] == 0 && !experts.is_empty() {
             return Err(format!("layer {layer} uses experts, but its expert_bytes is 0"));
         }
-        for (nth, &expert) in experts.iter().enumerate() {
-            let Some(listed) = self.listed.get_mut(expert as usize) else {
-                return Err(format!(
-                    "expert {expert} of layer {layer} is out of range: ids run from 0 to {}",
-                    header.shape.experts - 1
-                ));
+        let (mut repeats, listed) = (false, &mut self.listed[..]);
+        for &expert in experts {
+            let Some(listed) = listed.get_mut(expert as usize) else {
+                let last = header.shape.experts - 1;
+                return Err(format!("expert {expert} of layer {layer} is out of range: ids run from 0 to {last}"));
             };
-            if std::mem::replace(listed, event) != event {
+            repeats |= std::mem::replace(listed, event) == event;
+        }
+        let weights = if weighted { weights } else { &[] };
+        if !repeats {
+            kept.extend(experts.iter().map(|&expert| expert as u16));
+            kept_weights.extend(weights);
+        }
+        for (nth, &expert) in experts.iter().enumerate().take_while(|_| repeats) {
+            if std::mem::take(&mut listed[expert as usize]) == event {
                 kept.push(expert as u16);
-                kept_weights.extend(weights.get(nth).filter(|_| weighted));
+                kept_weights.extend(weights.get(nth));
             } else if !merged {
                 return Err(format!("layer {layer} lists expert {expert} twice for one token"));
             }

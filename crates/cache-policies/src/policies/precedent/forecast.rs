@@ -1,6 +1,7 @@
 //! How likely each expert is to be used.
 //!
-//! The prior is the mean of two decayed frequencies. Precedents refine it: earlier occurrences of the current token, and
+//! The prior mixes three decayed frequencies, in proportions that are learnt from which of them foretold the uses.
+//! Precedents refine it: earlier occurrences of the current token, and
 //! failing those the latest tokens, vote for the experts that they used, and for the next token with those that their
 //! successors used. A precedent counts for more the longer its context matches, and the better it has foretold this
 //! token's layers so far.
@@ -8,8 +9,12 @@
 use super::history::History;
 use crate::{Geometry, Key};
 
-/// The tokens that the two frequencies average over.
-const SPANS: [f32; 2] = [10.0, 48.0];
+/// The tokens that the frequencies average over.
+const SPANS: [f32; 3] = [2.0, 8.0, 100.0];
+/// Their mix for the tokens after the next, by which time a burst is over.
+const LATER_MIX: [f32; 3] = [0.0, 0.3, 0.7];
+/// The share of the mix that one use decides.
+const MIX_STEP: f32 = 5e-4;
 /// The votes that the prior has, for this token and for the next.
 const PRIOR_VOTES: [f32; 2] = [0.3, 1.0];
 const LONGEST_CONTEXT: u64 = 6;
@@ -47,8 +52,9 @@ pub(super) struct Forecast {
     history: History,
     most_precedents: usize,
     precedents: Vec<Precedent>,
-    /// Each key's two frequencies.
-    rates: [Vec<f32>; 2],
+    /// Each key's frequencies.
+    rates: [Vec<f32>; 3],
+    mix: [f32; 3],
     /// The tokens that each layer has seen.
     seen: Vec<f32>,
     chosen: Vec<bool>,
@@ -63,6 +69,7 @@ impl Forecast {
             most_precedents,
             precedents: Vec::new(),
             rates: SPANS.map(|_| vec![0.0; geometry.keys()]),
+            mix: [1.0 / 3.0; 3],
             seen: vec![0.0; shape.layers()],
             chosen: vec![false; shape.experts],
         }
@@ -94,6 +101,7 @@ impl Forecast {
     }
 
     pub(super) fn learn(&mut self, layer: usize, keys: &[Key]) {
+        keys.iter().for_each(|&key| self.learn_mix(key));
         self.count(layer, keys);
         keys.iter().for_each(|key| self.chosen[key.index() - layer * self.experts] = true);
         for precedent in &mut self.precedents {
@@ -104,6 +112,13 @@ impl Forecast {
             *precedent = Precedent::new(precedent.position, precedent.earned, agreement);
         }
         self.chosen.fill(false);
+    }
+
+    /// One step of online expectation-maximisation. The floor lets a frequency that has lost its share win it back.
+    fn learn_mix(&mut self, used: Key) {
+        let credits: [f32; 3] = std::array::from_fn(|at| (self.mix[at] + 0.01) * (self.rates[at][used.index()] + 1e-3));
+        let scale = credits.iter().sum::<f32>().recip();
+        self.mix.iter_mut().zip(credits).for_each(|(share, credit)| *share += MIX_STEP * (credit * scale - *share));
     }
 
     fn count(&mut self, layer: usize, keys: &[Key]) {
@@ -123,9 +138,11 @@ impl Forecast {
     pub(super) fn expected_uses(&self, layer: usize, when: When, later: f32, out: &mut [f32]) {
         let prior = PRIOR_VOTES[when as usize];
         let per_vote = (prior + self.precedents.iter().map(|precedent| precedent.votes).sum::<f32>()).recip();
-        let ([short, long], tokens) =
-            (self.rates.each_ref().map(|rates| &rates[layer * self.experts..]), prior * per_vote + later);
-        out.iter_mut().zip(short).zip(long).for_each(|((out, short), long)| *out = 0.5 * tokens * (short + long));
+        let [brief, short, long] = self.rates.each_ref().map(|rates| &rates[layer * self.experts..]);
+        let [a, b, c] = [0, 1, 2].map(|at| prior * per_vote * self.mix[at] + later * LATER_MIX[at]);
+        for (((out, brief), short), long) in out.iter_mut().zip(brief).zip(short).zip(long) {
+            *out = a * brief + b * short + c * long;
+        }
         for precedent in &self.precedents {
             for &expert in self.history.experts(precedent.position + when as u64, layer) {
                 if let Some(out) = out.get_mut(usize::from(expert)) {

@@ -18,7 +18,7 @@ use crate::{Event, Key, Policy, PolicyKind, PrefillToken, Slots};
 /// The purse holds this many events' worth of experts.
 const PURSE_EVENTS: f32 = 4.0;
 /// With a full purse and with an empty one: the uses by which a miss must beat its victim.
-const MARGINS: [f32; 2] = [0.125, 1.5];
+const MARGINS: [f32; 2] = [0.0, 1.5];
 /// Likewise, the chance that a prefetch needs.
 const CHANCES: [f32; 2] = [0.6, 1.0];
 
@@ -40,7 +40,7 @@ pub(super) fn kind() -> PolicyKind {
         }
     })
     .parameter("lead", 3.0, 0.0..=4096.0, "layers ahead to prefetch for; 0 for no prefetching")
-    .parameter("uploads", 0.4, 0.0..=10.0, "the most uploads for each expert that had to be fetched or computed")
+    .parameter("uploads", 0.45, 0.0..=10.0, "the most uploads for each expert that had to be fetched or computed")
     .parameter("horizon", 3.0, 0.0..=1e4, "tokens after the next use that a value looks ahead")
     .parameter("precedents", 16.0, 0.0..=56.0, "earlier tokens that vote")
 }

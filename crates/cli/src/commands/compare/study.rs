@@ -40,7 +40,7 @@ pub(super) struct Study {
     pub(super) name: String,
     pub(super) sha256: String,
     pub(super) header: Header,
-    /// Each expert's uses.
+    /// Each expert's uses, if there are to be plots.
     pub(super) profile: std::sync::Arc<[u64]>,
     pub(super) sizes: Vec<(Size, Geometry)>,
     pub(super) contenders: Vec<Contender>,
@@ -139,7 +139,11 @@ impl<'a> Design<'a> {
             conditions: self.conditions(allowance, &header),
             machine: self.args.machine.machine(),
             token_bytes: self.args.machine.token_mib.map(|bytes| bytes as f64).or(measured),
-            profile: trace.profile(),
+            profile: if self.args.report.is_some() || self.args.plots.is_some() {
+                trace.profile()
+            } else {
+                Default::default()
+            },
             name,
             sha256,
             header,
