@@ -118,6 +118,12 @@ pub trait Backend: Send {
         Err(self.device().unsupported("an expert cache"))
     }
 
+    /// Times plain reads of the experts that it holds, in bytes a second: the limit of decoding. It gives nothing if
+    /// they are too few to outgrow the processor's caches, or if the back end cannot tell.
+    fn measure_read_bandwidth(&mut self) -> Result<Option<f64>> {
+        Ok(None)
+    }
+
     /// Queues a write of one float for each of the view's.
     fn write(&mut self, view: View, data: &[f32]) -> Result<()>;
 

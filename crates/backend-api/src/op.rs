@@ -147,13 +147,24 @@ impl KvCache {
 
     /// Its size when full.
     pub fn bytes(&self) -> usize {
-        self.context
-            * self.kv_heads
-            * (self.key_type.row_bytes(self.head_dim) + self.value_type.row_bytes(self.head_dim))
+        self.context * self.kv_heads * (self.head_bytes(self.key_type) + self.head_bytes(self.value_type))
     }
 
-    /// Checks that the heads divide as they must.
+    /// The size of one key or value. `Q8_0` keeps its scales as floats here, so that no two tokens share a word.
+    pub fn head_bytes(&self, dtype: DType) -> usize {
+        if dtype == DType::Q8_0 { self.head_dim / 32 * 36 } else { dtype.row_bytes(self.head_dim) }
+    }
+
+    /// Checks that the heads divide as they must, and that the types are `F16`, `F32` or `Q8_0`.
     pub fn check(&self) -> Result<()> {
+        for dtype in [self.key_type, self.value_type] {
+            require(matches!(dtype, DType::F16 | DType::F32 | DType::Q8_0), || {
+                format!("a KV cache cannot be {dtype}; use f16, f32 or q8_0")
+            })?;
+            require(dtype != DType::Q8_0 || self.head_dim.is_multiple_of(32), || {
+                format!("a q8_0 KV cache needs heads of a multiple of 32, and these have {}; use f16", self.head_dim)
+            })?;
+        }
         let divides = self.heads.is_multiple_of(self.kv_heads) && self.head_dim.is_multiple_of(8);
         require(divides && self.heads * self.head_dim * self.context > 0, || {
             format!("query heads must be a multiple of KV heads, and their length a multiple of 8: {self:?}")

@@ -12,8 +12,8 @@ use crate::pool::{Grid, GridMut};
 pub(crate) struct Block32 {
     pub(crate) quants: [i8; 32],
     pub(crate) scale: f32,
-    /// Of the quants: a weight type's offset is taken out once, by this, and not from every weight.
-    pub(crate) sum: i32,
+    /// −128 × the sum of the quants: a weight type's offset is taken out once, by this, and not from every weight.
+    pub(crate) correction: i32,
 }
 
 /// 256 activations in 8 bits. One scale for all lets a kernel stay in integers for a whole super-block.

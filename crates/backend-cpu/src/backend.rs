@@ -4,14 +4,14 @@ use std::cell::{Ref, RefCell, RefMut};
 
 use hotseat_backend_api::op::State;
 use hotseat_backend_api::{
-    Backend, BufferId, DType, DeviceInfo, Error, ExpertStore, HostMemory, Matrix, MatrixId, Op, Plugin, PoolId, Result,
+    Backend, BufferId, DeviceInfo, Error, ExpertStore, HostMemory, Matrix, MatrixId, Op, Plugin, PoolId, Result,
     StateId, Usage, View,
 };
 
 use crate::activations::Activations;
 use crate::ops::attention::KvMemory;
 use crate::ops::experts::ExpertScratch;
-use crate::ops::{Executor, matmul, rowwise};
+use crate::ops::{Executor, bandwidth, matmul, rowwise};
 use crate::pool::{Grid, GridMut, Pool};
 use crate::{CpuPlugin, KernelLevel};
 
@@ -89,9 +89,6 @@ impl Backend for CpuBackend {
     fn create_state(&mut self, state: &State) -> Result<StateId> {
         let State::KvCache(shape) = state else { return Err(self.device.unsupported(format!("{state:?}"))) };
         shape.check()?;
-        if let Some(dtype) = [shape.key_type, shape.value_type].iter().find(|t| !matches!(t, DType::F16 | DType::F32)) {
-            return Err(self.device.unsupported(format!("a {dtype} KV cache; use f16 or f32")));
-        }
         self.states.push(KvMemory::new(*shape)?);
         Ok(StateId(self.states.len() - 1))
     }
@@ -104,6 +101,10 @@ impl Backend for CpuBackend {
     fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId> {
         self.pools.push(store.clone());
         Ok(PoolId(self.pools.len() - 1))
+    }
+
+    fn measure_read_bandwidth(&mut self) -> Result<Option<f64>> {
+        bandwidth::measure(&mut self.executor, &self.pools)
     }
 
     fn write(&mut self, view: View, data: &[f32]) -> Result<()> {

@@ -13,6 +13,7 @@ use crate::device::Device;
 use crate::model::Model;
 use crate::network::{Network, Phase, Step};
 use crate::offload::Offload;
+use crate::plan::HOST;
 use crate::recorder::Recorder;
 use crate::routing::Forced;
 use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats};
@@ -168,6 +169,11 @@ impl Engine {
     /// The rate at which uploads have crossed the link, in bytes a second, if there were any.
     pub fn link_speed(&self) -> Option<f64> {
         self.offload.link_speed()
+    }
+
+    /// Times the CPU's threads reading its experts, in bytes a second, if they are enough to tell.
+    pub fn measure_read_bandwidth(&mut self) -> Result<Option<f64>> {
+        Ok(self.network.devices[HOST].backend.measure_read_bandwidth()?)
     }
 
     fn usage(&self) -> Usage {

@@ -2,41 +2,35 @@
 
 use std::f32::consts::LOG2_E;
 
+use hotseat_backend_api::op::RopePairs;
+
 use super::{KV_BLOCK, Softmax};
 use crate::activations::{Block32, Block256, Format};
 
 /// Adding 1.5 × 2²³ rounds a small float to the nearest integer and leaves it in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
+/// How far a score may pass its row's reference before that is raised. The weights then stay below e⁸, and most
+/// blocks need no search for their maximum.
+const SLACK: f32 = 8.0;
+
+/// `a × b + c`, in one instruction where there is one.
 #[inline(always)]
-fn larger(a: f32, b: f32) -> f32 {
-    if a > b { a } else { b }
+fn mul_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FUSED { a.mul_add(b, c) } else { a * b + c }
 }
 
-/// Folds in eight independent lanes, since the compiler may not reorder float arithmetic itself.
+/// `eˣ` for `x` up to [`SLACK`], as `2ⁿ × 2ᶠ`. Below 2⁻⁶⁴ it gives 0, which keeps slow subnormals out of what follows.
 #[inline(always)]
-fn fold(values: &[f32; KV_BLOCK], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    let (eights, _) = values.as_chunks::<8>();
-    let mut lanes = eights[0];
-    for eight in &eights[1..] {
-        for lane in 0..8 {
-            lanes[lane] = combine(lanes[lane], eight[lane]);
-        }
-    }
-    let four: [f32; 4] = std::array::from_fn(|lane| combine(lanes[lane], lanes[lane + 4]));
-    combine(combine(four[0], four[2]), combine(four[1], four[3]))
-}
-
-/// `eˣ` for `x ≤ 0`, as `2ⁿ × 2ᶠ`. Below 2⁻⁶⁴ it gives 0, which keeps slow subnormals out of what follows.
-#[inline(always)]
-fn exp_of_negative(x: f32) -> f32 {
+fn exp<const FUSED: bool>(x: f32) -> f32 {
     // Taylor's coefficients of 2ᶠ, (ln 2)ᵏ / k!: within 2 × 10⁻⁷ for |f| ≤ ½.
     const COEFFICIENTS: [f32; 6] =
         [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
     let power = x * LOG2_E;
     let rounded = power + ROUNDER;
     let fraction = power - (rounded - ROUNDER);
-    let mantissa = COEFFICIENTS.iter().fold(1.540_353e-4, |sum, coefficient| sum * fraction + coefficient);
+    let mantissa =
+        COEFFICIENTS.iter().fold(1.540_353e-4, |sum, &coefficient| mul_add::<FUSED>(sum, fraction, coefficient));
     let result = f32::from_bits(mantissa.to_bits().wrapping_add(rounded.to_bits() << 23));
     if power < -64.0 { 0.0 } else { result }
 }
@@ -65,7 +59,7 @@ pub(super) fn encode(format: Format, input: &[f32], out: &mut [u32]) {
         Format::Blocks32 => {
             for (input, block) in input.as_chunks().0.iter().zip(bytemuck::cast_slice_mut::<_, Block32>(out)) {
                 block.scale = round_block(input, &mut block.quants);
-                block.sum = sum(&block.quants).into();
+                block.correction = -128 * i32::from(sum(&block.quants));
             }
         }
         Format::Blocks256 => {
@@ -81,9 +75,14 @@ pub(super) fn encode(format: Format, input: &[f32], out: &mut [u32]) {
 }
 
 #[inline(always)]
-pub(super) fn gate(gate: &mut [f32], up: &[f32]) {
+pub(super) fn stream(bytes: &[u8]) -> u8 {
+    bytes.iter().fold(0, |sum, byte| sum ^ byte)
+}
+
+#[inline(always)]
+pub(super) fn gate<const FUSED: bool>(gate: &mut [f32], up: &[f32]) {
     for (gate, up) in gate.iter_mut().zip(up) {
-        let decayed = exp_of_negative(-gate.abs());
+        let decayed = exp::<FUSED>(-gate.abs());
         *gate = *gate * up * if *gate < 0.0 { decayed } else { 1.0 } / (1.0 + decayed);
     }
 }
@@ -94,19 +93,78 @@ pub(super) fn add_scaled(sum: &mut [f32], scale: f32, term: &[f32]) {
 }
 
 #[inline(always)]
-pub(super) fn softmax_step(scores: &mut [[f32; KV_BLOCK]], running: &mut [Softmax], sums: &mut [f32]) {
+pub(super) fn softmax_step<const FUSED: bool>(
+    scores: &mut [[f32; KV_BLOCK]],
+    running: &mut [Softmax],
+    sums: &mut [f32],
+) {
     let width = sums.len() / running.len();
     for ((scores, running), sums) in scores.iter_mut().zip(running).zip(sums.chunks_exact_mut(width)) {
-        let max = fold(scores, larger);
-        if max > running.max {
-            let correction = exp_of_negative(running.max - max);
+        let limit = running.reference + SLACK;
+        if scores.iter().fold(false, |any, &score| any | (score > limit)) {
+            let reference = from_ordered(scores.iter().map(|&score| ordered(score)).fold(i32::MIN, i32::max));
+            let correction = exp::<FUSED>(running.reference - reference);
             sums.iter_mut().for_each(|sum| *sum *= correction);
-            *running = Softmax { max, sum: running.sum * correction };
+            *running = Softmax { reference, totals: running.totals.map(|total| total * correction) };
         }
+        let reference = running.reference;
         for score in scores.iter_mut() {
-            *score = exp_of_negative(*score - running.max);
+            *score = exp::<FUSED>(*score - reference);
         }
-        running.sum += fold(scores, |a, b| a + b);
+        let [a, b, c, d]: &[[f32; 16]; 4] = bytemuck::cast_ref(scores);
+        running.totals = std::array::from_fn(|lane| running.totals[lane] + ((a[lane] + b[lane]) + (c[lane] + d[lane])));
+    }
+}
+
+/// An integer that orders as the float does, so that a maximum may be taken in any order.
+#[inline(always)]
+fn ordered(value: f32) -> i32 {
+    let bits = value.to_bits() as i32;
+    bits ^ (bits >> 31 & i32::MAX)
+}
+
+#[inline(always)]
+fn from_ordered(key: i32) -> f32 {
+    f32::from_bits(ordered(f32::from_bits(key as u32)) as u32)
+}
+
+#[inline(always)]
+pub(super) fn rotate(head: &[f32], rotation: &[f32], pairs: RopePairs, scale: f32, out: &mut [f32]) {
+    let ((cosines, sines), (turned, rest)) = (rotation.split_at(rotation.len() / 2), out.split_at_mut(rotation.len()));
+    let turn = |a: f32, b: f32, (cos, sin): (&f32, &f32)| [scale * (a * cos - b * sin), scale * (a * sin + b * cos)];
+    let angles = cosines.iter().zip(sines);
+    if pairs == RopePairs::Adjacent {
+        for ((out, &[a, b]), angle) in turned.as_chunks_mut().0.iter_mut().zip(head.as_chunks().0).zip(angles) {
+            *out = turn(a, b, angle);
+        }
+    } else {
+        let (firsts, seconds) = turned.split_at_mut(sines.len());
+        for (((first, second), (&a, &b)), angle) in
+            firsts.iter_mut().zip(seconds).zip(head.iter().zip(&head[sines.len()..])).zip(angles)
+        {
+            [*first, *second] = turn(a, b, angle);
+        }
+    }
+    rest.iter_mut().zip(&head[rotation.len()..]).for_each(|(out, value)| *out = scale * value);
+}
+
+/// `out = scale × quants`, for a block of the KV cache: 32 neighbours share a scale, down a column or along a row.
+#[inline(always)]
+pub(super) fn widen(quants: &[i8], scales: &[f32], by_column: bool, out: &mut [f32]) {
+    if by_column {
+        let groups = quants
+            .chunks_exact(32 * KV_BLOCK)
+            .zip(out.chunks_exact_mut(32 * KV_BLOCK))
+            .zip(scales.as_chunks::<KV_BLOCK>().0);
+        for ((quants, out), scales) in groups {
+            for (quants, out) in quants.as_chunks::<KV_BLOCK>().0.iter().zip(out.as_chunks_mut::<KV_BLOCK>().0) {
+                *out = std::array::from_fn(|at| scales[at] * f32::from(quants[at]));
+            }
+        }
+    } else {
+        for ((quants, out), scale) in quants.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<32>().0).zip(scales) {
+            *out = std::array::from_fn(|at| scale * f32::from(quants[at]));
+        }
     }
 }
 
@@ -114,11 +172,11 @@ pub(super) fn softmax_step(scores: &mut [[f32; KV_BLOCK]], running: &mut [Softma
 mod tests {
     #[test]
     fn exp_is_as_good_as_its_argument() {
-        for step in 0..44_000 {
+        for step in -8000..44_000 {
             let x = step as f32 * -1e-3;
-            let error = (f64::from(super::exp_of_negative(x)) / f64::from(x).exp() - 1.0).abs();
-            assert!(error < 3e-7 + 1e-7 * f64::from(-x), "exp({x}) is off by {error:e}");
+            let error = (f64::from(super::exp::<false>(x)) / f64::from(x).exp() - 1.0).abs();
+            assert!(error < 3e-7 + 1e-7 * f64::from(x.abs()), "exp({x}) is off by {error:e}");
         }
-        assert_eq!(super::exp_of_negative(f32::NEG_INFINITY), 0.0);
+        assert_eq!(super::exp::<false>(f32::NEG_INFINITY), 0.0);
     }
 }

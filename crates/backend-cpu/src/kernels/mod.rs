@@ -1,14 +1,17 @@
 //! The inner loops, once for each instruction set.
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod isa;
 mod lanes;
 mod portable;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod simd;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
 
+use hotseat_backend_api::op::RopePairs;
 use hotseat_backend_api::tiling::TILE_ROWS;
 use hotseat_backend_api::{DType, Error, Result};
 
@@ -22,16 +25,23 @@ pub(crate) const KV_BLOCK: usize = 64;
 /// One token's products with the rows of one tile.
 pub(crate) type TileSums = [f32; TILE_ROWS];
 
-/// The running maximum and sum of a softmax that is taken block by block.
+/// The state of a softmax that is taken block by block.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(crate) struct Softmax {
-    pub(crate) max: f32,
-    pub(crate) sum: f32,
+    /// What is taken from each score before its exponential: about the largest so far.
+    pub(crate) reference: f32,
+    /// The sum of the exponentials, still in lanes.
+    totals: [f32; 16],
 }
 
 impl Softmax {
-    pub(crate) const EMPTY: Self = Self { max: -1e30, sum: 0.0 };
+    pub(crate) const EMPTY: Self = Self { reference: -1e30, totals: [0.0; 16] };
+    pub(crate) const FLOATS: usize = size_of::<Self>() / size_of::<f32>();
+
+    pub(crate) fn total(&self) -> f32 {
+        self.totals.iter().sum()
+    }
 }
 
 /// `sums[row][..width] += Σ factors[row][k] × block[k][..width]`: both products of attention.
@@ -43,6 +53,8 @@ pub(crate) struct BlockProduct<'a> {
     pub(crate) dtype: DType,
     /// A multiple of 8.
     pub(crate) width: usize,
+    /// If not, `sums` is overwritten.
+    pub(crate) accumulate: bool,
 }
 
 pub(crate) trait Kernels: Sync {
@@ -52,15 +64,24 @@ pub(crate) trait Kernels: Sync {
     /// Multiplies whole weight tiles by up to [`PANEL`] encoded tokens. `out` holds each token's tiles in turn.
     fn matmul(&self, dtype: DType, tiles: &[u8], tokens: &[&[u32]], out: &mut [TileSums]);
 
+    /// Draws every cache line of `bytes` in as fast as it can. The result only keeps that from being optimised away.
+    fn stream(&self, bytes: &[u8]) -> u8;
+
     /// `gate = silu(gate) × up`.
     fn gate(&self, gate: &mut [f32], up: &[f32]);
 
     /// `sum += scale × term`.
     fn add_scaled(&self, sum: &mut [f32], scale: f32, term: &[f32]);
 
+    /// Writes `scale ×` one head, rotated.
+    fn rotate(&self, head: &[f32], rotation: &[f32], pairs: RopePairs, scale: f32, out: &mut [f32]);
+
+    /// Decodes a quantised block of the KV cache.
+    fn widen(&self, quants: &[i8], scales: &[f32], by_column: bool, out: &mut [f32]);
+
     fn block_product(&self, product: &BlockProduct, sums: &mut [f32]);
 
-    /// Turns each row's scores into unnormalised weights, and rescales its `sums` if its maximum has grown.
+    /// Turns each row's scores into unnormalised weights, and rescales its `sums` if its reference is raised.
     fn softmax_step(&self, scores: &mut [[f32; KV_BLOCK]], running: &mut [Softmax], sums: &mut [f32]);
 }
 
@@ -72,10 +93,14 @@ pub enum KernelLevel {
     Portable,
     /// x86-64 with AVX2, FMA and F16C.
     Avx2,
+    /// x86-64 with AVX-512 and VNNI.
+    Avx512,
+    /// AArch64 with the dot-product extension.
+    Neon,
 }
 
 impl KernelLevel {
-    const ALL: &[Self] = &[Self::Portable, Self::Avx2];
+    const ALL: &[Self] = &[Self::Portable, Self::Avx2, Self::Avx512, Self::Neon];
     const VARIABLE: &str = "HOTSEAT_CPU_KERNELS";
 
     /// The levels that this processor can run, slowest first.
@@ -98,9 +123,12 @@ impl KernelLevel {
         match self {
             Self::Portable => Some(&portable::Portable),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => avx2::Avx2::detect().map(|kernels| kernels as _),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx2 => None,
+            Self::Avx2 => Some(isa::avx2::Avx2::detect()?),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Some(isa::avx512::Avx512::detect()?),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Some(isa::neon::Neon::detect()?),
+            _ => None,
         }
     }
 }
@@ -110,6 +138,8 @@ impl fmt::Display for KernelLevel {
         f.write_str(match self {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+            Self::Neon => "neon",
         })
     }
 }

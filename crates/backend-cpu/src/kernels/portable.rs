@@ -1,6 +1,7 @@
 //! Kernels for any processor and any weight type, built on the scalar reference. They are the SIMD kernels' twins.
 
 use hotseat_backend_api::DType;
+use hotseat_backend_api::op::RopePairs;
 use hotseat_backend_api::tiling::{self, TILE_ROWS};
 
 use super::{BlockProduct, KV_BLOCK, Kernels, Softmax, TileSums, lanes};
@@ -51,15 +52,30 @@ impl Kernels for Portable {
         }
     }
 
+    fn stream(&self, bytes: &[u8]) -> u8 {
+        lanes::stream(bytes)
+    }
+
     fn gate(&self, gate: &mut [f32], up: &[f32]) {
-        lanes::gate(gate, up);
+        lanes::gate::<false>(gate, up);
     }
 
     fn add_scaled(&self, sum: &mut [f32], scale: f32, term: &[f32]) {
         lanes::add_scaled(sum, scale, term);
     }
 
+    fn rotate(&self, head: &[f32], rotation: &[f32], pairs: RopePairs, scale: f32, out: &mut [f32]) {
+        lanes::rotate(head, rotation, pairs, scale, out);
+    }
+
+    fn widen(&self, quants: &[i8], scales: &[f32], by_column: bool, out: &mut [f32]) {
+        lanes::widen(quants, scales, by_column, out);
+    }
+
     fn block_product(&self, product: &BlockProduct, sums: &mut [f32]) {
+        if !product.accumulate {
+            sums.fill(0.0);
+        }
         let mut row = vec![0.0; product.width];
         for (k, stored) in product.block.chunks_exact(product.dtype.row_bytes(product.width)).enumerate() {
             product.dtype.dequantize(stored, &mut row);
@@ -72,6 +88,6 @@ impl Kernels for Portable {
     }
 
     fn softmax_step(&self, scores: &mut [[f32; KV_BLOCK]], running: &mut [Softmax], sums: &mut [f32]) {
-        lanes::softmax_step(scores, running, sums);
+        lanes::softmax_step::<false>(scores, running, sums);
     }
 }

@@ -76,7 +76,14 @@ fn block_products_agree() {
         let block = Matrix::random(dtype, depth, width, 1).unwrap();
         for rows in 1..=13 {
             let factors = floats(rows * 72, 2);
-            let product = BlockProduct { factors: &factors, factor_stride: 72, block: block.bytes(), dtype, width };
+            let product = BlockProduct {
+                factors: &factors,
+                factor_stride: 72,
+                block: block.bytes(),
+                dtype,
+                width,
+                accumulate: rows % 2 == 0,
+            };
             let sums = |kernels: &dyn Kernels| {
                 let mut sums = floats(rows * width, 3);
                 kernels.block_product(&product, &mut sums);
@@ -95,7 +102,7 @@ fn element_wise_kernels_agree() {
         let (mut values, mut sums, mut running) = (floats(512, 1), floats(64, 2), [Softmax::EMPTY; 8]);
         kernels.gate(&mut values[..509], &floats(512, 3));
         kernels.add_scaled(&mut values[..509], 0.3, &floats(512, 4));
-        running[1].max = 0.0;
+        running[1].reference = 0.0;
         kernels.softmax_step(values.as_chunks_mut().0, &mut running, &mut sums);
         [values, sums, bytemuck::cast_slice(&running).to_vec()].concat()
     };

@@ -115,7 +115,7 @@ impl ExpertScratch {
             let [gate, up, _] = store.matrices(uses[edges[cell.band]].slot as usize);
             let first = cell.columns.start / strip_words * strip;
             let rows = first..width.min(first + strip);
-            let ([gate_tiles, up_tiles], [gate_out, up_out, _]) = (&mut scratch.tiles, &mut scratch.floats);
+            let ([gate_tiles, up_tiles], [gate_out, up_out, ..]) = (&mut scratch.tiles, &mut scratch.floats);
             let strips = [Strip::new(gate, &rows, gate_tiles), Strip::new(up, &rows, up_tiles)];
             let tokens_for = |dtype| move |at: usize| activations.row(input, dtype, uses[at].token as usize);
             for panel in panels(cell.rows.clone()) {
@@ -140,16 +140,21 @@ impl Groups {
         let (kernels, tokens) = (executor.kernels, output.rows());
         let columns = strip_rows(output.width(), executor.pool.threads(), tokens);
         executor.pool.for_each_cell(output, Bands::Every(tokens), columns, |mut cell, scratch| {
+            // Summed apart, since the output's rows are often a power of two apart, and then fight for a few cache sets.
+            let (width, [products, sums, ..]) = (cell.columns.len(), &mut scratch.floats);
+            let sums = at_least(sums, tokens * width);
+            sums.fill(0.0);
             for group in self.edges.windows(2) {
                 let [_, _, down] = store.matrices(self.uses[group[0]].slot as usize);
                 let strip = Strip::new(down, &cell.columns, &mut scratch.tiles[0]);
                 for panel in panels(group[0]..group[1]) {
-                    let products = strip.multiply(kernels, panel.clone(), &gated, &mut scratch.floats[0]);
+                    let products = strip.multiply(kernels, panel.clone(), &gated, products);
                     for (used, products) in self.uses[panel].iter().zip(products.chunks_exact(strip.width)) {
-                        kernels.add_scaled(cell.row(used.token as usize), used.weight, products);
+                        kernels.add_scaled(&mut sums[used.token as usize * width..][..width], used.weight, products);
                     }
                 }
             }
+            sums.chunks_exact(width).enumerate().for_each(|(token, sum)| kernels.add_scaled(cell.row(token), 1.0, sum));
         })
     }
 }

@@ -16,8 +16,11 @@ const BAND: usize = 128;
 
 /// Weight rows in a task: enough tasks to balance the threads, and no smaller than that needs.
 pub(super) fn strip_rows(rows: usize, threads: usize, tokens: usize) -> usize {
-    let (tasks_each, most) = if tokens > 1 { (4, 128) } else { (16, 64) };
-    (rows / (threads * tasks_each)).clamp(TILE_ROWS, most) / TILE_ROWS * TILE_ROWS
+    /// A kernel may take two tiles at a time.
+    const UNIT: usize = 2 * TILE_ROWS;
+    // One token is bound by memory, where every new task starts its streams cold.
+    let (tasks_each, most) = if tokens > 1 { (4, 128) } else { (2, 512) };
+    (rows / (threads * tasks_each)).clamp(UNIT, most) / UNIT * UNIT
 }
 
 /// Cuts tokens into panels of nearly equal size, so that the last is not left to pay for unpacking alone.

@@ -1,7 +1,9 @@
 //! The operations: how each is cut into tasks. They are safe code over the pool and the kernels.
 
 pub(crate) mod attention;
+pub(crate) mod bandwidth;
 pub(crate) mod experts;
+mod kv;
 pub(crate) mod matmul;
 pub(crate) mod rowwise;
 

@@ -28,7 +28,7 @@ const AWAKE_FOR: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub(crate) struct Scratch {
     pub(crate) tiles: [Vec<u8>; 2],
-    pub(crate) floats: [Vec<f32>; 3],
+    pub(crate) floats: [Vec<f32>; 4],
 }
 
 type Work<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;

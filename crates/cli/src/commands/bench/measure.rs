@@ -47,6 +47,8 @@ pub(super) struct Samples {
     /// For each repetition, the seconds that each call took: one for a prompt, and one a token in decode.
     pub(super) seconds: Vec<Vec<f64>>,
     pub(super) counters: Counters,
+    /// The CPU's read bandwidth after each repetition of a decode test.
+    pub(super) bandwidths: Vec<f64>,
 }
 
 impl Test {
@@ -71,8 +73,14 @@ impl Test {
         let counters = |engine: &Engine| if self.decode { engine.stats().decode } else { engine.stats().prefill };
         let _warm_up = repeat(engine, 0)?;
         let before = counters(engine);
-        let seconds = (1..=repetitions).map(|repetition| repeat(engine, repetition)).collect::<Result<_>>()?;
-        Ok(Samples { seconds, counters: counters(engine).since(&before) })
+        let (mut seconds, mut bandwidths) = (Vec::new(), Vec::new());
+        for repetition in 1..=repetitions {
+            seconds.push(repeat(engine, repetition)?);
+            if self.decode {
+                bandwidths.extend(engine.measure_read_bandwidth()?);
+            }
+        }
+        Ok(Samples { seconds, counters: counters(engine).since(&before), bandwidths })
     }
 }
 

@@ -26,6 +26,10 @@ pub(super) struct Measured {
     ttft_ms: f64,
     token_p50_ms: f64,
     token_p99_ms: f64,
+    /// What decoding on the CPU alone reads in a second, weights and KV cache.
+    decode_gb_per_s: Option<f64>,
+    /// What the CPU's threads read in a second when they do nothing else.
+    read_gb_per_s: Option<f64>,
     device_peak_mib: f64,
     link_gb_per_s: Option<f64>,
     cache_mib: f64,
@@ -54,6 +58,8 @@ impl Measured {
         let squares: f64 = speeds.iter().map(|speed| (speed - mean).powi(2)).sum();
         let token_ms =
             |share| 1e3 * percentile(runs.iter().flatten().copied(), share) * runs[0].len() as f64 / test.tokens as f64;
+        let median = percentile(speeds.iter().copied(), 0.5);
+        let reads_all = test.decode && plan.device().kind == DeviceKind::Cpu;
         let cached = plan.cache().slots() > 0;
         let caveats = [
             (plan.device().kind == DeviceKind::Software).then_some("software GPU"),
@@ -69,11 +75,15 @@ impl Measured {
             n_depth: test.depth,
             avg_ts: mean,
             stddev_ts: (squares / (speeds.len() - 1).max(1) as f64).sqrt(),
-            median_ts: percentile(speeds.iter().copied(), 0.5),
+            median_ts: median,
             samples_ts: speeds,
             ttft_ms: 1e3 * percentile(runs.iter().map(|calls| calls[0]), 0.5),
             token_p50_ms: token_ms(0.5),
             token_p99_ms: token_ms(0.99),
+            decode_gb_per_s: reads_all
+                .then(|| median * plan.bytes_per_token(test.depth + test.tokens / 2) as f64 / 1e9),
+            read_gb_per_s: (!samples.bandwidths.is_empty())
+                .then(|| percentile(samples.bandwidths.iter().copied(), 0.5) / 1e9),
             device_peak_mib: engine.device_peak_bytes() as f64 / MIB,
             link_gb_per_s: engine.link_speed().map(|speed| speed / 1e9),
             cache_mib: plan.cache().bytes() as f64 / MIB,
@@ -111,7 +121,10 @@ impl Outcome<'_> {
                 "device": format!("{}: {}", measured.device, measured.device_name),
                 "test": measured.test,
                 "tok/s": format!("{:.1} ± {:.1}", measured.avg_ts, measured.stddev_ts),
-                "hits": measured.hit_rate.map(|rate| format!("{:.1}%", 100.0 * rate)),
+                "GB/s": measured.decode_gb_per_s.zip(measured.read_gb_per_s).map(|(used, limit)| {
+                    format!("{used:.1} of {limit:.1} ({:.0}%)", 100.0 * used / limit)
+                }),
+                "hits": measured.hit_rate.filter(|_| measured.policy.is_some() || measured.device != "cpu").map(|rate| format!("{:.1}%", 100.0 * rate)),
                 "MiB up/token": (uploads > 0.0).then(|| format!("{uploads:.1}")),
                 "caveats": Some(&measured.caveats).filter(|caveats| !caveats.is_empty()),
             }));

@@ -1,0 +1,93 @@
+//! x86-64 with AVX-512 and VNNI. A vector spans two tiles, and byte products are summed straight into 32 bits.
+
+use std::arch::x86_64::*;
+
+use super::avx2::Avx2;
+use super::{byte_pair_shuffle, read};
+use crate::kernels::Kernels;
+use crate::kernels::simd::{Block, Simd, four};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub(crate) fn detect() -> Option<&'static Self> {
+        let present = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().and(present.then_some(&Self(())))
+    }
+}
+
+impl Simd for Avx512 {
+    const TILES: usize = 2;
+    const REGISTERS: usize = 32;
+    const SIGNED_DOT: bool = false;
+
+    type Ints = __m512i;
+    type Floats = __m512;
+
+    run_with!("avx512f,avx512bw,avx512vl,avx512dq,avx512vnni");
+
+    fn narrower(self) -> &'static dyn Kernels {
+        Avx2::detect().expect("AVX-512 is detected only beside AVX2")
+    }
+
+    fn dot_signed(self, _: &[__m512i], _: &[i8]) -> __m512i {
+        unreachable!("SIGNED_DOT is false")
+    }
+
+    intrinsics! {
+        fn word_at(self, block: Block, offset: usize) -> __m512i {
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(read(block[0], offset)), read(block[1], offset))
+        }
+
+        fn halves_at(self, block: Block, offset: usize) -> __m512 {
+            _mm512_cvtph_ps(_mm256_set_m128i(read(block[1], offset), read(block[0], offset)))
+        }
+
+        fn load_halves(self, bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(read(bytes, 0)) }
+        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        fn half_pairs(self, word: __m512i) -> [__m512; 2] {
+            let highs = _mm512_srli_epi32::<16>(word);
+            [_mm512_cvtph_ps(_mm512_cvtepi32_epi16(word)), _mm512_cvtph_ps(_mm512_cvtepi32_epi16(highs))]
+        }
+
+        fn splat(self, word: u32) -> __m512i { _mm512_set1_epi32(word as i32) }
+        fn and(self, a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(self, a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(self, a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_left(self, a: __m512i, bits: usize) -> __m512i { _mm512_sllv_epi32(a, self.splat(bits as u32)) }
+        fn shift_right(self, a: __m512i, bits: usize) -> __m512i { _mm512_srav_epi32(a, self.splat(bits as u32)) }
+        fn scale(self, word: __m512i, byte: usize) -> __m512i { self.shift_right(self.shift_left(word, 24 - 8 * byte), 24) }
+
+        fn byte_pair(self, word: __m512i, low: usize, high: usize) -> __m512i {
+            _mm512_srai_epi16::<8>(_mm512_shuffle_epi8(word, _mm512_broadcast_i32x4(byte_pair_shuffle(low, high))))
+        }
+
+        fn dot(self, sum: __m512i, quants: &[__m512i], _largest: u8, activations: &[i8]) -> __m512i {
+            let mut sum = sum;
+            for (at, &word) in quants.iter().enumerate() {
+                sum = _mm512_dpbusd_epi32(sum, word, self.splat(four(activations, at)));
+            }
+            sum
+        }
+
+        fn dot_scaled(
+            self, sum: __m512i, quants: &[__m512i], largest: u8, activations: &[i8], scale: __m512i,
+        ) -> __m512i {
+            let products = self.dot(_mm512_setzero_si512(), quants, largest, activations);
+            _mm512_add_epi32(sum, _mm512_mullo_epi32(products, scale))
+        }
+
+        fn dot_pair(self, sum: __m512i, pairs: __m512i, factors: [i16; 2]) -> __m512i {
+            _mm512_dpwssd_epi32(sum, pairs, self.splat(bytemuck::cast(factors)))
+        }
+
+        fn to_floats(self, ints: __m512i) -> __m512 { _mm512_cvtepi32_ps(ints) }
+        fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+    }
+}

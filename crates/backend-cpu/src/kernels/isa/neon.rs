@@ -1,0 +1,112 @@
+//! AArch64 with the dot-product extension. Two registers span a tile.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use bytemuck::cast;
+
+use super::{byte_pair_shuffle, read};
+use crate::kernels::simd::{Block, Simd, four};
+
+type Ints = [int32x4_t; 2];
+type Floats = [float32x4_t; 2];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Neon(());
+
+impl Neon {
+    pub(crate) fn detect() -> Option<&'static Self> {
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(&Self(()))
+    }
+}
+
+/// Its intrinsic is not yet stable.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn sdot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: the instruction touches only its registers.
+    unsafe {
+        asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack))
+    };
+    sum
+}
+
+/// Eight halves as floats.
+#[inline(always)]
+fn widen(halves: uint16x8_t) -> Floats {
+    let (low, high);
+    // SAFETY: every AArch64 processor has these instructions, and they touch only their registers.
+    unsafe {
+        asm!("fcvtl {0:v}.4s, {2:v}.4h", "fcvtl2 {1:v}.4s, {2:v}.8h", out(vreg) low, out(vreg) high, in(vreg) halves, options(pure, nomem, nostack));
+    }
+    [low, high]
+}
+
+/// Applies an intrinsic to both registers of each argument.
+macro_rules! both {
+    ($intrinsic:ident($($argument:expr),*)) => { [$intrinsic($($argument[0]),*), $intrinsic($($argument[1]),*)] };
+}
+
+impl Simd for Neon {
+    const TILES: usize = 1;
+    const REGISTERS: usize = 16;
+    const SIGNED_DOT: bool = true;
+
+    type Ints = Ints;
+    type Floats = Floats;
+
+    run_with!("neon,dotprod");
+
+    intrinsics! {
+        fn word_at(self, block: Block, offset: usize) -> Ints { read(block[0], offset) }
+        fn halves_at(self, block: Block, offset: usize) -> Floats { widen(read(block[0], offset)) }
+        fn load_halves(self, bytes: &[u8]) -> Floats { widen(read(bytes, 0)) }
+        fn prefetch(self, address: *const u8) { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack)) }
+
+        fn half_pairs(self, word: Ints) -> [Floats; 2] {
+            let [first, second] = cast(word);
+            [widen(vuzp1q_u16(first, second)), widen(vuzp2q_u16(first, second))]
+        }
+
+        fn splat(self, word: u32) -> Ints { [vdupq_n_s32(word as i32); 2] }
+        fn and(self, a: Ints, b: Ints) -> Ints { both!(vandq_s32(a, b)) }
+        fn or(self, a: Ints, b: Ints) -> Ints { both!(vorrq_s32(a, b)) }
+        fn xor(self, a: Ints, b: Ints) -> Ints { both!(veorq_s32(a, b)) }
+        fn shift_left(self, a: Ints, bits: usize) -> Ints { both!(vshlq_s32(a, self.splat(bits as u32))) }
+        fn shift_right(self, a: Ints, bits: usize) -> Ints { self.shift_left(a, bits.wrapping_neg()) }
+        fn scale(self, word: Ints, byte: usize) -> Ints { self.shift_right(self.shift_left(word, 24 - 8 * byte), 24) }
+
+        fn byte_pair(self, word: Ints, low: usize, high: usize) -> Ints {
+            let bytes: [int8x16_t; 2] = cast(word);
+            let [first, second] = cast(both!(vqtbl1q_s8(bytes, [byte_pair_shuffle(low, high); 2])));
+            cast([vshrq_n_s16::<8>(first), vshrq_n_s16::<8>(second)])
+        }
+
+        // Unsigned quants are below 128, so they are signed ones too.
+        fn dot(self, sum: Ints, quants: &[Ints], _largest: u8, activations: &[i8]) -> Ints {
+            let mut sum = sum;
+            for (at, word) in quants.iter().enumerate() {
+                sum = both!(sdot(sum, word, self.splat(four(activations, at))));
+            }
+            sum
+        }
+
+        fn dot_scaled(self, sum: Ints, quants: &[Ints], _largest: u8, activations: &[i8], scale: Ints) -> Ints {
+            let products = self.dot_signed(quants, activations);
+            both!(vmlaq_s32(sum, products, scale))
+        }
+
+        fn dot_signed(self, quants: &[Ints], activations: &[i8]) -> Ints { self.dot(self.splat(0), quants, 127, activations) }
+
+        fn dot_pair(self, sum: Ints, pairs: Ints, factors: [i16; 2]) -> Ints {
+            let [first, second] = cast(pairs);
+            let (lows, highs) = (vuzp1q_s16(first, second), vuzp2q_s16(first, second));
+            let sum = [vmlal_n_s16(sum[0], vget_low_s16(lows), factors[0]), vmlal_high_n_s16(sum[1], lows, factors[0])];
+            [vmlal_n_s16(sum[0], vget_low_s16(highs), factors[1]), vmlal_high_n_s16(sum[1], highs, factors[1])]
+        }
+
+        fn to_floats(self, ints: Ints) -> Floats { both!(vcvtq_f32_s32(ints)) }
+        fn mul(self, a: Floats, b: Floats) -> Floats { both!(vmulq_f32(a, b)) }
+        fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats { both!(vfmaq_f32(c, a, b)) }
+    }
+}

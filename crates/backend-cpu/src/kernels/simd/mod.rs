@@ -1,0 +1,261 @@
+//! Kernels that are written once, over the few operations that each instruction set provides in its own way.
+//!
+//! In the tiled layout a vector holds the same four bytes of eight rows. Four activations are broadcast against it, so
+//! each 32-bit lane accumulates one row, and nothing is summed across lanes.
+//!
+//! Everything here must be inlined into [`Simd::run`] to be compiled with the instruction set's features. That is why
+//! loops are plain `for`s: a closure or an iterator adaptor that stays a call would not be.
+
+mod attention;
+mod float;
+mod small_blocks;
+mod super_blocks;
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use hotseat_backend_api::DType;
+use hotseat_backend_api::op::RopePairs;
+
+use super::{BlockProduct, KV_BLOCK, Kernels, PANEL, Softmax, TileSums, lanes, portable::Portable};
+use crate::activations::Format;
+
+/// The same stretch of the tiles that a vector spans. An instruction set that spans one ignores the second.
+pub(super) type Block<'a> = [&'a [u8]; 2];
+
+/// An instruction set. A value of the type is proof that the processor has it.
+pub(super) trait Simd: Copy + Sync {
+    /// Tiles side by side in a vector: 1 or 2.
+    const TILES: usize;
+    /// Vector registers.
+    const REGISTERS: usize;
+    /// Whether [`dot_signed`](Self::dot_signed) exists. Otherwise signed quants are offset to be unsigned.
+    const SIGNED_DOT: bool;
+
+    /// A 32-bit lane for each row.
+    type Ints: Pod;
+    type Floats: Pod;
+
+    /// Runs `kernel`, inlined into a function that is compiled with the features.
+    fn run<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// For attention heads that do not fill whole vectors.
+    fn narrower(self) -> &'static dyn Kernels {
+        &Portable
+    }
+
+    /// Each row's four bytes, from the 32 at `offset`.
+    fn word_at(self, block: Block, offset: usize) -> Self::Ints;
+    /// Each row's half, from the 16 bytes at `offset`.
+    fn halves_at(self, block: Block, offset: usize) -> Self::Floats;
+    /// A vector's worth of consecutive halves.
+    fn load_halves(self, bytes: &[u8]) -> Self::Floats;
+    /// The low and the high half of each lane.
+    fn half_pairs(self, word: Self::Ints) -> [Self::Floats; 2];
+    /// Asks for a cache line. The address need not be valid.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, word: u32) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// With the sign.
+    fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// Two of each lane's four bytes, sign-extended into its halves.
+    fn byte_pair(self, word: Self::Ints, low: usize, high: usize) -> Self::Ints;
+    /// One of each lane's four bytes, signed, as [`dot_scaled`](Self::dot_scaled) wants it.
+    fn scale(self, word: Self::Ints, byte: usize) -> Self::Ints;
+
+    /// `sum + Σ quants × activations`, for unsigned quants up to `largest`.
+    fn dot(self, sum: Self::Ints, quants: &[Self::Ints], largest: u8, activations: &[i8]) -> Self::Ints;
+    /// `sum + scale × Σ quants × activations`, likewise.
+    fn dot_scaled(
+        self,
+        sum: Self::Ints,
+        quants: &[Self::Ints],
+        largest: u8,
+        activations: &[i8],
+        scale: Self::Ints,
+    ) -> Self::Ints;
+    /// `Σ quants × activations`, for signed quants.
+    fn dot_signed(self, quants: &[Self::Ints], activations: &[i8]) -> Self::Ints;
+    /// `sum +` each lane's two 16-bit halves times the two factors.
+    fn dot_pair(self, sum: Self::Ints, pairs: Self::Ints, factors: [i16; 2]) -> Self::Ints;
+
+    fn to_floats(self, ints: Self::Ints) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a × b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    #[inline(always)]
+    fn splat_float(self, value: f32) -> Self::Floats {
+        bytemuck::cast(self.splat(value.to_bits()))
+    }
+
+    /// The `index`th word of all rows.
+    #[inline(always)]
+    fn word(self, block: Block, index: usize) -> Self::Ints {
+        self.word_at(block, 32 * index)
+    }
+
+    /// In every byte, the `count` bits from bit `from` on, moved to bit `to`.
+    #[inline(always)]
+    fn field(self, word: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints {
+        let moved = if from >= to { self.shift_right(word, from - to) } else { self.shift_left(word, to - from) };
+        self.and(moved, self.splat(0x0101_0101 * (((1 << count) - 1) << to)))
+    }
+}
+
+/// The `index`th four activations, as one word.
+#[inline(always)]
+pub(super) fn four(activations: &[i8], index: usize) -> u32 {
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&activations[4 * index..][..4]))
+}
+
+/// How far ahead of a kernel the weights are requested from memory.
+const LEAD: usize = 4096;
+
+/// Some tiles, and the tokens that meet them, each checked to be `blocks` long.
+struct Product<'a, B> {
+    tiles: &'a [u8],
+    tile_count: usize,
+    tokens: [&'a [B]; PANEL],
+    len: usize,
+    blocks: usize,
+}
+
+impl<'a, B: Pod> Product<'a, B> {
+    #[inline(always)]
+    fn new(tiles: &'a [u8], encoded: &[&'a [u32]], out: &[TileSums]) -> Self {
+        let blocks = size_of_val(encoded[0]) / size_of::<B>();
+        let mut tokens = [&[][..]; PANEL];
+        for (at, token) in encoded.iter().enumerate() {
+            tokens[at] = &bytemuck::cast_slice(token)[..blocks];
+        }
+        let tile_count = out.len() / encoded.len();
+        Self { tiles, tile_count, tokens, len: encoded.len(), blocks }
+    }
+
+    /// Passes over the tiles. Two at a time come from its two halves: a core reads two streams faster than one.
+    #[inline(always)]
+    fn passes<S: Simd>(&self) -> usize {
+        self.tile_count.div_ceil(S::TILES)
+    }
+
+    /// A pass's tiles. Of an odd number, the middle one is computed twice.
+    #[inline(always)]
+    fn tiles_of<S: Simd>(&self, pass: usize) -> [usize; 2] {
+        [pass, pass + self.tile_count - self.passes::<S>()]
+    }
+
+    #[inline(always)]
+    fn block<S: Simd>(&self, pass: usize, index: usize, bytes: usize) -> Block<'a> {
+        let [first, second] = self.tiles_of::<S>(pass);
+        [
+            &self.tiles[(first * self.blocks + index) * bytes..][..bytes],
+            &self.tiles[(second * self.blocks + index) * bytes..][..bytes],
+        ]
+    }
+
+    /// Requests what lies ahead of some bytes of a block. Beyond these tiles, that is the next task's.
+    #[inline(always)]
+    fn prefetch<S: Simd>(&self, simd: S, block: Block, bytes: Range<usize>) {
+        for tile in &block[..S::TILES] {
+            for line in bytes.start.div_ceil(64)..bytes.end.div_ceil(64) {
+                simd.prefetch(tile.as_ptr().wrapping_add(LEAD + 64 * line));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&self, pass: usize, token: usize, totals: S::Floats, out: &mut [TileSums]) {
+        for (tile, sums) in self.tiles_of::<S>(pass).into_iter().zip(bytemuck::cast_slice(&[totals])) {
+            out[token * self.tile_count + tile] = *sums;
+        }
+    }
+}
+
+impl<S: Simd> Kernels for S {
+    fn encode(&self, format: Format, input: &[f32], out: &mut [u32]) {
+        self.run(
+            #[inline(always)]
+            || lanes::encode(format, input, out),
+        );
+    }
+
+    fn matmul(&self, dtype: DType, tiles: &[u8], tokens: &[&[u32]], out: &mut [TileSums]) {
+        let kernel = match dtype {
+            DType::F32 => float::matmul::<S, float::F32>,
+            DType::F16 => float::matmul::<S, float::F16>,
+            DType::BF16 => float::matmul::<S, float::Bf16>,
+            DType::Q8_0 => small_blocks::matmul::<S, small_blocks::Q8_0>,
+            DType::Q4_0 => small_blocks::matmul::<S, small_blocks::Q4_0>,
+            DType::Q4_K => super_blocks::matmul::<S, super_blocks::Q4K>,
+            DType::Q5_K => super_blocks::matmul::<S, super_blocks::Q5K>,
+            DType::Q6_K => super_blocks::matmul::<S, super_blocks::Q6K>,
+            _ => return Portable.matmul(dtype, tiles, tokens, out),
+        };
+        kernel(*self, tiles, tokens, out);
+    }
+
+    fn stream(&self, bytes: &[u8]) -> u8 {
+        const STREAMS: usize = 4;
+        self.run(
+            #[inline(always)]
+            || {
+                let (len, mut sum) = (bytes.len() / STREAMS / 64 * 64, self.splat(0));
+                for line in (0..len).step_by(64) {
+                    for stream in 0..STREAMS {
+                        let line = &bytes[stream * len + line..][..64];
+                        self.prefetch(line.as_ptr().wrapping_add(LEAD));
+                        sum = self.xor(sum, bytemuck::pod_read_unaligned(&line[..size_of::<S::Ints>()]));
+                    }
+                }
+                lanes::stream(bytemuck::bytes_of(&sum))
+            },
+        )
+    }
+
+    fn gate(&self, gate: &mut [f32], up: &[f32]) {
+        self.run(
+            #[inline(always)]
+            || lanes::gate::<true>(gate, up),
+        );
+    }
+
+    fn add_scaled(&self, sum: &mut [f32], scale: f32, term: &[f32]) {
+        self.run(
+            #[inline(always)]
+            || lanes::add_scaled(sum, scale, term),
+        );
+    }
+
+    fn rotate(&self, head: &[f32], rotation: &[f32], pairs: RopePairs, scale: f32, out: &mut [f32]) {
+        self.run(
+            #[inline(always)]
+            || lanes::rotate(head, rotation, pairs, scale, out),
+        );
+    }
+
+    fn widen(&self, quants: &[i8], scales: &[f32], by_column: bool, out: &mut [f32]) {
+        self.run(
+            #[inline(always)]
+            || lanes::widen(quants, scales, by_column, out),
+        );
+    }
+
+    fn block_product(&self, product: &BlockProduct, sums: &mut [f32]) {
+        match product.dtype {
+            _ if !product.width.is_multiple_of(8 * S::TILES) => self.narrower().block_product(product, sums),
+            DType::F16 => attention::block_product::<S, 2>(*self, product, sums),
+            _ => attention::block_product::<S, 4>(*self, product, sums),
+        }
+    }
+
+    fn softmax_step(&self, scores: &mut [[f32; KV_BLOCK]], running: &mut [Softmax], sums: &mut [f32]) {
+        self.run(
+            #[inline(always)]
+            || lanes::softmax_step::<true>(scores, running, sums),
+        );
+    }
+}
