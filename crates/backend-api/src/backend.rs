@@ -1,5 +1,8 @@
 //! The traits that a back end implements.
 
+use std::ops::Range;
+use std::time::Instant;
+
 use crate::op::State;
 use crate::{BufferId, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, StateId, View};
 
@@ -85,6 +88,11 @@ pub trait Plugin: Send + Sync {
     /// The devices present. Listing may load a driver, so it is asked only when one of them may be wanted.
     fn devices(&self) -> Vec<DeviceInfo>;
 
+    /// Why a device that a user may expect is not listed, if the driver has said.
+    fn trouble(&self) -> Option<String> {
+        None
+    }
+
     /// Opens one of [`devices`](Self::devices).
     fn open(&self, device: &DeviceInfo, options: &OpenOptions) -> Result<Box<dyn Backend>>;
 }
@@ -98,8 +106,18 @@ pub trait Backend: Send {
     /// Its counters.
     fn usage(&self) -> Usage;
 
-    /// Whether it can run an operation of this sort.
-    fn supports(&self, op: &Op) -> bool;
+    /// The device memory that it holds by the driver's own count, where the driver gives one. Asking may be slow.
+    fn driver_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// What has gone wrong without stopping it, since the last call.
+    fn take_warnings(&mut self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Whether it can run an operation of this sort, whatever its views. It may try its kernels out to answer.
+    fn supports(&mut self, op: &Op) -> bool;
 
     /// A zeroed buffer.
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId>;
@@ -118,6 +136,9 @@ pub trait Backend: Send {
         Err(self.device().unsupported("an expert cache"))
     }
 
+    /// Hears of the experts that will be uploaded, so that it can make that faster.
+    fn prepare_uploads(&mut self, _stores: &[&ExpertStore]) {}
+
     /// Times plain reads of the experts that it holds, in bytes a second: the limit of decoding. It gives nothing if
     /// they are too few to outgrow the processor's caches, or if the back end cannot tell.
     fn measure_read_bandwidth(&mut self) -> Result<Option<f64>> {
@@ -135,6 +156,16 @@ pub trait Backend: Send {
 
     /// Waits once for what is queued, and replaces `out` with the views' contents, one after another.
     fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()>;
+
+    /// Starts to time its work by the device's own clock, and tells whether it can.
+    fn record_spans(&mut self) -> bool {
+        false
+    }
+
+    /// When the device was at work, up to the last [`read`](Self::read) and since the last call.
+    fn take_spans(&mut self) -> Vec<Range<Instant>> {
+        Vec::new()
+    }
 }
 
 /// Fills the slots of one pool.

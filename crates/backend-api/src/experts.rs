@@ -103,6 +103,11 @@ impl ExpertStore {
         &self.experts[expert]
     }
 
+    /// All the experts as one range of memory, once they are tiled.
+    pub fn contiguous(&self) -> Option<&HostBytes> {
+        self.contiguous.as_ref()
+    }
+
     /// The bytes that a slot holds: borrowed if the store is tiled, and otherwise permuted into `scratch`.
     pub fn slot_bytes<'a>(&'a self, expert: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         let size = self.shape.bytes();

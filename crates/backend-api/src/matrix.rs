@@ -147,20 +147,27 @@ impl Matrix {
         Self::new(parts[0].dtype, rows, parts[0].cols, Layout::Tiled, memory.freeze()?)
     }
 
-    /// Decodes one row into `out`, which must be [`cols`](Self::cols) long.
-    pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
+    /// One row in the file's layout: borrowed, or gathered into `scratch`.
+    fn row<'a>(&'a self, row: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         let row_bytes = self.dtype.row_bytes(self.cols);
         if self.layout == Layout::Rows {
-            return self.dtype.dequantize(&self.bytes[row * row_bytes..][..row_bytes], out);
+            return &self.bytes[row * row_bytes..][..row_bytes];
         }
-        let mut gathered = vec![0; row_bytes];
-        tiling::untile_row(
-            self.dtype,
-            &self.bytes[row / TILE_ROWS * self.tile_bytes()..],
-            row % TILE_ROWS,
-            &mut gathered,
-        );
-        self.dtype.dequantize(&gathered, out);
+        scratch.resize(row_bytes, 0);
+        tiling::untile_row(self.dtype, &self.bytes[row / TILE_ROWS * self.tile_bytes()..], row % TILE_ROWS, scratch);
+        scratch
+    }
+
+    /// A copy of the weights in the file's layout.
+    pub fn to_row_bytes(&self) -> Vec<u8> {
+        let (mut bytes, mut scratch) = (Vec::with_capacity(self.bytes.len()), Vec::new());
+        (0..self.rows).for_each(|row| bytes.extend_from_slice(self.row(row, &mut scratch)));
+        bytes
+    }
+
+    /// Decodes one row into `out`, which must be [`cols`](Self::cols) long.
+    pub fn dequantize_row(&self, row: usize, out: &mut [f32]) {
+        self.dtype.dequantize(self.row(row, &mut Vec::new()), out);
     }
 
     /// Decodes every row.

@@ -117,7 +117,7 @@ pub enum State {
 }
 
 /// The shape of grouped-query attention and of its cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct KvCache {
     /// Query heads: a multiple of `kv_heads`.
@@ -286,6 +286,18 @@ impl<'a> Experts<'a> {
     /// All routed experts, from a pool that holds a whole layer.
     pub fn new(pool: PoolId, shape: ExpertShape, input: View, routing: View, output: View, scale: f32) -> Self {
         Self { pool, shape, slots: None, input, routing, output, scale }
+    }
+
+    /// An operation on such experts, to ask [`Backend::supports`](crate::Backend::supports) about.
+    pub fn sample(shape: ExpertShape) -> Self {
+        let view = View::new(BufferId(0), 1, shape.hidden);
+        Self::new(PoolId(0), shape, view, view.slice_columns(0..2), view, 1.0)
+    }
+
+    /// Whether its experts and its table fit a pool.
+    pub fn fits_pool(&self, slots: usize, slot_bytes: usize) -> bool {
+        self.shape.bytes() <= slot_bytes
+            && self.slots.into_iter().flatten().flatten().all(|&slot| (slot as usize) < slots)
     }
 
     /// Only the experts to which the table gives a slot.

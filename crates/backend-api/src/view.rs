@@ -63,6 +63,12 @@ impl View {
         start..start + self.width
     }
 
+    /// The stretches of the buffer that it covers: one, unless its rows have gaps.
+    pub fn runs(self) -> impl Iterator<Item = Range<usize>> {
+        let (count, len) = if self.width == self.stride { (1, self.floats()) } else { (self.rows, self.width) };
+        (0..count).map(move |run| self.row(run).start).map(move |start| start..start + len)
+    }
+
     /// The number of floats in it.
     pub fn floats(self) -> usize {
         self.rows * self.width

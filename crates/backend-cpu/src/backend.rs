@@ -76,7 +76,7 @@ impl Backend for CpuBackend {
         Usage::default()
     }
 
-    fn supports(&self, op: &Op) -> bool {
+    fn supports(&mut self, op: &Op) -> bool {
         use Op::*;
         matches!(op, Add(_) | RmsNorm(_) | Matmul(_) | Attention(_) | Gate(_) | Route(_) | Experts(_))
     }

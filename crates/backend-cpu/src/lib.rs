@@ -56,6 +56,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_level_that_the_environment_names_is_present() {
+        let level = KernelLevel::from_environment().unwrap();
+        assert!(KernelLevel::available().any(|available| available == level));
+    }
+
+    #[test]
     fn conforms_at_every_kernel_level_and_thread_count() {
         for level in KernelLevel::available() {
             for threads in [1, 5] {

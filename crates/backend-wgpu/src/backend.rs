@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use hotseat_backend_api::op::State;
 use hotseat_backend_api::{
@@ -9,6 +10,8 @@ use hotseat_backend_api::{
     Usage, View,
 };
 
+use crate::clock::Clock;
+use crate::features::Features;
 use crate::gpu::{Gpu, PendingMap, Storage};
 use crate::kernels::{Kernel, Kernels, unpacker};
 use crate::ops::attention::KvMemory;
@@ -34,17 +37,12 @@ pub(crate) struct WgpuBackend {
     readback: wgpu::Buffer,
 }
 
-/// The stretches of floats that a view covers: one, unless its rows have gaps.
-fn runs(view: View) -> impl Iterator<Item = Range<usize>> {
-    let (count, len) = if view.width == view.stride { (1, view.floats()) } else { (view.rows, view.width) };
-    (0..count).map(move |run| view.row(run).start).map(move |start| start..start + len)
-}
-
 impl WgpuBackend {
-    pub(crate) fn open(adapter: &wgpu::Adapter, info: DeviceInfo) -> Result<Self> {
-        let gpu = Arc::new(Gpu::open(adapter, info)?);
+    pub(crate) fn open(adapter: &wgpu::Adapter, mut info: DeviceInfo, features: Features) -> Result<Self> {
+        info.name = [vec![&*info.name], features.names()].concat().join(", ");
+        let gpu = Arc::new(Gpu::open(adapter, info, features)?);
         Ok(Self {
-            executor: Executor { recorder: Recorder::new(&gpu, true)?, kernels: Kernels::default() },
+            executor: Executor { recorder: Recorder::new(&gpu, true)?, kernels: Kernels::default(), quantised: None },
             piece_bytes: gpu.binding_bytes,
             buffers: Vec::new(),
             matrices: Vec::new(),
@@ -77,7 +75,11 @@ impl Backend for WgpuBackend {
         self.gpu.usage()
     }
 
-    fn supports(&self, op: &Op) -> bool {
+    fn driver_bytes(&self) -> Option<u64> {
+        self.gpu.driver_bytes()
+    }
+
+    fn supports(&mut self, op: &Op) -> bool {
         match op {
             Op::Route(op) => op.logits.width <= MOST_EXPERTS,
             Op::Experts(op) => op.shape.dtypes.iter().all(|&dtype| unpacker(dtype).is_some()),
@@ -119,7 +121,7 @@ impl Backend for WgpuBackend {
 
     fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
         view.check_transfer(self.floats(view.buffer), data.len())?;
-        runs(view).enumerate().try_for_each(|(at, run)| {
+        view.runs().enumerate().try_for_each(|(at, run)| {
             let bytes = bytemuck::cast_slice(&data[at * run.len()..][..run.len()]);
             self.executor.recorder.write(&self.buffers[view.buffer.0], 4 * run.start, bytes)
         })
@@ -161,24 +163,37 @@ impl Backend for WgpuBackend {
         out.clear();
         views.iter().try_for_each(|view| view.check_transfer(self.floats(view.buffer), view.floats()))?;
         let bytes = 4 * views.iter().map(|view| view.floats()).sum::<usize>();
-        if bytes as u64 > self.readback.size() {
-            self.readback = self.gpu.readback_buffer(bytes)?;
+        let with_stamps = bytes + self.executor.recorder.clock.as_ref().map_or(0, Clock::pending_bytes);
+        if with_stamps as u64 > self.readback.size() {
+            self.readback = self.gpu.readback_buffer(with_stamps)?;
         }
         let (encoder, mut filled) = (self.executor.recorder.encoder(), 0);
         for view in views {
-            for run in runs(*view) {
+            for run in view.runs() {
                 let (source, len) = (&self.buffers[view.buffer.0], 4 * run.len() as u64);
                 encoder.copy_buffer_to_buffer(source, 4 * run.start as u64, &self.readback, filled, len);
                 filled += len;
             }
         }
+        self.executor.recorder.fetch_stamps(&self.readback, filled);
         let Some(submission) = self.executor.recorder.submit()? else { return Ok(()) };
-        let slice = self.readback.slice(..filled.max(4));
+        let slice = self.readback.slice(..with_stamps.max(4) as u64);
         self.gpu.wait(&PendingMap::new(slice, wgpu::MapMode::Read, submission), true)?;
         let mapped = slice.get_mapped_range().map_err(|error| self.gpu.failed(error))?;
         out.extend_from_slice(bytemuck::cast_slice(&mapped[..bytes]));
+        self.executor.recorder.clock.iter_mut().for_each(|clock| clock.settle(&mapped[bytes..with_stamps]));
         drop(mapped);
         self.readback.unmap();
         Ok(())
+    }
+
+    fn record_spans(&mut self) -> bool {
+        let has_stamps = self.gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY);
+        self.executor.recorder.clock = has_stamps.then(|| Clock::new(&self.gpu).ok()).flatten();
+        self.executor.recorder.clock.is_some()
+    }
+
+    fn take_spans(&mut self) -> Vec<Range<Instant>> {
+        self.executor.recorder.clock.as_mut().map(|clock| std::mem::take(&mut clock.spans)).unwrap_or_default()
     }
 }

@@ -4,12 +4,18 @@ use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use hotseat_backend_api::{DeviceInfo, Error, Result, Usage};
+use hotseat_backend_api::{DeviceInfo, DeviceKind, Error, Result, Usage};
 use wgpu::BufferUsages;
+
+use crate::features::Features;
+use crate::vulkan;
 
 /// Kernel parameters travel as immediates, of which Vulkan guarantees this many bytes.
 const PARAMETER_BYTES: u32 = 128;
+
+const SPIN_FOR: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 struct Counters {
@@ -22,6 +28,8 @@ struct Counters {
 pub(crate) struct Gpu {
     pub(crate) info: DeviceInfo,
     pub(crate) device: wgpu::Device,
+    pub(crate) features: Features,
+    adapter: wgpu::Adapter,
     queue: wgpu::Queue,
     /// The largest buffer that a kernel can see whole.
     pub(crate) binding_bytes: usize,
@@ -81,7 +89,7 @@ fn failed(info: &DeviceInfo, detail: impl ToString) -> Error {
 }
 
 impl Gpu {
-    pub(crate) fn open(adapter: &wgpu::Adapter, info: DeviceInfo) -> Result<Self> {
+    pub(crate) fn open(adapter: &wgpu::Adapter, info: DeviceInfo, features: Features) -> Result<Self> {
         let limits = adapter.limits();
         if !adapter.features().contains(wgpu::Features::IMMEDIATES) || limits.max_immediate_size < PARAMETER_BYTES {
             return Err(info.unsupported("push constants; update its driver"));
@@ -90,7 +98,7 @@ impl Gpu {
         let binding_bytes =
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64) as usize;
         let descriptor = wgpu::DeviceDescriptor {
-            required_features: wgpu::Features::IMMEDIATES,
+            required_features: features.required() | (adapter.features() & wgpu::Features::TIMESTAMP_QUERY),
             required_limits: limits,
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
@@ -112,7 +120,16 @@ impl Gpu {
         device.set_device_lost_callback(move |_, reason| {
             _ = slot.set(failed(&owner, format!("the device was lost: {reason}")))
         });
-        Ok(Self { info, device, queue, binding_bytes, counters: Arc::default(), failure })
+        Ok(Self {
+            info,
+            device,
+            features,
+            adapter: adapter.clone(),
+            queue,
+            binding_bytes,
+            counters: Arc::default(),
+            failure,
+        })
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -131,7 +148,17 @@ impl Gpu {
         usage
     }
 
-    fn allocate(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
+    pub(crate) fn driver_bytes(&self) -> Option<u64> {
+        // A software adapter's memory is the host's, which everything else draws on too.
+        let free_at_first = self.info.free_memory.filter(|_| self.info.kind != DeviceKind::Software)?;
+        Some(free_at_first.saturating_sub(vulkan::total_and_free(&self.adapter).1?))
+    }
+
+    pub(crate) fn timestamp_period(&self) -> f32 {
+        self.queue.get_timestamp_period()
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
         self.counters.allocations.fetch_add(1, Relaxed);
         let (size, mapped_at_creation) = (bytes.next_multiple_of(16) as u64, usage.contains(BufferUsages::MAP_WRITE));
         let buffer =
@@ -172,6 +199,11 @@ impl Gpu {
     /// Blocks until the buffer is mapped. A wait is `counted` if it holds up the thread that runs the model.
     pub(crate) fn wait(&self, map: &PendingMap, counted: bool) -> Result<()> {
         self.counters.syncs.fetch_add(counted.into(), Relaxed);
+        // A layer takes a GPU less time than a sleeping thread takes to wake. A software adapter needs the core.
+        let start = Instant::now();
+        while counted && self.info.kind != DeviceKind::Software && !map.is_ready() && start.elapsed() < SPIN_FOR {
+            self.device.poll(wgpu::PollType::Poll).map_err(|error| self.failed(error))?;
+        }
         // Another thread's poll may have taken the callback, and be just about to run it.
         while !map.is_ready() {
             let until = wgpu::PollType::Wait { submission_index: Some(map.submission.clone()), timeout: None };

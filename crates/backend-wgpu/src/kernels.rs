@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use hotseat_backend_api::op::KvCache;
 use hotseat_backend_api::{DType, Result};
 
+use crate::features::Features;
 use crate::recorder::Recorder;
 
 /// The shape of a product's workgroups.
@@ -22,13 +23,13 @@ pub(crate) struct Heads {
     dim: usize,
     kv_heads: usize,
     group: usize,
-    half_precision: [bool; 2],
+    types: [DType; 2],
 }
 
 impl From<&KvCache> for Heads {
     fn from(shape: &KvCache) -> Self {
-        let half_precision = [shape.key_type, shape.value_type].map(|dtype| dtype == DType::F16);
-        Self { dim: shape.head_dim, kv_heads: shape.kv_heads, group: shape.heads / shape.kv_heads, half_precision }
+        let types = [shape.key_type, shape.value_type];
+        Self { dim: shape.head_dim, kv_heads: shape.kv_heads, group: shape.heads / shape.kv_heads, types }
     }
 }
 
@@ -38,6 +39,7 @@ pub(crate) enum Kernel {
     Gate,
     RmsNorm { in_place: bool },
     Route { experts: usize },
+    Quantise,
     Dense(Product, DType),
     Routed(Product, DType),
     GroupByExpert,
@@ -67,20 +69,32 @@ pub(crate) fn unpacker(dtype: DType) -> Option<&'static str> {
 }
 
 impl Kernel {
-    fn source(self) -> String {
-        let product = |product, dtype: DType, jobs: &str| {
-            let body = if product == Product::Vector { shaders!("matvec") } else { shaders!("matmul") };
-            let (common, unpack) = (shaders!("product"), unpacker(dtype).unwrap_or_default());
-            format!("const WHOLE_GROUPS = {};\n{common}{unpack}{jobs}{body}", !dtype.is_float())
+    fn source(self, features: Features) -> String {
+        let sums = if features.subgroups { shaders!("sums", "main_subgroups") } else { shaders!("sums", "main_plain") };
+        let halves = |wanted: bool| {
+            if wanted && features.f16 { "enable f16;\nalias Narrow = f16;\n" } else { "alias Narrow = f32;\n" }
         };
-        let attention = |Heads { dim, kv_heads, group, half_precision: [keys, values] }, body: &str| {
+        let product = |product, dtype: DType, jobs: &str| {
+            let (arithmetic, body) = match (features.packs(dtype), product) {
+                (true, Product::Vector) => (shaders!("in_integers"), [shaders!("matvec"), sums].concat()),
+                (true, Product::Tiled) => (shaders!("in_integers"), shaders!("matmul_integers").into()),
+                (false, Product::Vector) => (shaders!("in_floats"), [shaders!("matvec"), sums].concat()),
+                (false, Product::Tiled) => (shaders!("in_floats"), shaders!("matmul_floats").into()),
+            };
+            let (narrow, whole_groups) = (halves(dtype == DType::F16), !dtype.is_float());
+            let shared = if whole_groups { shaders!("product", "weights/quantised") } else { shaders!("product") };
+            let unpack = unpacker(dtype).unwrap_or_default();
+            format!("{narrow}const WHOLE_GROUPS = {whole_groups};\n{shared}{unpack}{jobs}{arithmetic}{body}")
+        };
+        let attention = |Heads { dim, kv_heads, group, types: [keys, values] }, body: &str| {
             let sizes = format!("const DIM = {dim}u; const KV_HEADS = {kv_heads}u; const GROUP = {group}u;");
-            format!("{sizes} const HALF_KEYS = {keys}; const HALF_VALUES = {values};\n{}{body}", shaders!("heads"))
+            format!("{sizes} const KEY_TYPE = {keys}; const VALUE_TYPE = {values};\n{}{body}", shaders!("heads"))
         };
         match self {
             Self::Add => shaders!("add").into(),
             Self::Gate => shaders!("gate").into(),
-            Self::RmsNorm { in_place } => format!("const IN_PLACE = {in_place};\n{}", shaders!("rms_norm")),
+            Self::RmsNorm { in_place } => format!("const IN_PLACE = {in_place};\n{}{sums}", shaders!("rms_norm")),
+            Self::Quantise => shaders!("quantise").into(),
             Self::Route { experts } => format!("const EXPERTS = {experts}u;\n{}", shaders!("route")),
             Self::Dense(shape, dtype) => product(shape, dtype, shaders!("jobs_dense")),
             Self::Routed(shape, dtype) => product(shape, dtype, shaders!("routing", "jobs_routed")),
@@ -88,7 +102,14 @@ impl Kernel {
             Self::Combine => shaders!("routing", "combine").into(),
             Self::StoreKv(heads) => attention(heads, shaders!("rope", "store_kv")),
             Self::Attend { heads, quads } => {
-                format!("const QUADS = {quads}u;\n{}", attention(heads, shaders!("rope", "attend")))
+                let is_half = heads.types[1] == DType::F16;
+                let values =
+                    if is_half && features.f16 { shaders!("values_as_halves") } else { shaders!("values_as_words") };
+                format!(
+                    "{}const QUADS = {quads}u;\n{}{values}",
+                    halves(is_half),
+                    attention(heads, shaders!("rope", "attend"))
+                )
             }
             Self::MergeSplits(heads) => attention(heads, shaders!("merge_splits")),
         }
@@ -121,10 +142,10 @@ struct Pipeline {
 
 impl Pipeline {
     #[expect(unsafe_code)]
-    fn new(device: &wgpu::Device, dispatch: &Dispatch) -> Self {
+    fn new(device: &wgpu::Device, features: Features, dispatch: &Dispatch) -> Self {
         let label = format!("{:?}", dispatch.kernel);
         let label = Some(label.as_str());
-        let source = wgpu::ShaderSource::Wgsl(dispatch.kernel.source().into());
+        let source = wgpu::ShaderSource::Wgsl(dispatch.kernel.source(features).into());
         let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
         // SAFETY: only the guard against endless loops is off, because it keeps drivers from unrolling. Every loop in
         // these shaders counts up to a bound.
@@ -168,7 +189,7 @@ impl Kernels {
     pub(crate) fn dispatch(&mut self, recorder: &mut Recorder, dispatch: &Dispatch) -> Result<()> {
         let device = &recorder.gpu.device;
         let Pipeline { pipeline, layout, bind_groups } =
-            self.0.entry(dispatch.kernel).or_insert_with(|| Pipeline::new(device, dispatch));
+            self.0.entry(dispatch.kernel).or_insert_with(|| Pipeline::new(device, recorder.gpu.features, dispatch));
         let mut buffers = dispatch.reads.iter().chain(dispatch.writes).map(|&buffer| buffer.clone());
         let bind_group = bind_groups.entry(std::array::from_fn(|_| buffers.next())).or_insert_with_key(|buffers| {
             let bound = (0..).zip(buffers.iter().flatten());

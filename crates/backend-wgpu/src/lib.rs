@@ -1,15 +1,18 @@
 //! Hotseat's back end for any vendor's GPU, through Vulkan, Metal or Direct3D 12.
 //!
-//! Weights stay quantised and tiled on the device, exactly as the host holds them. The kernels use no subgroup
-//! operations, so they are right at any subgroup width.
+//! Weights stay quantised and tiled on the device, exactly as the host holds them. Subgroups, halves and packed
+//! dot products are used where the adapter has them; `HOTSEAT_WGPU_FEATURES` narrows that to `none`, or to a list of
+//! `subgroups`, `f16` and `int8`.
 
 mod backend;
+mod clock;
+mod features;
 mod gpu;
 mod kernels;
-mod memory_budget;
 mod ops;
 mod recorder;
 mod staging;
+mod vulkan;
 mod weights;
 
 use std::sync::OnceLock;
@@ -17,6 +20,7 @@ use std::sync::OnceLock;
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, OpenOptions, Plugin, Result};
 
 use crate::backend::WgpuBackend;
+use crate::features::Features;
 
 /// Offers the devices `wgpu0`, `wgpu1` and so on, discrete cards first and software adapters last.
 #[derive(Default)]
@@ -60,10 +64,10 @@ impl WgpuPlugin {
             .map(|(index, adapter)| (format!("wgpu{index}"), adapter))
     }
 
-    fn open_backend(&self, device: &DeviceInfo) -> Result<WgpuBackend> {
+    fn open_backend(&self, device: &DeviceInfo, narrow: fn(Features) -> Result<Features>) -> Result<WgpuBackend> {
         let found = self.adapters().find(|(id, _)| *id == device.id);
         let (_, adapter) = found.ok_or_else(|| Error::Invalid(format!("there is no device {}", device.id)))?;
-        WgpuBackend::open(adapter, device.clone())
+        WgpuBackend::open(adapter, device.clone(), narrow(Features::of(adapter))?)
     }
 }
 
@@ -76,14 +80,21 @@ impl Plugin for WgpuPlugin {
         let describe = |(id, adapter): (String, &wgpu::Adapter)| {
             let info = adapter.get_info();
             let mut device = DeviceInfo::new(id, format!("{}, {}", info.name, info.backend), kind_of(adapter));
-            (device.memory, device.free_memory) = memory_budget::total_and_free(adapter);
+            (device.memory, device.free_memory) = vulkan::total_and_free(adapter);
             device
         };
         self.adapters().map(describe).collect()
     }
 
+    fn trouble(&self) -> Option<String> {
+        self.adapters()
+            .next()
+            .is_none()
+            .then(|| "no Vulkan, Metal or Direct3D 12 driver was found; install your GPU's".into())
+    }
+
     fn open(&self, device: &DeviceInfo, _: &OpenOptions) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(self.open_backend(device)?))
+        Ok(Box::new(self.open_backend(device, Features::narrowed_by_environment)?))
     }
 }
 
@@ -93,22 +104,26 @@ mod tests {
 
     use super::*;
 
-    fn conforms(adjust: impl Fn(&mut WgpuBackend)) {
+    fn conforms(narrow: fn(Features) -> Result<Features>, adjust: impl Fn(&mut WgpuBackend)) {
         let plugin = WgpuPlugin::default();
         for device in conformance::devices_or_skip(&plugin) {
-            let mut backend = plugin.open_backend(&device).unwrap();
+            let mut backend = plugin.open_backend(&device, narrow).unwrap();
             adjust(&mut backend);
             conformance::run(&mut backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
         }
     }
 
     #[test]
-    fn conforms_on_every_adapter() {
-        conforms(|_| ());
+    fn conforms_with_every_feature_of_every_adapter() {
+        conforms(Ok, |backend| {
+            if backend.device().name.contains("llvmpipe") {
+                assert!(backend.device().name.ends_with("subgroups, f16, int8"), "{}", backend.device().name);
+            }
+        });
     }
 
     #[test]
-    fn conforms_when_weights_exceed_one_binding() {
-        conforms(|backend| backend.piece_bytes = 20_000);
+    fn conforms_with_no_feature_and_with_weights_that_exceed_one_binding() {
+        conforms(|_| Ok(Features::default()), |backend| backend.piece_bytes = 20_000);
     }
 }

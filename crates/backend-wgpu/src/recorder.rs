@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use hotseat_backend_api::Result;
 
+use crate::clock::Clock;
 use crate::gpu::Gpu;
 use crate::staging::Staging;
 
 pub(crate) struct Recorder {
     pub(crate) gpu: Arc<Gpu>,
+    pub(crate) clock: Option<Clock>,
     staging: Staging,
     /// Consecutive dispatches share a pass; a copy ends it.
     pass: Option<wgpu::ComputePass<'static>>,
@@ -18,7 +20,13 @@ pub(crate) struct Recorder {
 impl Recorder {
     /// A recorder for the thread that runs the model, or for one in the background.
     pub(crate) fn new(gpu: &Arc<Gpu>, foreground: bool) -> Result<Self> {
-        Ok(Self { gpu: Arc::clone(gpu), staging: Staging::new(gpu, foreground)?, pass: None, encoder: None })
+        Ok(Self {
+            gpu: Arc::clone(gpu),
+            clock: None,
+            staging: Staging::new(gpu, foreground)?,
+            pass: None,
+            encoder: None,
+        })
     }
 
     pub(crate) fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
@@ -27,11 +35,23 @@ impl Recorder {
     }
 
     pub(crate) fn pass(&mut self) -> &mut wgpu::ComputePass<'static> {
-        let pass = self
-            .pass
-            .take()
-            .unwrap_or_else(|| self.encoder().begin_compute_pass(&Default::default()).forget_lifetime());
-        self.pass.insert(pass)
+        self.pass.get_or_insert_with(|| {
+            let descriptor = wgpu::ComputePassDescriptor {
+                label: None,
+                timestamp_writes: self.clock.as_mut().and_then(Clock::stamp_pass),
+            };
+            let encoder =
+                self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()));
+            encoder.begin_compute_pass(&descriptor).forget_lifetime()
+        })
+    }
+
+    /// Queues a copy of the timestamps that are due, if any are.
+    pub(crate) fn fetch_stamps(&mut self, into: &wgpu::Buffer, offset: u64) {
+        self.pass = None;
+        if let (Some(clock), Some(encoder)) = (&mut self.clock, &mut self.encoder) {
+            clock.fetch(encoder, into, offset);
+        }
     }
 
     /// Queues a write, in order with the dispatches. A large one submits as it goes.

@@ -34,7 +34,10 @@ pub struct App {
 
 impl Default for App {
     fn default() -> Self {
-        Self { plugins: Plugins::new(CpuPlugin).with(WgpuPlugin::default()), policies: Registry::builtin() }
+        let plugins = Plugins::new(CpuPlugin);
+        #[cfg(feature = "cuda")]
+        let plugins = plugins.with(hotseat_backend_cuda::CudaPlugin);
+        Self { plugins: plugins.with(WgpuPlugin::default()), policies: Registry::builtin() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hotseat_cache_policies::{Allowance, MIB};
 use hotseat_checkpoint::Checkpoint;
 use hotseat_runner::{Engine, Interrupt, Options};
@@ -46,7 +46,7 @@ pub(crate) fn prepare<'a>(
 ) -> Result<Options> {
     let inputs =
         inputs.iter().copied().chain([&args.profile]).filter_map(|path| path.as_deref()).chain([args.model.path()]);
-    files::keep_apart(outputs.iter().copied().chain([&args.stats, &args.trace]).flatten(), inputs)?;
+    files::keep_apart(outputs.iter().copied().flatten().chain(args.outputs()), inputs)?;
     let mut options = args.options(app)?;
     options.interrupt = CTRL_C.clone();
     Ok(options)
@@ -74,6 +74,7 @@ fn load_and_run<T>(
     work: impl FnOnce(&mut Engine) -> Result<T>,
 ) -> Result<T> {
     let stats = args.stats.as_deref().map(Output::create).transpose()?;
+    let timeline = args.timeline.as_deref().map(Output::create).transpose()?;
     let mut engine = Engine::load(checkpoint, &app.plugins, options)?;
     if let Some(path) = &args.trace {
         engine.record(traces::create(path)?)?;
@@ -82,6 +83,11 @@ fn load_and_run<T>(
     let outcome = work(&mut engine);
     summarise(&engine);
     let saved = stats.map_or(Ok(()), |file| save_stats(&engine, file));
+    let save_timeline = |mut file: Output| {
+        options.timeline.write_chrome_trace(file.writer()).context("cannot write the time line")?;
+        file.finish()
+    };
+    let saved = saved.and(timeline.map_or(Ok(()), save_timeline));
     outcome.and_then(|value| saved.map(|()| value))
 }
 
@@ -93,6 +99,9 @@ fn introduce(engine: &Engine, options: &Options) {
             _ => "unlimited".into(),
         };
         note!("        policy {}, on a miss {}, background uploads {uploads}", engine.policy(), options.on_miss);
+    }
+    if let Some(tokens) = engine.streams_from() {
+        note!("stream  the busiest experts go to the GPU in micro-batches of {tokens} tokens or more");
     }
     engine.plan().warnings().iter().for_each(|warning| note!("warning: {warning}"));
 }
@@ -120,7 +129,7 @@ fn save_stats(engine: &Engine, mut file: Output) -> Result<()> {
         "device": device.id,
         "device_name": device.name,
         "device_peak_mib": engine.device_peak_bytes() as f64 / MIB,
-        "driver_peak_mib": null,
+        "driver_peak_mib": engine.driver_bytes().map(|bytes| bytes as f64 / MIB),
         "policy": engine.policy().to_string(),
         "simulated": engine.plan().is_simulated(),
         "decode": stats.decode,

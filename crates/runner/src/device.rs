@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use hotseat_backend_api::op::KvCache;
-use hotseat_backend_api::{Backend, Matrix, MatrixId, Op, View};
+use hotseat_backend_api::{Backend, DeviceKind, Matrix, MatrixId, Op, View};
 
-use crate::Result;
 use crate::model::{Layer, Model};
 use crate::offload::Link;
+use crate::timeline::Track;
+use crate::{Result, Timeline};
 
 /// Logits are computed for as many tokens at a time as fit in this.
 const LOGIT_FLOATS: usize = 2 << 20;
@@ -79,7 +80,7 @@ impl BufferSizes {
             layers: config.layers,
             top_k: config.top_k,
             vocabulary: model.vocabulary(),
-            expert_floats: config.hidden.max(2 * expert_width) + expert_width,
+            expert_floats: config.hidden + 4 * expert_width,
         }
     }
 
@@ -88,7 +89,9 @@ impl BufferSizes {
         const FIXED_SCRATCH: usize = 6 << 20;
         const MOST_VISITS: usize = 4096;
         let mut row = self.layers * 2 * self.top_k;
+        // A product may hold its input once more, and its result.
         self.widths.map(|width| row += width);
+        row += self.widths.qkv.max(self.widths.gate_up);
         let visits = (self.micro_batch * self.top_k).min(MOST_VISITS);
         FIXED_SCRATCH
             + size_of::<f32>()
@@ -104,10 +107,11 @@ pub(crate) struct Device {
     pub(crate) logits: View,
     /// A simulated link whose uploads hold this device's queue up.
     pub(crate) link: Option<Link>,
+    timeline: Timeline,
 }
 
 impl Device {
-    pub(crate) fn new(mut backend: Box<dyn Backend>, sizes: &BufferSizes) -> Result<Self> {
+    pub(crate) fn new(mut backend: Box<dyn Backend>, sizes: &BufferSizes, timeline: Timeline) -> Result<Self> {
         let mut failure = None;
         let mut buffer = |rows: usize, width: usize| {
             let id = backend.create_buffer((rows * width).max(1)).map_err(|error| _ = failure.get_or_insert(error));
@@ -116,7 +120,7 @@ impl Device {
         let stages = sizes.widths.map(|width| buffer(sizes.micro_batch, width));
         let routing = buffer(sizes.layers * sizes.micro_batch, 2 * sizes.top_k);
         let logits = buffer(sizes.logit_rows, sizes.vocabulary);
-        failure.map_or(Ok(Self { backend, stages, routing, logits, link: None }), |error| Err(error.into()))
+        failure.map_or(Ok(Self { backend, stages, routing, logits, link: None, timeline }), |error| Err(error.into()))
     }
 
     /// The rows of some of a step's tokens.
@@ -130,7 +134,20 @@ impl Device {
     }
 
     pub(crate) fn run(&mut self, op: Op) -> Result<()> {
-        Ok(self.backend.enqueue(&op)?)
+        if !self.is_host() {
+            return Ok(self.backend.enqueue(&op)?);
+        }
+        let name = match op {
+            Op::Experts(_) => "experts",
+            Op::Attention(_) => "attention",
+            Op::Matmul(_) => "matmul",
+            _ => "other",
+        };
+        Ok(self.timeline.time(Track::Cpu, name, || self.backend.enqueue(&op))?)
+    }
+
+    fn is_host(&self) -> bool {
+        self.backend.device().kind == DeviceKind::Cpu
     }
 
     pub(crate) fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
@@ -138,10 +155,15 @@ impl Device {
     }
 
     pub(crate) fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
-        if let Some(link) = &self.link {
-            link.wait_until_idle();
+        if self.is_host() {
+            return Ok(self.backend.read(views, out)?);
         }
-        Ok(self.backend.read(views, out)?)
+        if let Some(link) = &self.link {
+            self.timeline.time(Track::Waits, "for the link", || link.wait_until_idle());
+        }
+        self.timeline.time(Track::Waits, "for the GPU", || self.backend.read(views, out))?;
+        self.backend.take_spans().into_iter().for_each(|span| self.timeline.add(Track::Gpu, "kernels", span));
+        Ok(())
     }
 
     pub(crate) fn load_vector(&mut self, values: &[f32]) -> Result<View> {

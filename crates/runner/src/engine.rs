@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::time::Instant;
 
 use candle_core::Tensor;
-use hotseat_backend_api::{OpenOptions, Usage};
+use hotseat_backend_api::op::Experts;
+use hotseat_backend_api::{Backend, Op, OpenOptions, Usage};
 use hotseat_cache_policies::trace::{Choices, Control};
 use hotseat_cache_policies::{Allowance, Input, PolicyChoice, Registry};
 use hotseat_checkpoint::Checkpoint;
@@ -16,7 +17,8 @@ use crate::offload::Offload;
 use crate::plan::HOST;
 use crate::recorder::Recorder;
 use crate::routing::Forced;
-use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats};
+use crate::timeline::Track;
+use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats, Timeline};
 
 /// Enough that a GPU takes its batched kernels.
 const WARM_UP_TOKENS: usize = 8;
@@ -29,6 +31,7 @@ pub struct Engine {
     plan: Plan,
     policy: PolicyChoice,
     interrupt: Interrupt,
+    timeline: Timeline,
     forced: Option<Forced>,
     tokens: Vec<u32>,
     pub(crate) recorder: Recorder,
@@ -47,20 +50,33 @@ impl Engine {
         policy.check_without(Input::Future)?;
         let mut open = OpenOptions::default();
         open.threads = options.threads;
-        let backends = choices.iter().map(|choice| choice.open(&open)).collect::<Result<Vec<_>>>()?;
+        let mut backends = choices.iter().map(|choice| choice.open(&open)).collect::<Result<Vec<_>>>()?;
         let infos = backends.iter().map(|backend| backend.device().clone()).collect();
-        let plan = Plan::new(checkpoint.name(), &model, infos, options)?;
+        let declined = backends.get_mut(1).map(|gpu| declined_layers(&model, &mut **gpu)).unwrap_or_default();
+        let mut plan = Plan::new(checkpoint.name(), &model, infos, &declined, options)?;
+        for gpu in backends[1..].iter_mut().filter(|_| options.timeline.is_recording()) {
+            let warning =
+                format!("{} has no timestamps, so the time line shows only the waits for it", gpu.device().id);
+            plan.warnings.extend((!gpu.record_spans()).then_some(warning));
+        }
         let forced = options.routing.clone().map(|trace| Forced::new(trace, plan.cache().shape())).transpose()?;
 
-        let devices = backends.into_iter().map(|backend| Device::new(backend, &plan.buffers)).collect::<Result<_>>()?;
+        let devices = backends
+            .into_iter()
+            .map(|backend| Device::new(backend, &plan.buffers, options.timeline.clone()))
+            .collect::<Result<_>>()?;
         let (mut network, stores) = Network::load(model, devices, &plan, options)?;
         let offload = Offload::new(&plan, &mut network.devices, stores, &policy, options)?;
-        let interrupt = options.interrupt.clone();
+        let (interrupt, timeline) = (options.interrupt.clone(), options.timeline.clone());
         let (tokens, recorder, stats) = Default::default();
-        let mut engine = Self { offload, network, plan, policy, interrupt, forced, tokens, recorder, stats };
+        let mut engine = Self { offload, network, plan, policy, interrupt, timeline, forced, tokens, recorder, stats };
         if options.warm_up {
             engine.warm_up()?;
         }
+        engine
+            .plan
+            .warnings
+            .extend(engine.network.devices.iter_mut().flat_map(|device| device.backend.take_warnings()));
         Ok(engine)
     }
 
@@ -166,6 +182,16 @@ impl Engine {
         self.usage().peak_bytes
     }
 
+    /// The device memory that the driver says this engine holds, if it says. An engine frees none while it lives.
+    pub fn driver_bytes(&self) -> Option<u64> {
+        self.network.devices[1..].iter().map(|device| device.backend.driver_bytes()).reduce(|a, b| Some(a? + b?))?
+    }
+
+    /// The micro-batch from which prefill streams experts to the GPU, if it ever does.
+    pub fn streams_from(&self) -> Option<usize> {
+        self.offload.streams_from()
+    }
+
     /// The rate at which uploads have crossed the link, in bytes a second, if there were any.
     pub fn link_speed(&self) -> Option<f64> {
         self.offload.link_speed()
@@ -251,11 +277,12 @@ impl Engine {
         counted.tokens = tokens.len() as u64;
         (counted.device_syncs, counted.device_allocations) =
             (after.syncs - before.syncs, after.allocations - before.allocations);
-        let (counters, time) = match phase {
+        let (name, counters, time) = match phase {
             Phase::WarmUp => return Ok(()),
-            Phase::Prefill => (&mut self.stats.prefill, &mut self.stats.prefill_time),
-            Phase::Decode => (&mut self.stats.decode, &mut self.stats.decode_time),
+            Phase::Prefill => ("prefill", &mut self.stats.prefill, &mut self.stats.prefill_time),
+            Phase::Decode => ("decode", &mut self.stats.decode, &mut self.stats.decode_time),
         };
+        self.timeline.add(Track::Steps, name, start..Instant::now());
         *counters += counted;
         *time += start.elapsed();
         Ok(())
@@ -276,4 +303,12 @@ impl Engine {
         }
         self.recorder.step(step.phase, step.tokens.len(), ids, routing)
     }
+}
+
+/// The layers whose experts a GPU cannot compute.
+fn declined_layers(model: &Model, gpu: &mut dyn Backend) -> Vec<usize> {
+    let mut declines = |layer: &usize| {
+        model.layers[*layer].experts().is_some_and(|store| !gpu.supports(&Op::Experts(Experts::sample(store.shape()))))
+    };
+    (0..model.layers.len()).filter(&mut declines).collect()
 }

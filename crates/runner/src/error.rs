@@ -21,12 +21,14 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(String),
     /// A device was named that is not there.
-    #[error("there is no device `{name}`; this machine has {present}")]
+    #[error("there is no device `{name}`; this machine has {present}{}", trouble.as_ref().map(|trouble| format!(" ({trouble})")).unwrap_or_default())]
     NoSuchDevice {
         /// The name as it was given.
         name: String,
         /// The ids that exist.
         present: String,
+        /// What its back end says is wrong.
+        trouble: Option<String>,
     },
     /// The options contradict the model, the device or each other. The text has the remedy.
     #[error("{0}")]

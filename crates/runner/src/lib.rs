@@ -28,6 +28,7 @@ mod recorder;
 mod routing;
 mod sampler;
 mod stats;
+mod timeline;
 
 pub use engine::Engine;
 pub use error::{Error, Result};
@@ -37,3 +38,4 @@ pub use plan::Plan;
 pub use plugins::Plugins;
 pub use sampler::{Sampler, Sampling};
 pub use stats::{Counters, Stats, Timings};
+pub use timeline::Timeline;

@@ -7,6 +7,8 @@ use hotseat_backend_api::DType;
 use hotseat_cache_policies::trace::Trace;
 use hotseat_cache_policies::{OnMiss, PolicyChoice};
 
+use crate::Timeline;
+
 /// Device memory for cached experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -85,6 +87,9 @@ pub struct Options {
     pub on_miss: OnMiss,
     /// The ration on background uploads.
     pub uploads: Uploads,
+    /// In a micro-batch of at least this many tokens, the busiest absent experts are streamed to the GPU. By default
+    /// it follows from the measured speeds of link, CPU and GPU; `usize::MAX` is never.
+    pub stream_from: Option<usize>,
     /// Wait for late uploads and measure nothing, so that a run repeats bit for bit.
     pub deterministic: bool,
     /// Slows uploads to this many bytes a second.
@@ -107,6 +112,8 @@ pub struct Options {
     pub warm_up: bool,
     /// Choices that overrule the routers, top-k included. They make the logits meaningless, and serve for timing.
     pub routing: Option<Arc<Trace>>,
+    /// Where to note when each processor works.
+    pub timeline: Timeline,
     /// A handle that stops the engine.
     pub interrupt: Interrupt,
 }
@@ -122,6 +129,7 @@ impl Default for Options {
             policy: None,
             on_miss: OnMiss::Cpu,
             uploads: Uploads::Auto,
+            stream_from: None,
             deterministic: false,
             link_limit: None,
             context: None,
@@ -133,6 +141,7 @@ impl Default for Options {
             lock_memory: false,
             warm_up: true,
             routing: None,
+            timeline: Timeline::default(),
             interrupt: Interrupt::default(),
         }
     }

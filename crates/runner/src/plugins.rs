@@ -48,11 +48,23 @@ impl Plugins {
         self.plugins.iter().flat_map(|plugin| plugin.devices()).collect()
     }
 
+    /// What the back ends say about devices that they could not list.
+    pub fn troubles(&self) -> impl Iterator<Item = String> {
+        self.plugins.iter().filter_map(|plugin| plugin.trouble())
+    }
+
     /// The host, and then the GPU if there is to be one.
     pub(crate) fn choose(&self, name: Option<&str>) -> Result<Vec<Choice>> {
         let absent = |name: &str| {
             let present: Vec<_> = self.devices().into_iter().map(|device| device.id).collect();
-            Error::NoSuchDevice { name: name.into(), present: present.join(", ") }
+            let id = name.to_ascii_lowercase();
+            let trouble = match self.plugins.iter().find(|plugin| id.starts_with(plugin.name())) {
+                None if id.starts_with("cuda") => {
+                    Some("this build has no CUDA; use wgpu, or build with --features cuda".into())
+                }
+                plugin => plugin.and_then(|plugin| plugin.trouble()),
+            };
+            Error::NoSuchDevice { name: name.into(), present: present.join(", "), trouble }
         };
         let (host, gpus) = (choices(&self.plugins[0]).next().ok_or_else(|| absent("cpu"))?, &self.plugins[1..]);
         let gpu = match name.map(str::to_ascii_lowercase).as_deref() {

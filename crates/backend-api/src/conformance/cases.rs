@@ -11,7 +11,7 @@ type Outcome = Result<(), Failure>;
 const FLOAT: f32 = 2e-5;
 /// A back end may round activations to 8 bits for quantised weights: 1/254 of uniform inputs, and some luck.
 const INT8: f32 = 8e-3;
-/// Gated activations have long tails, and so lose more to the same rounding.
+/// Gated activations have long tails, and a softmax magnifies its scores' errors, so both lose more to that rounding.
 const INT8_TWICE: f32 = 3e-2;
 const HALF: f32 = 2e-3;
 
@@ -73,7 +73,7 @@ pub(super) fn matmul(rig: &mut Rig) -> Outcome {
 }
 
 pub(super) fn attention(rig: &mut Rig) -> Outcome {
-    use DType::{F16, F32};
+    use DType::{F16, F32, Q8_0};
     // Heads, KV heads, head length, rotated length, and the steps as (position, tokens); one step rolls back.
     let short: &[_] = &[(0, 1), (1, 70), (71, 1), (40, 3), (43, 1)];
     let long: &[_] = &[(0, 600), (600, 1), (601, 2)];
@@ -82,6 +82,8 @@ pub(super) fn attention(rig: &mut Rig) -> Outcome {
         (3, 3, 40, 16, RopePairs::Halves, [F32, F32], short),
         (8, 1, 128, 128, RopePairs::Halves, [F16, F32], short),
         (10, 2, 256, 64, RopePairs::Adjacent, [F32, F16], short),
+        (4, 2, 96, 96, RopePairs::Halves, [Q8_0, Q8_0], short),
+        (2, 1, 32, 16, RopePairs::Adjacent, [F16, Q8_0], short),
     ] {
         let shape =
             KvCache { key_type: types[0], value_type: types[1], ..KvCache::new(heads, kv_heads, head_dim, 603) };
@@ -96,7 +98,11 @@ pub(super) fn attention(rig: &mut Rig) -> Outcome {
             history.extend(map_rows(&qkv, |at, row| reference::rope(&shape, row, &rotation[at], pairs)));
             let want = map_rows(&qkv, |at, _| reference::attend(&shape, &history[..=position + at], scale));
             let op = Attention::new(qkv_view, rotation_view, pairs, state, position, scale, output);
-            let tolerance = if types == [F32, F32] { FLOAT } else { HALF };
+            let tolerance = match types {
+                [F32, F32] => FLOAT,
+                _ if types.contains(&Q8_0) => INT8_TWICE,
+                _ => HALF,
+            };
             rig.expect(&format!("attention, {shape:?}, at {position}"), Op::Attention(op), output, &want, tolerance)?;
         }
     }

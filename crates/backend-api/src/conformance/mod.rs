@@ -36,17 +36,21 @@ pub fn run(backend: &mut dyn Backend) -> Result<(), Failure> {
     cases::misuse(rig)
 }
 
-/// The devices that a test should run on. If there are none, it says that the test was skipped.
+/// Says that the running test was skipped, and why.
 ///
 /// # Panics
-/// If there are none and `CI` is `true`: there a skipped test is a failure.
+/// If `CI` is `true`: there a skipped test is a failure.
+pub fn skip(reason: &str) {
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "CI may skip no test, but {reason}");
+    // Not `eprintln!`, whose output the test harness hides.
+    _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test"));
+}
+
+/// The devices that a test should run on. If there are none, it calls [`skip`].
 pub fn devices_or_skip(plugin: &dyn Plugin) -> Vec<DeviceInfo> {
     let devices = plugin.devices();
     if devices.is_empty() {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI must have a {} device", plugin.name());
-        // Not `eprintln!`, whose output the test harness hides.
-        let test = std::thread::current().name().unwrap_or("a test").to_owned();
-        _ = writeln!(std::io::stderr(), "SKIPPED {test}: there is no {} device", plugin.name());
+        skip(&format!("there is no {} device", plugin.name()));
     }
     devices
 }

@@ -29,11 +29,7 @@ impl KvMemory {
             return Err(gpu.info.unsupported(format!("attention heads longer than {LONGEST_HEAD}")));
         }
         let storage = |dtype: DType| {
-            if !matches!(dtype, DType::F16 | DType::F32) {
-                return Err(gpu.info.unsupported(format!("a {dtype} KV cache; use f16 or f32")));
-            }
-            let bytes =
-                shape.context.next_multiple_of(BLOCK).saturating_mul(shape.kv_heads * dtype.row_bytes(shape.head_dim));
+            let bytes = shape.context.next_multiple_of(BLOCK).saturating_mul(shape.kv_heads * shape.head_bytes(dtype));
             gpu.storage(bytes, "use a shorter context (-c)")
         };
         Ok(Self { shape, keys: storage(shape.key_type)?, values: storage(shape.value_type)? })
@@ -57,7 +53,7 @@ impl KvMemory {
             reads: &[bound[0].buffer, bound[1].buffer],
             writes: &[&self.keys, &self.values],
             params: &rope_params(bound, op.position),
-            groups: [(shape.kv_heads * shape.head_dim / 2).div_ceil(64), tokens, 1],
+            groups: [(shape.kv_heads * shape.head_dim / 4).div_ceil(64), tokens, 1],
         })?;
 
         // A workgroup takes 4 × `quads` query rows, as many as fit in the 16 KiB of shared memory that all GPUs have.

@@ -43,8 +43,7 @@ impl ExpertScratch {
         pool: &SlotPool,
         bound: [Bound; 3],
     ) -> Result<()> {
-        let mut slots = op.slots.into_iter().flatten().flatten();
-        if op.shape.bytes() > pool.slot_bytes || slots.any(|&slot| slot as usize >= pool.slots) {
+        if !op.fits_pool(pool.slots, pool.slot_bytes) {
             return Err(Error::Invalid(format!("{op:?} does not fit its pool")));
         }
         let experts = op.slots.map_or(pool.slots, <[_]>::len);
@@ -110,6 +109,7 @@ impl Pass<'_> {
     /// Multiplies by gate, up or down. The output may be wide enough for gate and up, which lie one after the other.
     fn project(&self, executor: &mut Executor, part: usize, input: Bound, output: Bound) -> Result<()> {
         let dtype = self.op.shape.dtypes[part];
+        let input = executor.operand(dtype, input)?;
         let shape = shape_params(dtype, input.view, output.view, 1.0, false);
         let (start, uses_per_input) = (self.op.shape.parts()[part].start / 4, output.view.rows / input.view.rows);
         for (slots, piece) in &self.pool.pieces {
@@ -117,7 +117,7 @@ impl Pass<'_> {
                 let own = [slots.start, slots.len(), self.pool.slot_bytes / 4, start, uses_per_input];
                 executor.dispatch(&Dispatch {
                     kernel: Kernel::Routed(self.product, dtype),
-                    reads: &[piece, input.buffer, self.routing.buffer, self.table, self.batches],
+                    reads: &[piece, &input.buffer, self.routing.buffer, self.table, self.batches],
                     writes: &[output.buffer],
                     params: &[&shape[..], &self.params(&own)].concat(),
                     groups: [self.product.row_groups(output.view.width), self.jobs, 1],

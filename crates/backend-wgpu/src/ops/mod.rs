@@ -32,6 +32,8 @@ impl<'a> Bound<'a> {
 pub(crate) struct Executor {
     pub(crate) recorder: Recorder,
     pub(crate) kernels: Kernels,
+    /// A product's input, rounded to 8 bits.
+    pub(crate) quantised: Option<Storage>,
 }
 
 impl Executor {

@@ -10,7 +10,6 @@ struct Params {
 var<immediate> params: Params;
 
 @group(0) @binding(2) var<storage, read> keys: array<u32>;
-@group(0) @binding(3) var<storage, read> values: array<u32>;
 @group(0) @binding(4) var<storage, read_write> output: array<f32>;
 @group(0) @binding(5) var<storage, read_write> partials: array<f32>;
 
@@ -21,17 +20,14 @@ var<workgroup> queries: array<vec4<f32>, DIM * QUADS>;
 var<workgroup> scores: array<vec4<f32>, BLOCK * QUADS>;
 var<workgroup> maxima: array<vec4<f32>, 8u * QUADS>;
 
-fn key_pair(index: u32) -> vec2<f32> {
-    if HALF_KEYS { return unpack2x16float(keys[index]); }
-    return bitcast<vec2<f32>>(vec2(keys[2u * index], keys[2u * index + 1u]));
-}
-
-fn value_at(first_pair: u32, dimension: u32) -> f32 {
-    if HALF_VALUES {
-        let pair = unpack2x16float(values[first_pair + dimension / 2u]);
-        return select(pair.x, pair.y, dimension % 2u == 1u);
+fn four_of_key(start: u32, four: u32) -> vec4<f32> {
+    let at = start + 4u * four / KEY_TYPE * BLOCK;
+    if KEY_TYPE == F16 {
+        return vec4(unpack2x16float(keys[at]), unpack2x16float(keys[at + BLOCK]));
+    } else if KEY_TYPE == Q8_0 {
+        return unpack4x8snorm(keys[at]) * bitcast<f32>(keys[start + (DIM / 4u + four / 8u) * BLOCK]);
     }
-    return bitcast<f32>(values[2u * first_pair + dimension]);
+    return bitcast<vec4<f32>>(vec4(keys[at], keys[at + BLOCK], keys[at + 2u * BLOCK], keys[at + 3u * BLOCK]));
 }
 
 // Rows beyond the last repeat it, and are not stored.
@@ -62,10 +58,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     for (var first = id.z * params.blocks_per_split * BLOCK; first < end; first += BLOCK) {
         var own: array<vec4<f32>, QUADS>;
         for (var q = 0u; q < QUADS; q++) { own[q] = vec4(0.0); }
-        for (var pair = 0u; pair < PAIRS; pair++) {
-            let key = key_pair(key_index(capacity, id.y, first + thread, pair));
+        for (var four = 0u; four < DIM / 4u; four++) {
+            let key = four_of_key(key_start(capacity, id.y, first + thread), four);
             for (var q = 0u; q < QUADS; q++) {
-                own[q] += key.x * queries[2u * pair * QUADS + q] + key.y * queries[(2u * pair + 1u) * QUADS + q];
+                let at = 4u * four * QUADS + q;
+                own[q] += mat4x4(queries[at], queries[at + QUADS], queries[at + 2u * QUADS], queries[at + 3u * QUADS]) * key;
             }
         }
         for (var q = 0u; q < QUADS; q++) {
@@ -93,7 +90,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         for (var position = first; position < min(end, first + BLOCK); position++) {
             var value: array<f32, OWN_DIMS>;
             for (var d = 0u; d < OWN_DIMS; d++) {
-                value[d] = value_at(value_index(capacity, id.y, position, 0u), min(d * BLOCK + thread, DIM - 1u));
+                value[d] = value_at(value_start(capacity, id.y, position), min(d * BLOCK + thread, DIM - 1u));
             }
             for (var q = 0u; q < QUADS; q++) {
                 let weight = scores[q * BLOCK + position - first];

@@ -1,17 +1,24 @@
-// The layout of the KV cache, in pairs of dimensions. A pair is one word in half precision and two in single.
-// Keys are [head][block][pair][position] and values [head][position][pair], so that threads which take a position
-// each (for scores) or a dimension each (for the mix) read neighbouring words.
+// The layout of the KV cache. A key or a value is some words: floats, pairs of halves, or fours of quants followed by
+// a scale for each 32. Keys are [head][block][word][position] and values [head][position][word], so that threads which
+// take a position each (for scores) or a dimension each (for the mix) read neighbouring words.
+
+// The types, as dimensions in a word.
+const F32 = 1u;
+const F16 = 2u;
+const Q8_0 = 4u;
 
 const BLOCK = 64u;
-const PAIRS = DIM / 2u;
 const HEADS = KV_HEADS * GROUP;
+const KEY_WORDS = DIM / KEY_TYPE + u32(KEY_TYPE == Q8_0) * (DIM / 32u);
+const VALUE_WORDS = DIM / VALUE_TYPE + u32(VALUE_TYPE == Q8_0) * (DIM / 32u);
 // A split's result for one query: its sums, its maximum and its total weight.
 const PARTIAL = DIM + 2u;
 
-fn key_index(blocks: u32, head: u32, position: u32, pair: u32) -> u32 {
-    return ((head * blocks + position / BLOCK) * PAIRS + pair) * BLOCK + position % BLOCK;
+// A key's first word. The others follow BLOCK apart.
+fn key_start(blocks: u32, head: u32, position: u32) -> u32 {
+    return (head * blocks + position / BLOCK) * KEY_WORDS * BLOCK + position % BLOCK;
 }
 
-fn value_index(blocks: u32, head: u32, position: u32, pair: u32) -> u32 {
-    return (head * blocks * BLOCK + position) * PAIRS + pair;
+fn value_start(blocks: u32, head: u32, position: u32) -> u32 {
+    return (head * blocks * BLOCK + position) * VALUE_WORDS;
 }

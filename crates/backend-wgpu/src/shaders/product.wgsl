@@ -1,8 +1,9 @@
-// What all products share. A product is assembled from this file and three more:
-// - a weight type, with `fn open_group(tile, row, group) -> Group` for 32 weights of a row, and
-//   `fn unpack(Group, quad) -> vec4<f32>` for four of them;
+// What all products share. A product is assembled from this file and four more:
+// - a weight type, with `fn open_group(tile, row, group) -> Group` for 32 weights of a row, and for four of them
+//   `fn unpack(Group, quad)` if it is a float type, or else `fn quants(Group, quad)`;
 // - a source of jobs, which says whose weights meet which input and output rows;
-// - a body, matvec.wgsl or matmul.wgsl.
+// - an arithmetic, in_floats.wgsl or in_integers.wgsl;
+// - a body, for one token or for a batch.
 //
 // Weights are tiled: word w of a block of row r is at 8w + r, so neighbouring threads read neighbouring words.
 
@@ -14,7 +15,7 @@ struct Shape {
 }
 
 @group(0) @binding(0) var<storage, read> weights: array<u32>;
-@group(0) @binding(1) var<storage, read> input: array<vec4<f32>>;
+@group(0) @binding(1) var<storage, read> input: array<vec4<u32>>;
 
 const BATCH = 32u;
 const NO_WEIGHTS = 0xffffffffu;
@@ -44,5 +45,15 @@ fn store(row: u32, column: u32, product: f32) {
         var value = params.shape.scale * product;
         if params.shape.accumulate != 0u { value += output[at]; }
         output[at] = value;
+    }
+}
+
+// A thread's share of a batch: four tokens, by four rows that lie 16 apart.
+fn store_patch(id: vec3<u32>, own_rows: u32, own_tokens: u32, sums: mat4x4<f32>) {
+    for (var t = 0u; t < 4u && own_tokens + t < batch_size(id.y); t++) {
+        let output_row = batch_row(id.y, own_tokens + t);
+        for (var r = 0u; r < 4u; r++) {
+            store(output_row, 64u * id.x + own_rows + 16u * r, sums[t][r]);
+        }
     }
 }

@@ -1,34 +1,54 @@
-// One thread stores one pair of one token's key, rotated, and of its value.
+// One thread stores four dimensions of one token's key, rotated, and of its value.
 
 struct Params { rope: Rope }
 var<immediate> params: Params;
-
 @group(0) @binding(2) var<storage, read_write> keys: array<u32>;
 @group(0) @binding(3) var<storage, read_write> values: array<u32>;
 
+fn four_of(is_key: bool, token: u32, head: u32, quad: u32) -> vec4<f32> {
+    var four = vec4(0.0);
+    for (var i = 0u; i < 4u; i++) {
+        let value = qkv[head_start(token, HEADS + KV_HEADS + head) + 4u * quad + i];
+        four[i] = select(value, rotated(token, HEADS + head, 4u * quad + i), is_key);
+    }
+    return four;
+}
+
+fn put(is_key: bool, token: u32, head: u32, word: u32, bits: u32) {
+    let position = params.rope.position + token;
+    if is_key {
+        keys[key_start(params.rope.capacity_blocks, head, position) + word * BLOCK] = bits;
+    } else {
+        values[value_start(params.rope.capacity_blocks, head, position) + word] = bits;
+    }
+}
+
+fn store(is_key: bool, kind: u32, token: u32, head: u32, quad: u32) {
+    let four = four_of(is_key, token, head, quad);
+    if kind == F32 {
+        for (var i = 0u; i < 4u; i++) {
+            put(is_key, token, head, 4u * quad + i, bitcast<u32>(four[i]));
+        }
+    } else if kind == F16 {
+        put(is_key, token, head, 2u * quad, pack2x16float(four.xy));
+        put(is_key, token, head, 2u * quad + 1u, pack2x16float(four.zw));
+    } else {
+        var most = vec4(1e-30);
+        for (var i = 0u; i < 8u; i++) {
+            most = max(most, abs(four_of(is_key, token, head, quad / 8u * 8u + i)));
+        }
+        let largest = max(max(most.x, most.y), max(most.z, most.w));
+        put(is_key, token, head, quad, pack4x8snorm(four / largest));
+        if quad % 8u == 0u {
+            put(is_key, token, head, DIM / 4u + quad / 8u, bitcast<u32>(largest));
+        }
+    }
+}
+
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x >= KV_HEADS * PAIRS { return; }
-    let head = id.x / PAIRS;
-    let pair = id.x % PAIRS;
-    let position = params.rope.position + id.y;
-
-    let key = vec2(rotated(id.y, HEADS + head, 2u * pair), rotated(id.y, HEADS + head, 2u * pair + 1u));
-    let k = key_index(params.rope.capacity_blocks, head, position, pair);
-    if HALF_KEYS {
-        keys[k] = pack2x16float(key);
-    } else {
-        keys[2u * k] = bitcast<u32>(key.x);
-        keys[2u * k + 1u] = bitcast<u32>(key.y);
-    }
-
-    let source = head_start(id.y, HEADS + KV_HEADS + head) + 2u * pair;
-    let value = vec2(qkv[source], qkv[source + 1u]);
-    let v = value_index(params.rope.capacity_blocks, head, position, pair);
-    if HALF_VALUES {
-        values[v] = pack2x16float(value);
-    } else {
-        values[2u * v] = bitcast<u32>(value.x);
-        values[2u * v + 1u] = bitcast<u32>(value.y);
+    if id.x < KV_HEADS * DIM / 4u {
+        store(true, KEY_TYPE, id.y, id.x / (DIM / 4u), id.x % (DIM / 4u));
+        store(false, VALUE_TYPE, id.y, id.x / (DIM / 4u), id.x % (DIM / 4u));
     }
 }

@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use hotseat_backend_api::DType;
 use hotseat_cache_policies::{Input, MIB, OnMiss, PolicyChoice};
 use hotseat_checkpoint::{Checkpoint, Need, Quantization};
-use hotseat_runner::{CacheBudget, LoadMode, Options, Uploads};
+use hotseat_runner::{CacheBudget, LoadMode, Options, Timeline, Uploads};
 
 use super::WrongUsage;
 use crate::traces::TraceFile;
@@ -46,6 +46,8 @@ enum Quantize {
 #[derive(Clone, Copy, ValueEnum)]
 enum KvType {
     F16,
+    #[value(name = "q8_0")]
+    Q8_0,
     F32,
 }
 
@@ -81,7 +83,7 @@ pub(crate) struct EngineArgs {
     #[arg(long)]
     mlock: bool,
 
-    /// [-dev] auto, cpu or a GPU's id. A software adapter is used only when named
+    /// [-dev] auto, cpu or a GPU's id, such as wgpu0 or cuda0. A software adapter is used only when named
     #[arg(long, help_heading = "Placement", default_value = "auto")]
     device: String,
     /// [-ngl] Layers on the GPU: a number, all or auto
@@ -96,6 +98,12 @@ pub(crate) struct EngineArgs {
     /// Device memory that may be used [default: what is free, less a margin]
     #[arg(long, help_heading = "Placement", value_name = "MIB", value_parser = mebibytes)]
     vram_mib: Option<u64>,
+    /// Stream the busiest absent experts to the GPU in micro-batches of at least N tokens [default: by measured speeds]
+    #[arg(long, help_heading = "Placement", value_name = "N")]
+    stream_from: Option<usize>,
+    /// Never stream experts
+    #[arg(long, help_heading = "Placement", overrides_with = "stream_from")]
+    no_op_offload: bool,
 
     /// Device memory for cached experts, or auto [default: auto, or 0 with a placement option]
     #[arg(long, help_heading = "Expert cache", value_name = "MIB", value_parser = cache_budget)]
@@ -146,6 +154,9 @@ pub(crate) struct EngineArgs {
     /// Record the routing as JSON Lines, gzipped if the name ends in .gz
     #[arg(long, help_heading = "Engine", value_name = "FILE")]
     pub(crate) trace: Option<PathBuf>,
+    /// Write a Chrome trace of GPU, CPU and upload work, and of what each token waited for
+    #[arg(long, help_heading = "Engine", value_name = "FILE")]
+    pub(crate) timeline: Option<PathBuf>,
     /// Write the run's counters as JSON
     #[arg(long, help_heading = "Engine", value_name = "FILE")]
     pub(crate) stats: Option<PathBuf>,
@@ -194,6 +205,11 @@ pub(crate) fn gigabytes_per_second(text: &str) -> Result<f64, &'static str> {
 }
 
 impl EngineArgs {
+    /// The files that a run writes.
+    pub(crate) fn outputs(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.stats, &self.trace, &self.timeline].into_iter().flatten()
+    }
+
     /// Fetches the model if need be, and quantises it if asked.
     pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = self.model.open(Need::Everything)?;
@@ -226,6 +242,7 @@ impl EngineArgs {
     pub(crate) fn options(&self, app: &App) -> Result<Options> {
         let kv_type = |kv_type| match kv_type {
             KvType::F16 => DType::F16,
+            KvType::Q8_0 => DType::Q8_0,
             KvType::F32 => DType::F32,
         };
         let mut options = Options::default();
@@ -239,6 +256,8 @@ impl EngineArgs {
         options.policy = Some(policy);
         options.on_miss = self.on_miss.unwrap_or_default();
         options.uploads = self.upload_mib.unwrap_or_default();
+        options.stream_from = self.no_op_offload.then_some(usize::MAX).or(self.stream_from);
+        options.timeline = self.timeline.as_ref().map(|_| Timeline::recording()).unwrap_or_default();
         options.deterministic = self.deterministic;
         options.link_limit = self.link_limit;
         options.context = self.ctx_size;

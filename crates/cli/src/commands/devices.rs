@@ -5,6 +5,7 @@ use hotseat_backend_api::DeviceInfo;
 use serde_json::json;
 
 use crate::App;
+use crate::console::note;
 use crate::table::{self, Format};
 
 #[derive(clap::Args)]
@@ -21,5 +22,6 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
             json!({"id": device.id, "name": device.name, "kind": device.kind.name(), "memory_mib": memory, "free_mib": free}),
         )
     };
+    app.plugins.troubles().for_each(|trouble| note!("warning: {trouble}"));
     table::print(args.output, &app.plugins.devices(), row, row)
 }

@@ -6,6 +6,7 @@
 mod link;
 mod shares;
 mod slots;
+mod stream;
 mod uploader;
 
 use std::ops::Range;
@@ -14,14 +15,16 @@ use hotseat_backend_api::op::{Add, Experts};
 use hotseat_backend_api::{ExpertShape, ExpertStore, Op, PoolId, View};
 use hotseat_cache_policies::{Cache, OnMiss, PolicyChoice};
 pub(crate) use link::Link;
-use shares::{Shares, Table};
+use shares::Shares;
 use slots::DeviceSlots;
+use stream::Streamer;
 
 use crate::device::Device;
 use crate::network::Phase;
 use crate::plan::{HOST, Place, Plan};
 use crate::routing::Routing;
-use crate::{Counters, Options, Result};
+use crate::timeline::Track;
+use crate::{Counters, Options, Result, Timeline};
 
 /// One layer's routed experts for some of a step's tokens, whose router has been queued.
 pub(crate) struct Job<'a> {
@@ -48,8 +51,8 @@ impl Job<'_> {
     }
 
     /// Adds the experts that a table names to the residual stream.
-    fn run_cached(&self, gpu: &mut Device, pool: PoolId, table: &Table) -> Result<()> {
-        if let Some(slots) = table.slots() {
+    fn run_cached(&self, gpu: &mut Device, pool: PoolId, table: Option<&[Option<u32>]>) -> Result<()> {
+        if let Some(slots) = table {
             gpu.run(Op::Experts(self.experts(gpu, pool, gpu.stages(self.tokens).residual).in_slots(slots)))?;
             gpu.backend.submit()?;
         }
@@ -63,6 +66,8 @@ pub(crate) struct Offload {
     pub(crate) counters: Counters,
     /// Absent if there is no cache, or it is only simulated.
     slots: Option<DeviceSlots>,
+    streamer: Option<Streamer>,
+    timeline: Timeline,
     on_miss: OnMiss,
     deterministic: bool,
     shares: Shares,
@@ -78,13 +83,22 @@ impl Offload {
         options: &Options,
     ) -> Result<Self> {
         let mut cache = Cache::new(plan.geometry.clone(), policy)?;
-        let (slots, allowance) = slots::create(plan, devices, stores, options)?;
+        let link = options.link_limit.map(Link::new);
+        if plan.stream.is_some() || plan.device_pools().next().is_some() {
+            let uploaded: Vec<_> =
+                plan.geometry.shape().cached_layers().filter_map(|layer| stores[layer].as_ref()).collect();
+            devices[1..].iter_mut().for_each(|gpu| gpu.backend.prepare_uploads(&uploaded));
+        }
+        let streamer = Streamer::new(plan, devices, &stores, link.clone(), options)?;
+        let (slots, allowance) = slots::create(plan, devices, stores, link, options)?;
         cache.set_allowance(allowance);
         cache.set_on_miss(options.on_miss);
         Ok(Self {
             cache,
             counters: Counters::default(),
             slots,
+            streamer,
+            timeline: options.timeline.clone(),
             on_miss: options.on_miss,
             deterministic: options.deterministic,
             shares: Shares::new(plan.geometry.shape().experts),
@@ -97,6 +111,15 @@ impl Offload {
         self.slots.as_ref()?.uploader.speed()
     }
 
+    pub(crate) fn streams_from(&self) -> Option<usize> {
+        self.streamer.as_ref().map(|streamer| streamer.from_batch)
+    }
+
+    /// Whether a layer's experts are counted, and may be cached.
+    fn serves(&self, layer: usize) -> bool {
+        self.cache.slots().geometry().shape().pools[layer].is_some()
+    }
+
     /// Adds a layer's experts to the residual stream.
     pub(crate) fn run(&mut self, job: &Job, devices: &mut [Device], routing: &mut Routing) -> Result<()> {
         if let Ok([host, gpu]) = devices.get_disjoint_mut([HOST, job.place.device])
@@ -105,7 +128,7 @@ impl Offload {
             return self.run_split(job, host, gpu, routing);
         }
         let device = &mut devices[job.place.device];
-        if self.cache.slots().geometry().shape().pools[job.layer].is_some() {
+        if self.serves(job.layer) {
             device.read(&[device.routing(job.layer, job.tokens)], &mut self.staged)?;
             routing.set(job.layer, job.tokens, &self.staged)?;
             self.share_out(job, routing)?;
@@ -122,28 +145,40 @@ impl Offload {
 
         let pool = self.slots.as_ref().and_then(|slots| slots.layers[job.layer]);
         if let Some(pool) = pool {
-            job.run_cached(gpu, pool.id, &self.shares.hits)?;
+            job.run_cached(gpu, pool.id, self.shares.hits.slots())?;
         }
         if let Some(DeviceSlots { uploader, grant, .. }) = &mut self.slots {
             self.shares.uploads.drain(..).try_for_each(|upload| uploader.upload(upload))?;
             uploader.grant(*grant)?;
         }
 
-        if let Some(experts) = self.shares.host.slots() {
+        let mut compute_misses = || -> Result<()> {
+            let Some(experts) = self.shares.host.slots() else { return Ok(()) };
             let (chosen, activations) = self.staged.split_at_mut(chosen.floats());
             host.write(host.routing(job.layer, job.tokens), chosen)?;
             host.write(on_host.normed, activations)?;
             activations.fill(0.0);
             host.write(on_host.host_sum, activations)?;
             host.run(Op::Experts(job.experts(host, job.pool, on_host.host_sum).in_slots(experts)))?;
-            host.read(&[on_host.host_sum], &mut self.staged)?;
+            host.read(&[on_host.host_sum], &mut self.staged)
+        };
+        match self.streamer.as_mut().filter(|_| !self.shares.streamed.is_empty()) {
+            None => compute_misses()?,
+            Some(streamer) => std::thread::scope(|scope| {
+                let streaming = scope.spawn(|| streamer.run(job, gpu, &self.shares.streamed));
+                let computed = compute_misses();
+                let streamed = self.timeline.time(Track::Waits, "for streamed experts", || streaming.join());
+                computed.and(streamed.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            })?,
+        }
+        if self.shares.host.slots().is_some() {
             gpu.write(on_gpu.host_sum, &self.staged)?;
             gpu.run(Op::Add(Add::new(on_gpu.host_sum, on_gpu.residual)))?;
         }
 
         if let (Some(slots), Some(pool), Some(_)) = (&mut self.slots, pool, self.shares.awaited.slots()) {
-            slots.uploader.finish(false)?;
-            job.run_cached(gpu, pool.id, &self.shares.awaited)?;
+            self.timeline.time(Track::Waits, "for an upload", || slots.uploader.finish(false))?;
+            job.run_cached(gpu, pool.id, self.shares.awaited.slots())?;
         }
         Ok(())
     }

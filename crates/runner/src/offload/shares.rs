@@ -8,6 +8,7 @@ use super::{Job, Offload};
 use crate::Result;
 use crate::network::Phase;
 use crate::routing::Routing;
+use crate::timeline::Track;
 
 /// The slot of each expert that one device is to compute.
 pub(super) struct Table {
@@ -38,6 +39,9 @@ pub(super) struct Shares {
     /// Misses that the GPU computes once they are uploaded.
     pub(super) awaited: Table,
     pub(super) uploads: Vec<Upload>,
+    /// Misses that are streamed to the GPU, the busiest first.
+    pub(super) streamed: Vec<u16>,
+    tokens_of: Vec<usize>,
     used: Vec<u16>,
     misses: Vec<u16>,
 }
@@ -50,6 +54,8 @@ impl Shares {
             host: table(),
             awaited: table(),
             uploads: Vec::new(),
+            streamed: Vec::new(),
+            tokens_of: vec![0; experts],
             used: Vec::new(),
             misses: Vec::new(),
         }
@@ -62,20 +68,35 @@ impl Offload {
         let shares = &mut self.shares;
         [&mut shares.hits, &mut shares.host, &mut shares.awaited].into_iter().for_each(Table::clear);
         shares.uploads.clear();
+        shares.streamed.clear();
         shares.used.clear();
         shares.used.extend(job.tokens.clone().flat_map(|token| routing.experts(token, job.layer)));
+        shares.used.iter().for_each(|&expert| shares.tokens_of[usize::from(expert)] = 0);
+        shares.used.iter().for_each(|&expert| shares.tokens_of[usize::from(expert)] += 1);
         shares.used.sort_unstable();
         shares.used.dedup();
+        if !self.serves(job.layer) {
+            let Shares { host, used, .. } = &mut self.shares;
+            used.iter().for_each(|&expert| host.set(expert, expert.into()));
+            return Ok(());
+        }
         self.look_up(job.layer)?;
-        let mut awaited = 0;
-        match job.phase {
-            Phase::Decode => awaited = self.admit(job.layer, routing),
-            // Slots start as zeros, so any of them will do to compile the kernels.
-            Phase::WarmUp => self.shares.hits.set(self.shares.used[0], 0),
-            Phase::Prefill => {}
+        let mut on_gpu = 0;
+        match (job.phase, &self.streamer) {
+            (Phase::Decode, _) => on_gpu = self.admit(job.layer, routing),
+            // Any slot will do to compile the kernels.
+            (Phase::WarmUp, _) => self.shares.hits.set(self.shares.used[0], 0),
+            (Phase::Prefill, Some(streamer)) if job.tokens.len() >= streamer.from_batch => {
+                let Shares { misses, streamed, tokens_of, .. } = &mut self.shares;
+                on_gpu = streamer.choose(misses, tokens_of);
+                streamed.extend(&misses[..on_gpu]);
+                self.counters.uploads += on_gpu as u64;
+                self.counters.upload_bytes += (on_gpu * job.shape.bytes()) as u64;
+            }
+            (Phase::Prefill, _) => {}
         }
         let Shares { host, misses, .. } = &mut self.shares;
-        misses[awaited..].iter().for_each(|&expert| host.set(expert, expert.into()));
+        misses[on_gpu..].iter().for_each(|&expert| host.set(expert, expert.into()));
         Ok(())
     }
 
@@ -95,7 +116,7 @@ impl Offload {
                     host.set(expert, expert.into());
                     continue;
                 }
-                slots.uploader.finish(true)?;
+                self.timeline.time(Track::Waits, "for a late upload", || slots.uploader.finish(true))?;
             }
             self.counters.hits += 1;
             hits.set(expert, slot);

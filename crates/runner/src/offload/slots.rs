@@ -12,7 +12,7 @@ use crate::plan::Plan;
 use crate::{Options, Result, Uploads};
 
 /// Stands in for a link that is not measured: PCIe 4 with four lanes.
-const NOMINAL_LINK: f64 = 8e9;
+pub(super) const NOMINAL_LINK: f64 = 8e9;
 /// A desktop's CPU reads experts at about this rate.
 const NOMINAL_HOST: f64 = 40e9;
 /// The CPU computes about half of a token's experts, and uploads may fill half of that time.
@@ -39,16 +39,16 @@ pub(super) fn create(
     plan: &Plan,
     devices: &mut [Device],
     stores: Vec<Option<ExpertStore>>,
+    link: Option<Link>,
     options: &Options,
 ) -> Result<(Option<DeviceSlots>, Allowance)> {
-    let link = options.link_limit.map(Link::new);
     let (mut pools, mut layers, mut speed) = (Vec::new(), vec![None; stores.len()], None);
     let mut shared_queue = false;
     for (index, (pool, [cached, scratch])) in plan.device_pools().enumerate() {
         let device = &mut devices[plan.placement.layers[pool.layers[0]].device];
         let (id, mut writer) = device.backend.create_slots(cached + scratch, pool.slot_bytes as usize)?;
         if speed.is_none() && options.uploads == Uploads::Auto && !options.deterministic {
-            speed = Some(measure_link(&mut *writer, pool.slot_bytes as usize)?);
+            speed = stores[pool.layers[0]].as_ref().map(|store| measure_link(&mut *writer, store)).transpose()?;
         }
         shared_queue |= writer.shares_compute_queue();
         device.link = link.clone().filter(|_| writer.shares_compute_queue());
@@ -68,20 +68,21 @@ pub(super) fn create(
     }
     // Twice a layer's share, so that a burst drains faster than the next can form.
     let grant = per_token.map(|bytes| (bytes as usize).saturating_mul(2).div_ceil(shape.cached_layers().count()));
-    let uploader = Uploader::start(pools, stores, link, shared_queue && grant.is_some())?;
+    let uploader = Uploader::start(pools, stores, link, shared_queue && grant.is_some(), options.timeline.clone())?;
     Ok((Some(DeviceSlots { uploader, layers, grant: grant.unwrap_or(0) }), allowance))
 }
 
-/// The best of a few writes of zeros to an empty slot, in bytes a second.
-fn measure_link(writer: &mut dyn SlotWriter, slot_bytes: usize) -> Result<f64> {
+/// The best of a few rounds of uploads to a slot that is not yet in use, in bytes a second. They are real experts,
+/// since where the bytes lie decides how fast they go.
+pub(super) fn measure_link(writer: &mut dyn SlotWriter, store: &ExpertStore) -> Result<f64> {
     const ROUNDS: usize = 3;
-    const ROUND_BYTES: usize = 4 << 20;
-    let zeros = vec![0; slot_bytes.min(ROUND_BYTES)];
-    let writes = (ROUND_BYTES / zeros.len()).min(8);
+    const ROUND_BYTES: usize = 8 << 20;
+    let (bytes, mut scratch) = (store.shape().bytes(), Vec::new());
+    let writes = ROUND_BYTES.div_ceil(bytes).min(store.experts());
     (0..ROUNDS).try_fold(0.0, |best: f64, _| {
         let start = Instant::now();
-        (0..writes).try_for_each(|_| writer.write(0, 0, &zeros))?;
+        (0..writes).try_for_each(|expert| writer.write(0, 0, store.slot_bytes(expert, &mut scratch)))?;
         writer.finish()?;
-        Ok(best.max((writes * zeros.len()) as f64 / start.elapsed().as_secs_f64()))
+        Ok(best.max((writes * bytes) as f64 / start.elapsed().as_secs_f64()))
     })
 }

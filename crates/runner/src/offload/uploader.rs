@@ -15,6 +15,8 @@ use crossbeam::channel::{self, Receiver, Sender};
 use hotseat_backend_api::{Error, ExpertStore, Result, SlotWriter};
 
 use super::Link;
+use crate::Timeline;
+use crate::timeline::Track;
 
 const LARGEST_CHUNK: usize = 2 << 20;
 /// Below this a write costs more than its bytes do.
@@ -81,6 +83,7 @@ impl Uploader {
         stores: Vec<Option<ExpertStore>>,
         link: Option<Link>,
         paced: bool,
+        timeline: Timeline,
     ) -> Result<Self> {
         let tickets = pools.iter().map(|&(_, slots)| (0..slots).map(|_| Tickets::default()).collect()).collect();
         let shared = Arc::new(Shared { tickets, ..Shared::default() });
@@ -91,6 +94,7 @@ impl Uploader {
             stores,
             link,
             paced,
+            timeline,
             queue: VecDeque::new(),
             credit: 0,
             finishing: None,
@@ -159,6 +163,7 @@ struct Worker {
     stores: Vec<Option<ExpertStore>>,
     link: Option<Link>,
     paced: bool,
+    timeline: Timeline,
     queue: VecDeque<Transfer>,
     credit: usize,
     finishing: Option<bool>,
@@ -216,6 +221,8 @@ impl Worker {
             writer.write(upload.slot, *sent, &bytes[*sent..][..len])?;
             writer.finish()?;
             self.link.iter().for_each(Link::wait_until_idle);
+            let name = ["awaited miss", "prefetch", "admission"][upload.need as usize];
+            self.timeline.add(Track::Uploads, name, start..Instant::now());
             self.shared.bytes.fetch_add(len as u64, Relaxed);
             self.shared.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
             self.credit = self.credit.saturating_sub(if upload.need == Need::Now { 0 } else { len });

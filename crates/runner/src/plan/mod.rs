@@ -18,6 +18,25 @@ const MARGIN: u64 = 768 << 20;
 /// What an automatic cache may take where the driver does not tell what is free.
 const BLIND_CACHE: u64 = 512 << 20;
 
+pub(crate) const LEAST_STREAMED_BATCH: usize = 16;
+
+/// The double buffer through which prefill streams experts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StreamBuffer {
+    /// Slots in each half.
+    pub(crate) half: usize,
+    pub(crate) slot_bytes: usize,
+}
+
+impl StreamBuffer {
+    fn for_layers(shape: &ModelShape) -> Option<Self> {
+        /// Enough for one launch to fill a GPU.
+        const HALF_BYTES: usize = 24 << 20;
+        let slot_bytes = shape.cached_layers().map(|layer| shape.expert_bytes[layer] as usize).max()?;
+        Some(Self { half: (HALF_BYTES / slot_bytes).min(shape.experts / 4).max(1), slot_bytes })
+    }
+}
+
 /// What a device will hold, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 struct Footprint {
@@ -43,11 +62,12 @@ pub struct Plan {
     pub(crate) buffers: BufferSizes,
     pub(crate) geometry: Geometry,
     pub(crate) on_miss: OnMiss,
+    pub(crate) stream: Option<StreamBuffer>,
     /// Whether the host's weights are copied into the tiled layout.
     pub(crate) repack: bool,
     footprints: Vec<Footprint>,
     token_bytes: u64,
-    warnings: Vec<String>,
+    pub(crate) warnings: Vec<String>,
 }
 
 fn mib(bytes: u64) -> String {
@@ -56,17 +76,29 @@ fn mib(bytes: u64) -> String {
 }
 
 impl Plan {
-    pub(crate) fn new(name: &str, model: &Model, devices: Vec<DeviceInfo>, options: &Options) -> Result<Self> {
+    /// The GPU has `declined` the experts of some layers, which then stay on the host and are not cached.
+    pub(crate) fn new(
+        name: &str,
+        model: &Model,
+        devices: Vec<DeviceInfo>,
+        declined: &[usize],
+        options: &Options,
+    ) -> Result<Self> {
         let config = &model.config;
-        let placement = Placement::new(config.layers, (devices.len() > 1).then_some(1), options);
+        let mut placement = Placement::new(config.layers, (devices.len() > 1).then_some(1), options);
+        declined.iter().for_each(|&layer| placement.layers[layer].experts = HOST);
         let context = context_length(model, options)?;
         let mut kv = KvCache::new(config.heads, config.kv_heads, config.head_dim, context);
         (kv.key_type, kv.value_type) = (options.key_type, options.value_type);
         kv.check()?;
-        let shape = cache_shape(model, &placement, devices.len() == 1);
+        let mut shape = cache_shape(model, &placement, devices.len() == 1);
+        declined.iter().for_each(|&layer| shape.pools[layer] = None);
+        let micro_batch = options.micro_batch.clamp(1, context);
+        let streams = devices.len() > 1 && micro_batch >= options.stream_from.unwrap_or(LEAST_STREAMED_BATCH);
         let mut plan = Self {
             model: name.into(),
-            buffers: BufferSizes::new(model, &kv, options.micro_batch.clamp(1, context)),
+            buffers: BufferSizes::new(model, &kv, micro_batch),
+            stream: streams.then(|| StreamBuffer::for_layers(&shape)).flatten(),
             geometry: Geometry::new(&shape, CacheSize::Bytes(0)),
             on_miss: options.on_miss,
             repack: true,
@@ -77,6 +109,11 @@ impl Plan {
             placement,
             kv,
         };
+        if !declined.is_empty() {
+            let (gpu, layers) = (&plan.devices[1].id, declined.len());
+            plan.warnings
+                .push(format!("{gpu} has no kernel for the experts of {layers} layers, so they stay on the CPU"));
+        }
         plan.footprints = (0..plan.devices.len()).map(|device| plan.footprint(model, device)).collect();
         let cache_bytes = plan.fit_cache(options)?;
         plan.geometry = Geometry::new(&shape, CacheSize::Bytes(cache_bytes));
@@ -143,6 +180,7 @@ impl Plan {
             footprint.weights += model.output().tiled_bytes() as u64;
         }
         if device != HOST {
+            footprint.scratch += self.stream.map_or(0, |stream| 2 * stream.half * stream.slot_bytes) as u64;
             footprint.scratch +=
                 self.device_pools().map(|(pool, [_, scratch])| pool.slot_bytes * scratch as u64).sum::<u64>();
         }

@@ -6,16 +6,14 @@ use hotseat_cache_policies::{Input, OnMiss};
 use hotseat_test_models::{LAYERS, TOP_K};
 
 use crate::oracle::oracle;
-use crate::spy::{Call, Controls, Spy};
+use crate::spy::{Call, Controls};
 use crate::*;
 
 const SLOTS: usize = 12;
 
 fn watched(options: &Options) -> (Engine, Arc<Controls>) {
     let controls = Arc::<Controls>::default();
-    let plugins =
-        Plugins::new(Spy(CpuPlugin, Arc::clone(&controls))).with(Spy(WgpuPlugin::default(), Arc::clone(&controls)));
-    (try_load(&TinyModel::mixtral(), &plugins, options).unwrap(), controls)
+    (try_load(&TinyModel::mixtral(), &controls.plugins(), options).unwrap(), controls)
 }
 
 /// An engine whose slots are all filled, and will not change again.

@@ -1,12 +1,15 @@
 //! Whole models, through the public API.
 
 mod cache;
+mod failures;
 mod oracle;
+mod prefill;
 mod spy;
 mod traces;
 
 use hotseat_backend_api::{DType, conformance};
 use hotseat_backend_cpu::CpuPlugin;
+use hotseat_backend_cuda::CandleCpuPlugin;
 use hotseat_backend_wgpu::WgpuPlugin;
 use hotseat_cache_policies::{PolicyChoice, Registry};
 use hotseat_checkpoint::Checkpoint;
@@ -20,11 +23,16 @@ type Logits = Vec<Vec<f32>>;
 const TOLERANCE: f32 = 1e-4;
 
 fn plugins() -> Plugins {
-    Plugins::new(CpuPlugin).with(WgpuPlugin::default())
+    Plugins::new(CpuPlugin).with(WgpuPlugin::default()).with(CandleCpuPlugin)
 }
 
+/// Every wgpu adapter, and the CUDA back end's code on candle's CPU device.
 fn gpus() -> Vec<String> {
-    conformance::devices_or_skip(&WgpuPlugin::default()).into_iter().map(|device| device.id).collect()
+    conformance::devices_or_skip(&WgpuPlugin::default())
+        .into_iter()
+        .map(|device| device.id)
+        .chain(["candle0".into()])
+        .collect()
 }
 
 fn options(device: &str, micro_batch: usize) -> Options {

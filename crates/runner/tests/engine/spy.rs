@@ -1,9 +1,12 @@
 //! Back ends that pass every call on, and let a test watch and interfere.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hotseat_backend_api::op::State;
 use hotseat_backend_api::*;
+
+use crate::{CandleCpuPlugin, CpuPlugin, Plugins, WgpuPlugin};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Call {
@@ -23,6 +26,22 @@ pub(crate) struct Controls {
     pub(crate) writers: Mutex<Vec<SharedWriter>>,
     /// While a test holds this, no upload makes progress.
     pub(crate) link: Mutex<()>,
+    pub(crate) declines_experts: bool,
+    /// After this many calls, every call to the GPU fails.
+    pub(crate) failure: Option<(usize, Error)>,
+    pub(crate) gpu_calls: AtomicUsize,
+}
+
+impl Controls {
+    pub(crate) fn plugins(self: &Arc<Self>) -> Plugins {
+        let plugins = Plugins::new(Spy(CpuPlugin, Arc::clone(self))).with(Spy(WgpuPlugin::default(), Arc::clone(self)));
+        plugins.with(Spy(CandleCpuPlugin, Arc::clone(self)))
+    }
+
+    fn call_gpu(&self) -> Result<()> {
+        let calls = self.gpu_calls.fetch_add(1, Ordering::Relaxed);
+        self.failure.as_ref().filter(|(allowed, _)| calls >= *allowed).map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
 }
 
 pub(crate) struct Spy<T>(pub(crate) T, pub(crate) Arc<Controls>);
@@ -37,6 +56,9 @@ impl<P: Plugin> Plugin for Spy<P> {
     }
 
     fn open(&self, device: &DeviceInfo, options: &OpenOptions) -> Result<Box<dyn Backend>> {
+        if device.kind != DeviceKind::Cpu {
+            self.1.call_gpu()?;
+        }
         Ok(Box::new(Watched {
             inner: self.0.open(device, options)?,
             controls: Arc::clone(&self.1),
@@ -48,6 +70,7 @@ impl<P: Plugin> Plugin for Spy<P> {
 impl SlotWriter for Spy<SharedWriter> {
     fn write(&mut self, slot: usize, offset: usize, bytes: &[u8]) -> Result<()> {
         drop(self.1.link.lock());
+        self.1.call_gpu()?;
         self.0.lock().unwrap().write(slot, offset, bytes)
     }
 
@@ -69,6 +92,13 @@ struct Watched {
 impl Watched {
     fn is_cpu(&self) -> bool {
         self.device().kind == DeviceKind::Cpu
+    }
+
+    fn checked(&mut self) -> Result<&mut dyn Backend> {
+        if !self.is_cpu() {
+            self.controls.call_gpu()?;
+        }
+        Ok(&mut *self.inner)
     }
 
     fn record(&self, on_cpu: Option<Call>, on_gpu: Call) {
@@ -96,20 +126,20 @@ impl Backend for Watched {
         self.inner.usage()
     }
 
-    fn supports(&self, op: &Op) -> bool {
-        self.inner.supports(op)
+    fn supports(&mut self, op: &Op) -> bool {
+        self.inner.supports(op) && (self.is_cpu() || !matches!(op, Op::Experts(_)) || !self.controls.declines_experts)
     }
 
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
-        self.inner.create_buffer(floats)
+        self.checked()?.create_buffer(floats)
     }
 
     fn create_state(&mut self, state: &State) -> Result<StateId> {
-        self.inner.create_state(state)
+        self.checked()?.create_state(state)
     }
 
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
-        self.inner.load_matrix(matrix)
+        self.checked()?.load_matrix(matrix)
     }
 
     fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId> {
@@ -117,18 +147,18 @@ impl Backend for Watched {
     }
 
     fn create_slots(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Box<dyn SlotWriter>)> {
-        let (pool, writer) = self.inner.create_slots(slots, slot_bytes)?;
+        let (pool, writer) = self.checked()?.create_slots(slots, slot_bytes)?;
         let writer = Arc::new(Mutex::new(writer));
         self.controls.writers.lock().unwrap().push(Arc::clone(&writer));
         Ok((pool, Box::new(Spy(writer, Arc::clone(&self.controls)))))
     }
 
     fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
-        self.inner.write(view, data)
+        self.checked()?.write(view, data)
     }
 
     fn enqueue(&mut self, op: &Op) -> Result<()> {
-        let Op::Experts(mut experts) = *op else { return self.inner.enqueue(op) };
+        let Op::Experts(mut experts) = *op else { return self.checked()?.enqueue(op) };
         self.record(Some(Call::CpuExperts), Call::GpuExperts);
         if self.is_cpu() {
             experts.pool = self.spoilt_pool(experts.pool)?;
@@ -138,11 +168,11 @@ impl Backend for Watched {
 
     fn submit(&mut self) -> Result<()> {
         self.record(None, Call::GpuSubmit);
-        self.inner.submit()
+        self.checked()?.submit()
     }
 
     fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
         self.record(None, Call::GpuRead);
-        self.inner.read(views, out)
+        self.checked()?.read(views, out)
     }
 }

@@ -1,13 +1,10 @@
 // After the header, 8 words a row of fifth bits (one bit of each byte for each group), then nibbles as in Q4_K.
-struct Group { header: u32, index: u32, scales: vec2<f32> }
-
 fn open_group(tile: u32, row: u32, group: u32) -> Group {
-    let header = tile + group / 8u * 352u + row;
-    return Group(header, group % 8u, scale_and_minimum(header, group % 8u));
+    let block = tile + group / 8u * 352u + row;
+    return Group(block, group % 8u, scale_and_minimum(block, group % 8u).xxyy);
 }
 
-fn unpack(group: Group, quad: u32) -> vec4<f32> {
-    let low = weights[group.header + 96u + group.index / 2u * 64u + 8u * quad] >> (group.index % 2u * 4u);
-    let high = weights[group.header + 32u + 8u * quad] >> group.index;
-    return group.scales.x * bytes_of((low & 0x0f0f0f0fu) | ((high & 0x01010101u) << 4u)) - group.scales.y;
+fn quants(group: Group, quad: u32) -> u32 {
+    let low = field(group, 12u + group.index / 2u * 8u + quad, group.index % 2u * 4u, 4u);
+    return low | (field(group, 4u + quad, group.index, 1u) << 4u);
 }

@@ -66,10 +66,10 @@ pub(crate) fn run(app: &App, points: &[SweepPoint]) -> Result<()> {
     let mut outcomes = Vec::new();
     let mut stopped = Ok(());
     for (varied, args) in points {
-        let one_run = args.engine.stats.is_some() || args.engine.trace.is_some();
+        let one_run = args.engine.outputs().next().is_some();
         ensure!(
             points.len() == 1 || !one_run,
-            "--stats and --trace hold one run, not a sweep; -o json has every row's counters"
+            "--stats, --trace and --timeline hold one run, not a sweep; -o json has every row's counters"
         );
         match run_point(app, args, |result| outcomes.push(Outcome { varied, result: Ok(result) })) {
             Err(error) if points.len() == 1 || session::is_interrupt(&error) => {

@@ -79,9 +79,9 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     if let Some(row) = args.machine.hypothetical() {
         return table::print(args.output, &[row], Clone::clone, Clone::clone);
     }
-    if !args.traces.is_empty() && (args.engine.trace.is_some() || args.engine.stats.is_some()) {
+    if !args.traces.is_empty() && args.engine.outputs().next().is_some() {
         return Err(args::WrongUsage(
-            "--trace and --stats are outputs of a recording; leave them out to replay".into(),
+            "--trace, --stats and --timeline are outputs of a recording; leave them out to replay".into(),
         )
         .into());
     }
@@ -89,7 +89,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
         args.traces.iter().chain(&args.prompts).chain(&args.engine.profile)
     });
     let inputs = || inputs().map(PathBuf::as_path).chain([args.engine.model.path()]);
-    files::keep_apart([exported, args.report.as_ref(), args.engine.trace.as_ref()].into_iter().flatten(), inputs())?;
+    files::keep_apart([exported, args.report.as_ref()].into_iter().flatten().chain(args.engine.outputs()), inputs())?;
     let (design, report) = (study::Design::new(app, args)?, args.report.as_deref().map(Output::create).transpose()?);
 
     let paths = if args.traces.is_empty() { vec![record::record(app, args)?] } else { args.traces.clone() };

@@ -4,8 +4,12 @@
 const ROWS = 64u;
 // Nine quads for eight, so that neighbouring rows fall in different banks.
 const PITCH = 9u;
-var<workgroup> unpacked: array<vec4<f32>, ROWS * PITCH>;
+var<workgroup> unpacked: array<vec4<Narrow>, ROWS * PITCH>;
 var<workgroup> tokens: array<vec4<f32>, BATCH * PITCH>;
+
+fn wide(at: u32) -> vec4<f32> {
+    return vec4<f32>(unpacked[at]);
+}
 
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
@@ -28,12 +32,12 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             let quad = thread / ROWS * 4u + i;
             var value = vec4(0.0);
             if has_quad(group, quad) { value = unpack(opened, quad); }
-            unpacked[thread % ROWS * PITCH + quad] = value;
+            unpacked[thread % ROWS * PITCH + quad] = vec4<Narrow>(value);
         }
         for (var i = 0u; i < 2u; i++) {
             let quad = thread % 4u + 4u * i;
             var value = vec4(0.0);
-            if has_quad(group, quad) { value = input[token + 8u * group + quad]; }
+            if has_quad(group, quad) { value = activations_at(token, group, quad); }
             tokens[thread / 4u * PITCH + quad] = value;
         }
         workgroupBarrier();
@@ -42,17 +46,12 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
                 let w = own_rows * PITCH + quad;
                 let x = own_tokens * PITCH + quad;
                 let step = 16u * PITCH;
-                sums += transpose(mat4x4(unpacked[w], unpacked[w + step], unpacked[w + 2u * step], unpacked[w + 3u * step]))
+                sums += transpose(mat4x4(wide(w), wide(w + step), wide(w + 2u * step), wide(w + 3u * step)))
                     * mat4x4(tokens[x], tokens[x + PITCH], tokens[x + 2u * PITCH], tokens[x + 3u * PITCH]);
             }
         }
         workgroupBarrier();
     }
 
-    for (var t = 0u; t < 4u; t++) {
-        if own_tokens + t < size {
-            let output_row = batch_row(id.y, own_tokens + t);
-            for (var r = 0u; r < 4u; r++) { store(output_row, ROWS * id.x + own_rows + 16u * r, sums[t][r]); }
-        }
-    }
+    store_patch(id, own_rows, own_tokens, sums);
 }

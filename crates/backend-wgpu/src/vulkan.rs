@@ -1,4 +1,4 @@
-//! How much memory a device has. wgpu cannot say, so Vulkan is asked directly; elsewhere it stays unknown.
+//! What wgpu cannot say of a device, so that Vulkan is asked directly. Elsewhere it stays unknown.
 
 /// The largest device-local heap's size, and what this process may still take of it.
 #[cfg(any(windows, target_os = "linux"))]
@@ -31,4 +31,20 @@ pub(crate) fn total_and_free(adapter: &wgpu::Adapter) -> (Option<u64>, Option<u6
 #[cfg(not(any(windows, target_os = "linux")))]
 pub(crate) fn total_and_free(_: &wgpu::Adapter) -> (Option<u64>, Option<u64>) {
     (None, None)
+}
+
+/// Whether the driver has packed dot products. Where it has none, wgpu imitates them, which is slower than floats.
+#[cfg(any(windows, target_os = "linux"))]
+#[expect(unsafe_code)]
+pub(crate) fn has_packed_dot(adapter: &wgpu::Adapter) -> bool {
+    // SAFETY: the handle is only queried, while `adapter` keeps it alive.
+    let vulkan = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() };
+    vulkan.is_some_and(|vulkan| {
+        vulkan.physical_device_capabilities().supports_extension(ash::khr::shader_integer_dot_product::NAME)
+    })
+}
+
+#[cfg(not(any(windows, target_os = "linux")))]
+pub(crate) fn has_packed_dot(_: &wgpu::Adapter) -> bool {
+    false
 }

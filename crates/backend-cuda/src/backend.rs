@@ -1,0 +1,349 @@
+//! The back end: what it holds, and whether a kernel or its twin runs each operation.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use candle_core::Tensor;
+use hotseat_backend_api::op::{Matmul, State};
+use hotseat_backend_api::{
+    Backend, BufferId, DType, DeviceInfo, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, SlotWriter,
+    StateId, Usage, View,
+};
+
+use crate::driver::{Driver, Stream};
+use crate::kernels::{self, Launcher};
+use crate::slots::{Arena, StreamWriter};
+use crate::strict::{self, Bound};
+use crate::trust::Family;
+use crate::twins;
+use crate::twins::attention::KvMemory;
+use crate::weights::{self, DeviceMatrix, Form};
+
+/// Which of the two ways operations run.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Way {
+    /// By kernels where those have agreed with their twins.
+    Checked,
+    Kernels,
+    Twins,
+}
+
+pub(crate) struct CandleBackend<D: Driver> {
+    device: DeviceInfo,
+    launcher: Launcher<D>,
+    way: Way,
+    trusted: HashMap<Family, bool>,
+    warnings: Vec<String>,
+    usage: Usage,
+    buffers: Vec<Tensor>,
+    matrices: Vec<DeviceMatrix>,
+    states: Vec<KvMemory>,
+    pools: Vec<Arc<Arena<D>>>,
+    /// While spans are recorded: an event at the start and the end of each stretch of work since the last wait.
+    marks: Option<Vec<D::Event>>,
+    spans: Vec<Range<Instant>>,
+}
+
+pub(crate) fn explain(device: &DeviceInfo, error: &candle_core::Error) -> Error {
+    let (device, detail) = (device.id.clone(), error.to_string().lines().next().unwrap_or_default().to_owned());
+    if detail.contains("OUT_OF_MEMORY") || detail.contains("ALLOC_FAILED") {
+        return Error::OutOfMemory { device, detail: "the driver refused an allocation".into() };
+    }
+    Error::Device { device, detail }
+}
+
+impl<D: Driver> CandleBackend<D> {
+    pub(crate) fn new(driver: Arc<D>, device: DeviceInfo) -> Self {
+        let way = if driver.has_kernels() { Way::Checked } else { Way::Twins };
+        Self::running(way, driver, device)
+    }
+
+    pub(crate) fn running(way: Way, driver: Arc<D>, device: DeviceInfo) -> Self {
+        let (trusted, warnings, usage, buffers, matrices, states, pools, spans) = Default::default();
+        Self {
+            device,
+            launcher: Launcher::new(driver),
+            way,
+            trusted,
+            warnings,
+            usage,
+            buffers,
+            matrices,
+            states,
+            pools,
+            marks: None,
+            spans,
+        }
+    }
+
+    fn driver(&self) -> &Arc<D> {
+        &self.launcher.driver
+    }
+
+    fn explained<T>(&self, result: candle_core::Result<T>) -> Result<T> {
+        result.map_err(|error| explain(&self.device, &error))
+    }
+
+    /// Whether a family runs by kernels. The first question checks them.
+    fn trusts(&mut self, family: Family) -> bool {
+        if self.way != Way::Checked {
+            return self.way == Way::Kernels;
+        }
+        *self.trusted.entry(family).or_insert_with(|| {
+            let [mut kernels, mut twins] = [Way::Kernels, Way::Twins]
+                .map(|way| Self::running(way, Arc::clone(&self.launcher.driver), self.device.clone()));
+            let verdict = family.check(&mut kernels, &mut twins);
+            let warning = |why| {
+                format!("{}: the kernels for {family:?} failed their check and are not used: {why}", self.device.id)
+            };
+            self.warnings.extend(verdict.as_ref().err().map(warning));
+            verdict.is_ok()
+        })
+    }
+
+    /// Counts memory that lasts. What an operation needs for a moment comes from the stream-ordered pool.
+    fn hold<T>(&mut self, bytes: usize, created: candle_core::Result<T>) -> Result<T> {
+        self.usage.allocations += 1;
+        self.usage.peak_bytes += bytes as u64;
+        self.explained(created)
+    }
+
+    fn floats(&self, id: BufferId) -> usize {
+        self.buffers.get(id.0).map_or(0, Tensor::elem_count)
+    }
+
+    fn bind(&self, view: View) -> Bound<'_> {
+        Bound { buffer: &self.buffers[view.buffer.0], view }
+    }
+
+    fn add_pool(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Arc<Arena<D>>)> {
+        let arena = Arc::new(self.hold(slots * slot_bytes, Arena::new(self.driver(), slots, slot_bytes))?);
+        self.pools.push(Arc::clone(&arena));
+        Ok((PoolId(self.pools.len() - 1), arena))
+    }
+
+    /// Starts or ends a stretch of work, unless it already is.
+    fn mark(&mut self, working: bool) -> Result<()> {
+        if self.marks.as_ref().is_some_and(|marks| (marks.len() % 2 == 1) != working) {
+            let event = self.explained(self.driver().record(Stream::Compute, true))?;
+            self.marks.get_or_insert_default().push(event);
+        }
+        Ok(())
+    }
+
+    /// After a wait, the last mark is now.
+    fn settle_marks(&mut self) -> Result<()> {
+        let (marks, now) = (self.marks.as_mut().map(std::mem::take).unwrap_or_default(), Instant::now());
+        for [start, end] in marks.as_chunks().0 {
+            let time =
+                |event| self.explained(self.driver().between(event, &marks[marks.len() - 1])).map(|ago| now - ago);
+            self.spans.push(time(start)?..time(end)?);
+        }
+        Ok(())
+    }
+
+    fn check(&self, op: &Op) -> Result<()> {
+        let rows = op.check(|id| self.floats(id))?.rows;
+        let fits = |holds: bool| {
+            holds.then_some(()).ok_or_else(|| Error::Invalid(format!("{op:?} does not fit what the device holds")))
+        };
+        match op {
+            _ if rows > kernels::MOST_ROWS => Err(self.device.unsupported(format!("{rows} tokens at once; lower -ub"))),
+            Op::Matmul(op) => op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows, matrix.cols))),
+            Op::Attention(op) => {
+                fits(op.state.0 < self.states.len()).and_then(|()| self.states[op.state.0].shape.check_use(op))
+            }
+            Op::Experts(op) => {
+                fits(self.pools.get(op.pool.0).is_some_and(|pool| op.fits_pool(pool.slots, pool.slot_bytes)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn run(&self, op: &Op, by_kernels: bool) -> candle_core::Result<()> {
+        let (launcher, bind) = (&self.launcher, |view| self.bind(view));
+        match op {
+            Op::Add(op) if by_kernels => launcher.store(bind(op.input), 1.0, true, bind(op.output)),
+            Op::Add(op) => bind(op.output).add_scaled(1.0, &bind(op.input).get()?),
+            Op::RmsNorm(op) if by_kernels => launcher.rms_norm(op, [op.input, op.weight, op.output].map(bind)),
+            Op::RmsNorm(op) => twins::rms_norm(op, [op.input, op.weight, op.output].map(bind)),
+            Op::Gate(op) if by_kernels => launcher.gate(bind(op.input), bind(op.output)),
+            Op::Gate(op) => twins::gate(bind(op.input), bind(op.output)),
+            Op::Route(op) if by_kernels && op.logits.width <= kernels::MOST_EXPERTS => {
+                launcher.route(op, bind(op.logits), bind(op.routing))
+            }
+            Op::Route(op) => twins::route(op, bind(op.logits), bind(op.routing)),
+            Op::Matmul(op) => self.matmul(op, by_kernels),
+            Op::Attention(op) => {
+                let (state, bound) = (&self.states[op.state.0], [op.qkv, op.rotation, op.output].map(bind));
+                if by_kernels { launcher.attend(op, state, bound) } else { state.attend(op, bound) }
+            }
+            Op::Experts(op) => {
+                let (Arena { bytes, slots, slot_bytes, .. }, bound) =
+                    (&*self.pools[op.pool.0], [op.input, op.routing, op.output].map(bind));
+                let work = || {
+                    if by_kernels {
+                        launcher.experts(op, bytes, *slots, *slot_bytes, bound)
+                    } else {
+                        twins::experts(op, bytes, *slot_bytes, bound)
+                    }
+                };
+                op.slots.map_or_else(work, |table| self.pools[op.pool.0].reading(table, work))
+            }
+            _ => candle_core::bail!("no way to run {op:?}"),
+        }
+    }
+
+    fn matmul(&self, op: &Matmul, stores_by_kernel: bool) -> candle_core::Result<()> {
+        let (input, mut first) = (self.bind(op.input), 0);
+        for matrix in op.weights.iter().map(|id| &self.matrices[id.0]) {
+            let output = self.bind(op.output.slice_columns(first..first + matrix.rows));
+            first += matrix.rows;
+            let product = match &matrix.form {
+                Form::Quantised(weights) => strict::quantised_matmul(weights, &input.get()?)?,
+                Form::Floats(weights) => strict::matmul(&input.get()?, weights, true)?,
+                Form::Tiled(dtype, tiles) => {
+                    self.launcher.dense(*dtype, tiles, input, op.scale, op.accumulate, output)?;
+                    continue;
+                }
+            };
+            match op.accumulate {
+                _ if stores_by_kernel => {
+                    self.launcher.store(kernels::whole(&product)?, op.scale, op.accumulate, output)
+                }
+                true => output.add_scaled(op.scale, &product),
+                false => output.set(&product.affine(op.scale.into(), 0.0)?),
+            }?;
+        }
+        Ok(())
+    }
+}
+
+impl<D: Driver> Backend for CandleBackend<D> {
+    fn device(&self) -> &DeviceInfo {
+        &self.device
+    }
+
+    fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    fn driver_bytes(&self) -> Option<u64> {
+        self.driver().memory_in_use()
+    }
+
+    fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// Without their kernels, routed experts would have to be widened, so they are declined.
+    fn supports(&mut self, op: &Op) -> bool {
+        match op {
+            Op::Experts(op) => self.way == Way::Twins || self.trusts(Family::Experts(op.shape.dtypes)),
+            op => matches!(
+                op,
+                Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_) | Op::Route(_)
+            ),
+        }
+    }
+
+    fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
+        if floats > u32::MAX as usize {
+            return Err(self.device.unsupported(format!("a buffer of {floats} floats; lower -ub")));
+        }
+        let buffer = self
+            .hold(floats * size_of::<f32>(), Tensor::zeros(floats, candle_core::DType::F32, self.driver().device()))?;
+        self.buffers.push(buffer);
+        Ok(BufferId(self.buffers.len() - 1))
+    }
+
+    fn create_state(&mut self, state: &State) -> Result<StateId> {
+        let State::KvCache(shape) = state else { return Err(self.device.unsupported(format!("{state:?}"))) };
+        shape.check()?;
+        let memory = self.hold(shape.bytes(), KvMemory::new(*shape, self.driver().device()))?;
+        self.states.push(memory);
+        self.trusts(Family::attention(*shape));
+        Ok(StateId(self.states.len() - 1))
+    }
+
+    fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
+        let dtype = matrix.dtype();
+        let own_kernels =
+            dtype != DType::F32 && weights::in_candle(dtype).is_none() && self.trusts(Family::Dense(dtype));
+        let (matrix, bytes) = self.explained(DeviceMatrix::upload(matrix, self.driver().device(), own_kernels))?;
+        let matrix = self.hold(bytes, Ok(matrix))?;
+        self.matrices.push(matrix);
+        self.trusts(Family::Rowwise);
+        Ok(MatrixId(self.matrices.len() - 1))
+    }
+
+    fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId> {
+        let (size, mut scratch) = (store.shape().bytes(), Vec::new());
+        let (id, arena) = self.add_pool(store.experts(), size)?;
+        let copy = |expert| {
+            self.driver().copy(Stream::Compute, &arena.bytes, expert * size, store.slot_bytes(expert, &mut scratch))
+        };
+        self.explained((0..store.experts()).try_for_each(copy)).map(|()| id)
+    }
+
+    fn create_slots(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Box<dyn SlotWriter>)> {
+        let (id, arena) = self.add_pool(slots, slot_bytes)?;
+        Ok((id, Box::new(StreamWriter { arena, device: self.device.clone() })))
+    }
+
+    fn prepare_uploads(&mut self, stores: &[&ExpertStore]) {
+        let pinned =
+            stores.iter().filter_map(|store| store.contiguous()).try_for_each(|bytes| self.driver().pin(bytes));
+        if let Err(error) = self.explained(pinned) {
+            self.warnings.push(format!("the experts could not all be pinned in RAM, so uploads are slower ({error})"));
+        }
+    }
+
+    fn write(&mut self, view: View, data: &[f32]) -> Result<()> {
+        view.check_transfer(self.floats(view.buffer), data.len())?;
+        let copy = |(at, run): (usize, Range<usize>)| {
+            let bytes = bytemuck::cast_slice(&data[at * run.len()..][..run.len()]);
+            self.driver().copy(Stream::Compute, &self.buffers[view.buffer.0], run.start * size_of::<f32>(), bytes)
+        };
+        self.explained(view.runs().enumerate().try_for_each(copy))
+    }
+
+    fn enqueue(&mut self, op: &Op) -> Result<()> {
+        self.check(op)?;
+        if !self.supports(op) {
+            return Err(self.device.unsupported(format!("{op:?}")));
+        }
+        let by_kernels = self.trusts(match op {
+            Op::Attention(op) => Family::attention(self.states[op.state.0].shape),
+            Op::Experts(op) => Family::Experts(op.shape.dtypes),
+            _ => Family::Rowwise,
+        });
+        self.mark(true)?;
+        self.explained(self.run(op, by_kernels))
+    }
+
+    /// Work starts as it is queued.
+    fn submit(&mut self) -> Result<()> {
+        self.mark(false)
+    }
+
+    fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
+        views.iter().try_for_each(|view| view.check_transfer(self.floats(view.buffer), view.floats()))?;
+        self.mark(false)?;
+        let parts = views.iter().map(|&view| self.bind(view).get()).collect::<candle_core::Result<Vec<_>>>();
+        *out = self.explained(parts.and_then(|parts| strict::download(&parts)))?;
+        self.usage.syncs += 1;
+        self.settle_marks()
+    }
+
+    fn record_spans(&mut self) -> bool {
+        self.marks.get_or_insert_default();
+        true
+    }
+
+    fn take_spans(&mut self) -> Vec<Range<Instant>> {
+        std::mem::take(&mut self.spans)
+    }
+}

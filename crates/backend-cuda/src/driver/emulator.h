@@ -1,0 +1,72 @@
+// As much of CUDA as the kernels use. Between two barriers each thread runs alone, in an order that is reversed every
+// time, so that a missing barrier gives a wrong answer.
+#include <math.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+#include <utility>
+
+#define EMULATED
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static
+
+struct Index { unsigned x, y, z; };
+static Index threadIdx, blockIdx;
+
+static inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+static inline unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
+static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+static inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+static inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
+static inline unsigned atomicAdd(unsigned* at, unsigned more) { return (*at += more) - more; }
+
+static inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+    return sum;
+}
+
+struct Fibre { ucontext_t context; bool done; char stack[32768]; };
+static Fibre fibres[256];
+static ucontext_t scheduler;
+static void (*body)();
+
+static inline void __syncthreads() { swapcontext(&fibres[threadIdx.x].context, &scheduler); }
+
+static void run_block(unsigned threads) {
+    for (unsigned thread = 0; thread < threads; thread++) {
+        Fibre& fibre = fibres[thread];
+        if (!fibre.context.uc_link) getcontext(&fibre.context);
+        fibre.context.uc_stack = {fibre.stack, 0, sizeof fibre.stack};
+        fibre.context.uc_link = &scheduler;
+        fibre.done = false;
+        makecontext(&fibre.context, [] { body(), fibres[threadIdx.x].done = true; }, 0);
+    }
+    for (unsigned round = blockIdx.x, done = 0; done == 0; round++) {
+        for (unsigned turn = 0; turn < threads; turn++) {
+            threadIdx.x = round % 2 ? threads - 1 - turn : turn;
+            swapcontext(&scheduler, &fibres[threadIdx.x].context);
+            done += fibres[threadIdx.x].done;
+        }
+        if (done != 0 && done != threads) abort();  // some threads wait at a barrier that others will never reach
+    }
+}
+
+template <class... Parameters, size_t... AT>
+static void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<AT...>) {
+    kernel(*static_cast<Parameters*>(arguments[AT])...);
+}
+
+template <class... Parameters>
+static void emulate(void (*kernel)(Parameters...), unsigned* grid, unsigned threads, void** arguments) {
+    static void (*held_kernel)(Parameters...);
+    static void** held_arguments;
+    held_kernel = kernel, held_arguments = arguments;
+    body = [] { call(held_kernel, held_arguments, std::index_sequence_for<Parameters...>()); };
+    for (blockIdx.z = 0; blockIdx.z < grid[2]; blockIdx.z++)
+        for (blockIdx.y = 0; blockIdx.y < grid[1]; blockIdx.y++)
+            for (blockIdx.x = 0; blockIdx.x < grid[0]; blockIdx.x++) run_block(threads);
+}

@@ -1,0 +1,21 @@
+//! Hotseat's back end for NVIDIA GPUs, written against a candle `Device`.
+//!
+//! Every operation has a twin in candle's operations, which runs on any device. Where candle has no fit operation, a
+//! kernel of our own takes the twin's place, once the two have agreed on that very device. Only `driver/cuda.rs` needs
+//! CUDA, and the feature `cuda`; all else also runs on candle's CPU device, as [`CandleCpuPlugin`].
+
+mod backend;
+mod driver;
+mod kernels;
+mod slots;
+mod strict;
+mod trust;
+mod twins;
+mod weights;
+
+#[cfg(test)]
+mod tests;
+
+#[cfg(feature = "cuda")]
+pub use driver::cuda::CudaPlugin;
+pub use driver::host::CandleCpuPlugin;

@@ -1,0 +1,91 @@
+//! An arena of expert slots, and the protocol by which the copy stream fills it while the compute stream reads it.
+//!
+//! Each slot remembers an event after its last reader and one after its last upload. An upload waits only for its own
+//! slot's reader, and a reader only for its own slots' uploads, so the two streams otherwise overlap.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use candle_core::{DType, Result, Tensor};
+use hotseat_backend_api::{DeviceInfo, Error, SlotWriter};
+
+use crate::backend::explain;
+use crate::driver::{Driver, Stream};
+
+#[derive(Clone)]
+struct Fences<E> {
+    read: Option<E>,
+    written: Option<E>,
+}
+
+pub(crate) struct Arena<D: Driver> {
+    pub(crate) bytes: Tensor,
+    pub(crate) slots: usize,
+    pub(crate) slot_bytes: usize,
+    driver: Arc<D>,
+    fences: Mutex<Vec<Fences<D::Event>>>,
+}
+
+impl<D: Driver> Arena<D> {
+    pub(crate) fn new(driver: &Arc<D>, slots: usize, slot_bytes: usize) -> Result<Self> {
+        let bytes = Tensor::zeros(slots * slot_bytes, DType::U8, driver.device())?;
+        // Allocating and zeroing are queued on the compute stream too.
+        let fences = Fences { read: Some(driver.record(Stream::Compute, false)?), written: None };
+        Ok(Self { bytes, slots, slot_bytes, driver: Arc::clone(driver), fences: Mutex::new(vec![fences; slots]) })
+    }
+
+    fn fences(&self) -> MutexGuard<'_, Vec<Fences<D::Event>>> {
+        self.fences.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Queues work that reads the slots of a table.
+    pub(crate) fn reading(&self, table: &[Option<u32>], work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let slots = || table.iter().flatten().map(|&slot| slot as usize);
+        let uploads: Vec<_> = slots().filter_map(|slot| self.fences()[slot].written.take()).collect();
+        uploads.iter().try_for_each(|upload| self.driver.order(Stream::Compute, upload))?;
+        work()?;
+        let done = self.driver.record(Stream::Compute, false)?;
+        slots().for_each(|slot| self.fences()[slot].read = Some(done.clone()));
+        Ok(())
+    }
+
+    fn upload(&self, slot: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+        let reader = self.fences()[slot].read.take();
+        reader.iter().try_for_each(|reader| self.driver.order(Stream::Copy, reader))?;
+        self.driver.copy(Stream::Copy, &self.bytes, slot * self.slot_bytes + offset, bytes)?;
+        self.fences()[slot].written = Some(self.driver.record(Stream::Copy, false)?);
+        Ok(())
+    }
+
+    fn finish_uploads(&self) -> Result<()> {
+        self.driver.wait(&self.driver.record(Stream::Copy, false)?)
+    }
+}
+
+impl<D: Driver> Drop for Arena<D> {
+    /// Its memory is freed in the compute stream's order, which knows nothing of copies in flight.
+    fn drop(&mut self) {
+        let _a_lost_device_copies_nothing_more = self.finish_uploads();
+    }
+}
+
+pub(crate) struct StreamWriter<D: Driver> {
+    pub(crate) arena: Arc<Arena<D>>,
+    pub(crate) device: DeviceInfo,
+}
+
+impl<D: Driver> SlotWriter for StreamWriter<D> {
+    fn write(&mut self, slot: usize, offset: usize, bytes: &[u8]) -> hotseat_backend_api::Result<()> {
+        if slot >= self.arena.slots || offset + bytes.len() > self.arena.slot_bytes {
+            return Err(Error::Invalid(format!("{} bytes at {offset} are not within slot {slot}", bytes.len())));
+        }
+        self.arena.upload(slot, offset, bytes).map_err(|error| explain(&self.device, &error))
+    }
+
+    fn finish(&mut self) -> hotseat_backend_api::Result<()> {
+        self.arena.finish_uploads().map_err(|error| explain(&self.device, &error))
+    }
+
+    fn shares_compute_queue(&self) -> bool {
+        false
+    }
+}

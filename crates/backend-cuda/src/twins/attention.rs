@@ -1,0 +1,146 @@
+//! The KV cache, and attention in tiles of a fixed size with a running softmax.
+
+use candle_core::{D, Device, Result, Tensor};
+use hotseat_backend_api::DType;
+use hotseat_backend_api::op::{Attention, KvCache, RopePairs};
+
+use crate::strict::{self, Bound};
+
+const TILE_TOKENS: usize = 64;
+const TILE_POSITIONS: usize = 512;
+const QUANT_BLOCK: usize = 32;
+
+/// Keys as `[head, dimension, position]` or values as `[head, position, dimension]`, so that the threads of a kernel,
+/// which take a position each for scores and a dimension each for the mix, read neighbours.
+pub(crate) struct Stored {
+    pub(crate) elements: Tensor,
+    /// For `Q8_0`, one for each 32 dimensions; the elements are then offset by 128.
+    pub(crate) scales: Option<Tensor>,
+    position_axis: usize,
+}
+
+impl Stored {
+    fn new(shape: &KvCache, dtype: DType, position_axis: usize, device: &Device) -> Result<Self> {
+        let zeros = |dims: usize, dtype| {
+            let (rows, cols) = if position_axis == 1 { (shape.context, dims) } else { (dims, shape.context) };
+            Tensor::zeros((shape.kv_heads, rows, cols), dtype, device)
+        };
+        let element = match dtype {
+            DType::Q8_0 => candle_core::DType::U8,
+            DType::F16 => candle_core::DType::F16,
+            _ => candle_core::DType::F32,
+        };
+        let scales =
+            (dtype == DType::Q8_0).then(|| zeros(shape.head_dim / QUANT_BLOCK, candle_core::DType::F32)).transpose()?;
+        Ok(Self { elements: zeros(shape.head_dim, element)?, scales, position_axis })
+    }
+
+    /// Between `[head, position, dimension]` and the stored order, either way.
+    fn arrange(&self, tensor: &Tensor) -> Result<Tensor> {
+        tensor.transpose(1, self.position_axis)?.contiguous()
+    }
+
+    fn put(&self, position: usize, values: &Tensor) -> Result<()> {
+        let set = |target: &Tensor, values: &Tensor| {
+            target.slice_set(&self.arrange(&values.to_dtype(target.dtype())?)?, self.position_axis, position)
+        };
+        let Some(scales) = &self.scales else { return set(&self.elements, values) };
+        let (heads, tokens, _) = values.dims3()?;
+        let blocks = values.reshape((heads, tokens, (), QUANT_BLOCK))?;
+        let steps = (blocks.abs()?.max_keepdim(D::Minus1)? / 127.0)?;
+        set(
+            &self.elements,
+            &(blocks.broadcast_div(&steps.maximum(1e-30)?)?.round()? + 128.0)?.reshape(values.shape())?,
+        )?;
+        set(scales, &steps.squeeze(D::Minus1)?)
+    }
+
+    fn get(&self, first: usize, len: usize) -> Result<Tensor> {
+        let get = |stored: &Tensor| {
+            self.arrange(&stored.narrow(self.position_axis, first, len)?)?.to_dtype(candle_core::DType::F32)
+        };
+        let values = get(&self.elements)?;
+        let Some(scales) = &self.scales else { return Ok(values) };
+        let blocks = (values.reshape((values.dim(0)?, len, (), QUANT_BLOCK))? - 128.0)?;
+        blocks.broadcast_mul(&get(scales)?.unsqueeze(D::Minus1)?)?.reshape(values.shape())
+    }
+}
+
+pub(crate) struct KvMemory {
+    pub(crate) shape: KvCache,
+    pub(crate) keys: Stored,
+    pub(crate) values: Stored,
+}
+
+/// Rotates `[token, head, dimension]`: each dimension times a cosine, plus its partner times a signed sine.
+fn rotate(heads: &Tensor, rotation: &Tensor, pairs: RopePairs) -> Result<Tensor> {
+    let ((tokens, rotated), dims) = (rotation.dims2()?, heads.dim(2)? as u32);
+    let half = rotated as u32 / 2;
+    // For each dimension its partner, and its two factors among the cosines, sines, negated sines, a 1 and a 0.
+    let plan = |dim: u32| match pairs {
+        _ if dim >= 2 * half => [dim, 3 * half, 3 * half + 1],
+        RopePairs::Adjacent => [dim ^ 1, dim / 2, dim / 2 + (2 - dim % 2) * half],
+        RopePairs::Halves => [(dim + half) % (2 * half), dim % half, dim % half + (2 - dim / half) * half],
+    };
+    let [partners, cosines, sines] = [0, 1, 2].map(|part| (0..dims).map(|dim| plan(dim)[part]).collect::<Vec<_>>());
+    let constants = Tensor::new(&[[1f32, 0.0]], rotation.device())?.broadcast_as((tokens, 2))?;
+    let factors =
+        Tensor::cat(&[rotation, &rotation.narrow(1, rotated / 2, rotated / 2)?.neg()?, &constants], 1)?.contiguous()?;
+    let times =
+        |values: &Tensor, which: &[u32]| values.broadcast_mul(&strict::select(&factors, which, 1)?.unsqueeze(1)?);
+    times(heads, &cosines)? + times(&strict::select(heads, &partners, 2)?, &sines)?
+}
+
+impl KvMemory {
+    pub(crate) fn new(shape: KvCache, device: &Device) -> Result<Self> {
+        Ok(Self {
+            shape,
+            keys: Stored::new(&shape, shape.key_type, 2, device)?,
+            values: Stored::new(&shape, shape.value_type, 1, device)?,
+        })
+    }
+
+    pub(crate) fn attend(&self, op: &Attention, bound: [Bound; 3]) -> Result<()> {
+        let KvCache { heads, kv_heads, head_dim, .. } = self.shape;
+        for first in (0..op.qkv.rows).step_by(TILE_TOKENS) {
+            let (tokens, position) = (TILE_TOKENS.min(op.qkv.rows - first), op.position + first);
+            let [qkv, rotation, output] = bound.map(|bound| bound.with(bound.view.slice_rows(first..first + tokens)));
+            let qkv = qkv.get()?.reshape((tokens, (), head_dim))?;
+            let turned = rotate(&qkv.narrow(1, 0, heads + kv_heads)?.contiguous()?, &rotation.get()?, op.pairs)?
+                .transpose(0, 1)?;
+            self.keys.put(position, &turned.narrow(0, heads, kv_heads)?)?;
+            self.values.put(position, &qkv.narrow(1, heads + kv_heads, kv_heads)?.transpose(0, 1)?)?;
+            let queries =
+                (turned.narrow(0, 0, heads)? * f64::from(op.scale))?.contiguous()?.reshape((kv_heads, (), head_dim))?;
+            output.set(
+                &self
+                    .mix(&queries, position, tokens)?
+                    .reshape((heads, tokens, head_dim))?
+                    .transpose(0, 1)?
+                    .contiguous()?,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// `queries` is `[KV head, head of its group × token, dimension]`.
+    fn mix(&self, queries: &Tensor, position: usize, tokens: usize) -> Result<Tensor> {
+        let (device, rows) = (queries.device(), queries.dim(1)?);
+        let own =
+            Tensor::from_iter((0..rows).map(|row| (position + row % tokens) as f32), device)?.reshape((1, rows, 1))?;
+        let mut total = queries.narrow(2, 0, 1)?.zeros_like()?;
+        let (mut largest, mut sums) = ((&total - 1e29)?, queries.zeros_like()?);
+        for first in (0..position + tokens).step_by(TILE_POSITIONS) {
+            let len = TILE_POSITIONS.min(position + tokens - first);
+            let theirs = Tensor::arange(first as f32, (first + len) as f32, device)?.reshape((1, 1, len))?;
+            let hidden = (theirs.broadcast_gt(&own)?.to_dtype(candle_core::DType::F32)? * 1e30)?;
+            let scores = strict::matmul(queries, &self.keys.get(first, len)?, true)?.broadcast_sub(&hidden)?;
+            let raised = largest.maximum(&scores.max_keepdim(2)?)?;
+            let (weights, correction) = (scores.broadcast_sub(&raised)?.exp()?, (largest - &raised)?.exp()?);
+            sums =
+                (sums.broadcast_mul(&correction)? + strict::matmul(&weights, &self.values.get(first, len)?, false)?)?;
+            (total, largest) = (((total * correction)? + weights.sum_keepdim(2)?)?, raised);
+        }
+        sums.broadcast_div(&total)
+    }
+}

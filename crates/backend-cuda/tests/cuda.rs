@@ -1,0 +1,20 @@
+//! What needs the CUDA toolkit. None of it needs a GPU, but any that is present is used.
+
+use hotseat_backend_api::{Plugin, conformance};
+use hotseat_backend_cuda::CudaPlugin;
+
+#[test]
+fn every_kernel_compiles() {
+    assert!(CudaPlugin::compile_every_kernel(75).unwrap_or_else(|error| panic!("{error}")) > 0);
+}
+
+#[test]
+fn every_gpu_conforms_or_the_lack_of_one_is_explained() {
+    let devices = CudaPlugin.devices();
+    assert!(!devices.is_empty() || CudaPlugin.trouble().is_some_and(|trouble| trouble.contains("CUDA_ERROR")));
+    for device in devices {
+        let mut backend = CudaPlugin.open(&device, &Default::default()).unwrap();
+        conformance::run(&mut *backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
+        assert_eq!(backend.take_warnings(), [""; 0]);
+    }
+}

@@ -1,0 +1,163 @@
+//! Prefill that uses the GPU.
+//!
+//! In a large batch the busiest experts cost the CPU more than they cost the link. Those that are not resident then
+//! cross it once, through a double buffer: one half fills while the GPU computes from the other, and the CPU takes the
+//! experts with the fewest tokens meanwhile. The cache's own slots are not touched.
+
+use std::time::Instant;
+
+use hotseat_backend_api::op::Experts;
+use hotseat_backend_api::{DeviceKind, ExpertStore, Op, PoolId, SlotWriter};
+
+use super::slots::{NOMINAL_LINK, measure_link};
+use super::{Job, Link};
+use crate::device::Device;
+use crate::plan::{HOST, LEAST_STREAMED_BATCH, Plan, StreamBuffer};
+use crate::timeline::Track;
+use crate::{Options, Result, Timeline};
+
+/// With fewer tokens the CPU is bound by reading an expert, and takes as long as for this many.
+const MEMORY_BOUND_TOKENS: usize = 4;
+/// The busiest experts get about this many times the average.
+const SKEW: f64 = 4.0;
+
+/// Seconds for a byte of an expert: to cross the link, and to meet one token.
+#[derive(Clone, Copy, Debug)]
+struct Costs {
+    link: f64,
+    cpu: f64,
+    gpu: f64,
+}
+
+impl Costs {
+    /// For a run that measures nothing.
+    const NOMINAL: Self = Self { link: 1.0 / NOMINAL_LINK, cpu: 1.0 / 400e9, gpu: 1.0 / 8e12 };
+
+    /// How many experts to stream, given each one's tokens in descending order, so that both sides finish soonest.
+    fn balance(&self, tokens: impl Iterator<Item = usize> + Clone) -> usize {
+        let on_cpu = |tokens: usize| tokens.max(MEMORY_BOUND_TOKENS) as f64 * self.cpu;
+        let (mut cpu, mut gpu) = (tokens.clone().map(on_cpu).sum::<f64>(), 0.0);
+        let mut best = (cpu, 0);
+        for (count, tokens) in (1..).zip(tokens) {
+            (cpu, gpu) = (cpu - on_cpu(tokens), gpu + tokens as f64 * self.gpu);
+            let time = cpu.max(count as f64 * self.link).max(self.link + gpu);
+            if time < best.0 {
+                best = (time, count);
+            }
+        }
+        best.1
+    }
+}
+
+pub(super) struct Streamer {
+    pub(super) from_batch: usize,
+    costs: Costs,
+    pool: PoolId,
+    half: usize,
+    writer: Box<dyn SlotWriter>,
+    stores: Vec<Option<ExpertStore>>,
+    link: Option<Link>,
+    timeline: Timeline,
+    /// The half that is filled next.
+    turn: usize,
+}
+
+impl Streamer {
+    /// `None` where streaming is not planned, or would not pay.
+    pub(super) fn new(
+        plan: &Plan,
+        devices: &mut [Device],
+        stores: &[Option<ExpertStore>],
+        link: Option<Link>,
+        options: &Options,
+    ) -> Result<Option<Self>> {
+        let shape = plan.geometry.shape();
+        let sample = shape
+            .cached_layers()
+            .find_map(|layer| Some((plan.placement.layers[layer].device, stores[layer].as_ref()?)));
+        let (Some(StreamBuffer { half, slot_bytes }), Some((gpu, store))) = (plan.stream, sample) else {
+            return Ok(None);
+        };
+        if options.stream_from.is_none() && plan.devices[gpu].kind == DeviceKind::Software {
+            return Ok(None);
+        }
+        let (pool, mut writer) = devices[gpu].backend.create_slots(2 * half, slot_bytes)?;
+        let mut costs = Costs::NOMINAL;
+        if options.stream_from.is_none() && !options.deterministic {
+            let all = devices[HOST].backend.load_experts(store)?;
+            costs.link = measure_link(&mut *writer, store)?.recip();
+            costs.cpu = time_experts(&mut devices[HOST], all, store.experts(), store, plan)?;
+            costs.gpu = time_experts(&mut devices[gpu], pool, 2 * half, store, plan)?;
+        }
+        costs.link = costs.link.max(options.link_limit.map_or(0.0, f64::recip));
+        let worthwhile = costs.link / costs.cpu / SKEW * shape.experts as f64 / shape.top_k as f64;
+        let from_batch = options.stream_from.unwrap_or((worthwhile.ceil() as usize).max(LEAST_STREAMED_BATCH));
+        let (stores, timeline) = (stores.to_vec(), options.timeline.clone());
+        Ok(Some(Self { from_batch, costs, pool, half, writer, stores, link, timeline, turn: 0 }))
+    }
+
+    /// Puts the misses that are to be streamed first, and returns their number.
+    pub(super) fn choose(&self, misses: &mut [u16], tokens_of: &[usize]) -> usize {
+        misses.sort_by_key(|&expert| std::cmp::Reverse(tokens_of[usize::from(expert)]));
+        self.costs.balance(misses.iter().map(|&expert| tokens_of[usize::from(expert)]))
+    }
+
+    /// Adds these experts to the residual stream.
+    pub(super) fn run(&mut self, job: &Job, gpu: &mut Device, experts: &[u16]) -> Result<()> {
+        let Some(store) = &self.stores[job.layer] else { return Ok(()) };
+        let (mut table, mut scratch) = (vec![None; store.experts()], Vec::new());
+        for group in experts.chunks(self.half) {
+            table.fill(None);
+            self.timeline.time(Track::Uploads, "streamed experts", || -> Result<()> {
+                for (slot, &expert) in (self.turn * self.half..).zip(group) {
+                    let bytes = store.slot_bytes(expert.into(), &mut scratch);
+                    self.link.iter().for_each(|link| link.charge(bytes.len()));
+                    self.writer.write(slot, 0, bytes)?;
+                    table[usize::from(expert)] = Some(slot as u32);
+                }
+                self.link.iter().for_each(Link::wait_until_idle);
+                Ok(())
+            })?;
+            job.run_cached(gpu, self.pool, Some(&table))?;
+            self.turn ^= 1;
+        }
+        Ok(())
+    }
+}
+
+/// Seconds for a byte of an expert to meet one token. A batch too short to time is followed by a larger one.
+fn time_experts(device: &mut Device, pool: PoolId, slots: usize, store: &ExpertStore, plan: &Plan) -> Result<f64> {
+    const LONG_ENOUGH: f64 = 2e-3;
+    let (top_k, mut cost) = (plan.geometry.shape().top_k, 0.0);
+    let table: Vec<_> = (0..store.experts()).map(|expert| Some((expert % slots) as u32)).collect();
+    // The first round only compiles and allocates.
+    for (round, most_tokens) in [32, 32, 512, 512].into_iter().enumerate() {
+        let tokens = 0..plan.buffers.micro_batch.min(most_tokens);
+        let (stages, routing) = (device.stages(&tokens), device.routing(0, &tokens));
+        let row: Vec<f32> = (0..top_k).map(|expert| expert as f32).chain(vec![0.0; top_k]).collect();
+        device.write(routing, &row.repeat(tokens.len()))?;
+        let start = Instant::now();
+        device.run(Op::Experts(
+            Experts::new(pool, store.shape(), stages.normed, routing, stages.host_sum, 0.0).in_slots(&table),
+        ))?;
+        device.read(&[routing.slice_rows(0..1)], &mut Vec::new())?;
+        let seconds = start.elapsed().as_secs_f64();
+        cost = seconds / (tokens.len() * top_k * store.shape().bytes()) as f64;
+        if round == 1 && seconds > LONG_ENOUGH {
+            break;
+        }
+    }
+    Ok(cost)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_busiest_experts_cross_until_both_sides_take_as_long() {
+        let balance = |link, gpu| Costs { link, cpu: 1.0, gpu }.balance([100, 50, 20, 10, 1].into_iter());
+        // Two take the link 40 and leave the CPU 34; a third would take the link 60.
+        assert_eq!([balance(20.0, 0.0), balance(0.1, 0.0), balance(200.0, 0.0), balance(1.0, 2.0)], [2, 5, 0, 0]);
+    }
+}

@@ -1,0 +1,53 @@
+//! A GPU that fails, at any point, gives its error: no hang, no panic, and no quiet change of device.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use hotseat_backend_api::Error::{Device, OutOfMemory};
+use hotseat_cache_policies::OnMiss;
+
+use crate::oracle::oracle;
+use crate::spy::Controls;
+use crate::*;
+
+/// Loads, streams a prompt, and decodes with uploads in the foreground and the background.
+fn exercise(controls: &Arc<Controls>, checkpoint: &Checkpoint, gpu: &str) -> Result<(), Error> {
+    let mut options = cached(gpu, 6, "lru");
+    (options.micro_batch, options.stream_from, options.on_miss, options.warm_up) =
+        (64, Some(8), OnMiss::Split(0.5), false);
+    let mut engine = Engine::load(checkpoint, &controls.plugins(), &options)?;
+    engine.prefill(&[&text()[..], &text()[..24]].concat())?;
+    text()[..2].iter().try_for_each(|&token| engine.decode(token).map(drop))
+}
+
+#[test]
+fn a_missing_driver_a_full_device_and_a_lost_one_are_reported() {
+    let folder = TinyModel::mixtral().save();
+    let (checkpoint, healthy) = (Checkpoint::open(folder.path()).unwrap(), Arc::<Controls>::default());
+    exercise(&healthy, &checkpoint, "candle0").unwrap();
+    let failure = |calls: usize| match (calls, calls % 2, String::from("the GPU")) {
+        (0, _, device) => Device { device, detail: "its driver is missing".into() },
+        (_, 0, device) => OutOfMemory { device, detail: "the driver refused an allocation".into() },
+        (_, _, device) => Device { device, detail: "the device was lost".into() },
+    };
+    // How many background uploads have been made by the end is a race, so the last few calls are left out.
+    for calls in 0..healthy.gpu_calls.load(Ordering::Relaxed) - 8 {
+        let controls = Arc::new(Controls { failure: Some((calls, failure(calls))), ..Controls::default() });
+        let error = exercise(&controls, &checkpoint, "candle0").err().map(|error| error.to_string());
+        assert_eq!(error, Some(failure(calls).to_string()), "after {calls} calls");
+    }
+}
+
+#[test]
+fn experts_that_a_gpu_declines_stay_on_the_cpu_and_it_is_said() {
+    let (model, controls) =
+        (TinyModel::mixtral(), Arc::new(Controls { declines_experts: true, ..Controls::default() }));
+    for (gpu_layers, cpu_expert_layers) in [(None, None), (Some(99), Some(1))] {
+        let mut options = cached("candle0", 12, "lru");
+        (options.gpu_layers, options.cpu_expert_layers) = (gpu_layers, cpu_expert_layers);
+        let mut engine = try_load(&model, &controls.plugins(), &options).unwrap();
+        assert_close(&score(&mut engine, &text()), &oracle(&model), &options);
+        assert!(engine.plan().warnings()[0].contains("stay on the CPU") && engine.plan().cache().slots() == 0);
+    }
+    assert!(!controls.calls.lock().unwrap().contains(&crate::spy::Call::GpuExperts));
+}

@@ -1,0 +1,105 @@
+//! Large micro-batches, long contexts, and the time line.
+
+use std::collections::BTreeSet;
+
+use hotseat_runner::Timeline;
+use hotseat_test_models::{EXPERTS, LAYERS};
+
+use crate::*;
+
+fn long_model() -> TinyModel {
+    let mut model = TinyModel::mixtral();
+    (model.config["max_position_embeddings"], model.config["sliding_window"]) = (8192.into(), 8192.into());
+    model
+}
+
+fn long_text(len: u32) -> Vec<u32> {
+    (0..len).map(|at| (at * at + 5 * at) % VOCABULARY as u32).collect()
+}
+
+#[test]
+fn streaming_shares_the_experts_and_leaves_the_answer_and_the_cache_alone() {
+    let (model, prompt) = (long_model(), long_text(600));
+    let want = score(&mut load(&model, &options("cpu", 512)), &[&text()[..], &prompt, &text()].concat());
+    for gpu in gpus() {
+        let mut options = cached(&gpu, 4, "lru");
+        (options.micro_batch, options.stream_from, options.deterministic) = (1024, Some(100), true);
+        let mut engine = load(&model, &options);
+        let decode = |engine: &mut Engine| -> Logits {
+            text().iter().map(|&token| engine.decode(token).unwrap().to_vec1().unwrap()).collect()
+        };
+        let mut got = decode(&mut engine);
+        let resident: Vec<_> = engine.resident().collect();
+        got.extend(score(&mut engine, &prompt));
+        assert_eq!(engine.resident().collect::<Vec<_>>(), resident);
+        got.extend(decode(&mut engine));
+        assert_close(&got, &want, &gpu);
+
+        // In some layer more than both halves hold, each at most once, and some left for the CPU.
+        let counters = engine.take_stats().prefill;
+        assert_eq!((counters.accesses, counters.hits), ((LAYERS * EXPERTS) as u64, 4));
+        assert!((13..counters.misses).contains(&counters.uploads), "{counters:?}");
+        engine.prefill(&prompt[..99]).unwrap();
+        assert_eq!(engine.stats().prefill.uploads, 0);
+    }
+}
+
+#[test]
+fn a_micro_batch_of_4096_works_and_attention_takes_no_more_memory_at_depth() {
+    let (mut model, prompt) = (long_model(), long_text(4096));
+    model.config["num_hidden_layers"] = 2.into();
+    model.tensors.retain(|name, _| !name.contains("layers.2."));
+    let run = |device: &str, micro_batch| {
+        let mut options = options(device, micro_batch);
+        (options.stream_from, options.context) = (Some(64), Some(4096));
+        let mut engine = load(&model, &options);
+        engine.prefill(&prompt[..micro_batch.min(4095)]).unwrap();
+        let shallow = engine.device_peak_bytes();
+        let logits = engine.prefill(&prompt[micro_batch.min(4095)..]).unwrap().to_vec1().unwrap();
+        assert_eq!(engine.device_peak_bytes(), shallow, "{device}");
+        vec![logits]
+    };
+    let want = run("cpu", 256);
+    for (device, micro_batch) in
+        gpus().into_iter().flat_map(|gpu| [(gpu.clone(), 4096), (gpu, 512)]).chain([("cpu".into(), 4096)])
+    {
+        assert_close(&run(&device, micro_batch), &want, (&device, micro_batch));
+    }
+}
+
+#[test]
+fn a_quantised_kv_cache_is_refused_for_heads_that_it_does_not_fit() {
+    let mut options = options("cpu", 8);
+    options.key_type = DType::Q8_0;
+    assert!(
+        try_load(&TinyModel::mixtral(), &plugins(), &options).err().unwrap().to_string().contains("multiple of 32")
+    );
+}
+
+#[test]
+fn the_time_line_shows_every_kind_of_work_within_its_step() {
+    for gpu in gpus() {
+        let mut options = cached(&gpu, 8, "lru");
+        (options.timeline, options.deterministic, options.warm_up) = (Timeline::recording(), true, false);
+        score(&mut load(&TinyModel::mixtral(), &options), &text()[..5]);
+        let mut json = Vec::new();
+        options.timeline.write_chrome_trace(&mut json).unwrap();
+        let trace: serde_json::Value = serde_json::from_slice(&json).unwrap();
+        let events = || trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+        let names: BTreeSet<_> = events().map(|event| event["name"].as_str().unwrap()).collect();
+        assert!(
+            names.is_superset(&["decode", "for the GPU", "kernels", "experts", "admission"].into()),
+            "{gpu}: {names:?}"
+        );
+        let spans = |name| {
+            events()
+                .filter(move |event| event["name"] == name)
+                .map(|event| ["ts", "dur"].map(|key| event[key].as_f64().unwrap()))
+        };
+        assert_eq!((spans("decode").count(), spans("for the GPU").count()), (5, 5 * (LAYERS + 1)));
+        assert!(
+            spans("experts")
+                .all(|[start, _]| spans("decode").any(|[first, length]| (first..first + length).contains(&start)))
+        );
+    }
+}
