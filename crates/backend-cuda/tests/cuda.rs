@@ -5,7 +5,7 @@ use hotseat_backend_cuda::CudaPlugin;
 
 #[test]
 fn every_kernel_compiles() {
-    assert!(CudaPlugin::compile_every_kernel(75).unwrap_or_else(|error| panic!("{error}")) > 0);
+    assert!(CudaPlugin::compile_every_kernel("sm_75").unwrap_or_else(|error| panic!("{error}")) > 0);
 }
 
 #[test]

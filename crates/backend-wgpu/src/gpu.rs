@@ -201,7 +201,8 @@ impl Gpu {
         self.counters.syncs.fetch_add(counted.into(), Relaxed);
         // A layer takes a GPU less time than a sleeping thread takes to wake. A software adapter needs the core.
         let start = Instant::now();
-        while counted && self.info.kind != DeviceKind::Software && !map.is_ready() && start.elapsed() < SPIN_FOR {
+        let patience = if self.info.kind == DeviceKind::Software { SPIN_FOR / 50 } else { SPIN_FOR };
+        while counted && !map.is_ready() && start.elapsed() < patience {
             self.device.poll(wgpu::PollType::Poll).map_err(|error| self.failed(error))?;
         }
         // Another thread's poll may have taken the callback, and be just about to run it.

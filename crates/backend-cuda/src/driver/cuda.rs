@@ -35,9 +35,9 @@ fn describe(ordinal: i32) -> std::result::Result<DeviceInfo, DriverError> {
 }
 
 impl CudaPlugin {
-    /// Compiles every kernel for a compute capability such as 75, and returns their number. It needs no GPU.
+    /// Compiles every kernel for an architecture such as `sm_75`, and returns their number. It needs no GPU.
     #[doc(hidden)]
-    pub fn compile_every_kernel(architecture: i32) -> Result<usize> {
+    pub fn compile_every_kernel(architecture: &str) -> Result<usize> {
         use Kernel::*;
         let products = DType::ALL.iter().flat_map(|&dtype| [false, true].map(|batched| Product { dtype, batched }));
         let attention =
@@ -81,15 +81,15 @@ struct Cuda {
     device: Device,
     compute: Arc<CudaStream>,
     copy: Arc<CudaStream>,
-    architecture: i32,
+    architecture: String,
     free_at_first: usize,
     functions: Mutex<HashMap<Kernel, CudaFunction>>,
     pinned: Mutex<Vec<HostBytes>>,
 }
 
-/// PTX for a compute capability such as 90.
-fn compile(kernel: Kernel, architecture: i32) -> Result<Ptx> {
-    let options = vec![format!("--gpu-architecture=compute_{architecture}"), "--std=c++17".into()];
+/// PTX for an architecture such as `compute_90`. For one such as `sm_90` it is also assembled, which checks its limits.
+fn compile(kernel: Kernel, architecture: &str) -> Result<Ptx> {
+    let options = vec![format!("--gpu-architecture={architecture}"), "--std=c++17".into()];
     nvrtc::compile_ptx_with_opts(kernel.source(), CompileOptions { options, ..CompileOptions::default() }).w()
 }
 
@@ -108,7 +108,7 @@ impl Cuda {
         let (major, minor) = context.compute_capability().w()?;
         Ok(Self {
             copy: context.new_stream().w()?,
-            architecture: 10 * major + minor,
+            architecture: format!("compute_{major}{minor}"),
             free_at_first: context.mem_get_info().w()?.0,
             functions: Mutex::default(),
             pinned: Mutex::default(),
@@ -185,7 +185,7 @@ impl Driver for Cuda {
     fn launch(&self, kernel: Kernel, blocks: [usize; 3], arguments: &[Argument]) -> Result<()> {
         let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         if let std::collections::hash_map::Entry::Vacant(entry) = functions.entry(kernel) {
-            let module = self.compute.context().load_module(compile(kernel, self.architecture)?).w()?;
+            let module = self.compute.context().load_module(compile(kernel, &self.architecture)?).w()?;
             entry.insert(module.load_function("kernel").w()?);
         }
         let values = arguments

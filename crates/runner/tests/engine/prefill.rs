@@ -45,6 +45,21 @@ fn streaming_shares_the_experts_and_leaves_the_answer_and_the_cache_alone() {
 }
 
 #[test]
+fn the_threshold_comes_from_measurements_that_leave_no_trace() {
+    let model = TinyModel::mixtral();
+    let controls = std::sync::Arc::new(crate::spy::Controls { poses_as_discrete: true, ..Default::default() });
+    for gpu in gpus() {
+        let mut options = options(&gpu, 64);
+        // At a byte a second no real processor is slow enough for a batch to pay.
+        options.link_limit = Some(1.0);
+        let mut engine = try_load(&model, &controls.plugins(), &options).unwrap();
+        assert!(engine.streams_from().unwrap() > 4096);
+        assert_close(&score(&mut engine, &text()), &crate::oracle::oracle(&model), &gpu);
+        assert_eq!(engine.stats().prefill.uploads, 0);
+    }
+}
+
+#[test]
 fn a_micro_batch_of_4096_works_and_attention_takes_no_more_memory_at_depth() {
     let (mut model, prompt) = (long_model(), long_text(4096));
     model.config["num_hidden_layers"] = 2.into();

@@ -27,6 +27,8 @@ pub(crate) struct Controls {
     /// While a test holds this, no upload makes progress.
     pub(crate) link: Mutex<()>,
     pub(crate) declines_experts: bool,
+    /// A software adapter calls itself a discrete GPU.
+    pub(crate) poses_as_discrete: bool,
     /// After this many calls, every call to the GPU fails.
     pub(crate) failure: Option<(usize, Error)>,
     pub(crate) gpu_calls: AtomicUsize,
@@ -59,11 +61,12 @@ impl<P: Plugin> Plugin for Spy<P> {
         if device.kind != DeviceKind::Cpu {
             self.1.call_gpu()?;
         }
-        Ok(Box::new(Watched {
-            inner: self.0.open(device, options)?,
-            controls: Arc::clone(&self.1),
-            layers: Vec::new(),
-        }))
+        let inner = self.0.open(device, options)?;
+        let mut info = inner.device().clone();
+        if self.1.poses_as_discrete && info.kind == DeviceKind::Software {
+            info.kind = DeviceKind::Discrete;
+        }
+        Ok(Box::new(Watched { inner, info, controls: Arc::clone(&self.1), layers: Vec::new() }))
     }
 }
 
@@ -85,6 +88,7 @@ impl SlotWriter for Spy<SharedWriter> {
 
 struct Watched {
     inner: Box<dyn Backend>,
+    info: DeviceInfo,
     controls: Arc<Controls>,
     layers: Vec<(PoolId, ExpertStore)>,
 }
@@ -119,7 +123,7 @@ impl Watched {
 
 impl Backend for Watched {
     fn device(&self) -> &DeviceInfo {
-        self.inner.device()
+        &self.info
     }
 
     fn usage(&self) -> Usage {
