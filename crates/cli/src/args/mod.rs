@@ -10,7 +10,7 @@ use std::str::FromStr;
 use clap::{CommandFactory, Parser, Subcommand};
 pub(crate) use engine::{EngineArgs, ModelArgs, gigabytes_per_second, mebibytes};
 
-use crate::commands::{bench, compare, devices, run, score, tokenize};
+use crate::commands::{bench, compare, devices, run, score, template, tokenize};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -41,6 +41,8 @@ pub(crate) enum Command {
     Devices(devices::Args),
     /// Print a file's token ids
     Tokenize(tokenize::Args),
+    /// Print the prompt that the chat template makes of a conversation
+    Template(template::Args),
 }
 
 /// Parses a number from 0 to `most`.

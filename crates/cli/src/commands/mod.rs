@@ -5,6 +5,7 @@ pub(crate) mod compare;
 pub(crate) mod devices;
 pub(crate) mod run;
 pub(crate) mod score;
+pub(crate) mod template;
 pub(crate) mod tokenize;
 
 use anyhow::Result;
@@ -21,6 +22,7 @@ pub(crate) fn run(app: &App, invocation: Invocation) -> Result<()> {
             Command::Compare(args) => compare::run(app, &args),
             Command::Score(args) => score::run(app, &args),
             Command::Devices(args) => devices::run(app, &args),
+            Command::Template(args) => template::run(&args),
             Command::Tokenize(args) => tokenize::run(&args),
         },
     }

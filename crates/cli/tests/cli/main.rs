@@ -136,6 +136,14 @@ fn tokenize_and_devices_print_json() {
 }
 
 #[test]
+fn template_prints_the_prompt_and_nothing_more() {
+    let bench = Bench::new();
+    bench.write("request", r#"{"messages": [{"role": "user", "content": "hi"}]}"#);
+    assert_eq!(bench.run("template -m . -f request").out, "user: hi<end>assistant: ");
+    bench.assert_refused("template -m . -f config.json", 1, "`messages`");
+}
+
+#[test]
 fn bench_sweeps_and_goes_on_past_a_row_that_cannot_run() {
     let rows = Bench::new().json("bench -m . -dev wgpu77,cpu -p 16 -n 4 -d 0,9 -r 3 -o json");
     assert!(rows[0]["error"].as_str().unwrap().contains("wgpu77"));

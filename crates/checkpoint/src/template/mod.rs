@@ -1,10 +1,12 @@
 //! The model's own chat template, in the dialect of Jinja that transformers runs.
 
+mod tojson;
+
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, context};
+use minijinja::{Environment, ErrorKind};
 use serde::Serialize;
 
 use crate::folder::Folder;
@@ -46,6 +48,10 @@ impl ChatTemplate {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", tojson::tojson);
+        for name in ["tools", "documents"] {
+            environment.add_global(name, ());
+        }
         let refuse = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
         environment.add_function("raise_exception", move |message: String| Err::<(), _>(refuse(message)));
         environment.add_function("strftime_now", move |format: &str| {
@@ -78,8 +84,12 @@ impl ChatTemplate {
 
     /// The prompt that asks for the assistant's next turn.
     pub fn prompt(&self, messages: &[Message]) -> Result<String> {
-        let template = self.0.get_template(NAME).map_err(failure)?;
-        template.render(context! { messages => Serde(messages), add_generation_prompt => true }).map_err(failure)
+        self.render(&serde_json::json!({"messages": messages, "add_generation_prompt": true}))
+    }
+
+    /// The prompt for any variables that the template may read: `messages`, `tools`, `add_generation_prompt` and its own.
+    pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
+        self.0.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(failure)
     }
 }
 
@@ -96,6 +106,23 @@ mod tests {
         let source = "{{ bos_token }}\n  {% for m in messages %}\n{{ m.role.upper() }}:{{ m['content'].strip() }}\n  {% endfor %}\n\
                       {% if add_generation_prompt %}{{ strftime_now('%%') }}{% endif %}";
         assert_eq!(render(source).unwrap(), "<bos>\nUSER:<hi>\n%");
+    }
+
+    /// The expected texts are Python's.
+    #[test]
+    fn tojson_is_json_dumps() {
+        let value = serde_json::json!({"z": ["<é>", 1.0, 1e-5, null], "a": {}});
+        for (options, want) in [
+            ("", r#"{"z": ["<é>", 1.0, 1e-05, null], "a": {}}"#),
+            (
+                "(ensure_ascii=true, sort_keys=true, separators=(',', ':'))",
+                r#"{"a":{},"z":["<\u00e9>",1.0,1e-05,null]}"#,
+            ),
+            ("(indent=1)", "{\n \"z\": [\n  \"<é>\",\n  1.0,\n  1e-05,\n  null\n ],\n \"a\": {}\n}"),
+        ] {
+            let template = ChatTemplate::new(&format!("{{{{ value | tojson{options} }}}}"), |_| None).unwrap();
+            assert_eq!(template.render(&serde_json::json!({"value": value})).unwrap(), want);
+        }
     }
 
     #[test]
