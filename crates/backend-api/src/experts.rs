@@ -6,11 +6,12 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::error::require;
+use crate::op::Activation;
 use crate::tiling::tiled_bytes;
 use crate::{DType, Error, HostBytes, HostMemory, Layout, Matrix, Result};
 
-/// The sizes and types of a gated feed-forward network: `down(silu(gate(x)) × up(x))`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The sizes and types of a gated feed-forward network: `down(activation(gate(x), up(x)))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ExpertShape {
     /// The length of its input and of its output.
@@ -19,6 +20,10 @@ pub struct ExpertShape {
     pub width: usize,
     /// The types of gate, up and down.
     pub dtypes: [DType; 3],
+    /// How gate and up are joined.
+    pub activation: Activation,
+    /// Whether each of the three products has a bias.
+    pub biased: bool,
 }
 
 impl ExpertShape {
@@ -37,9 +42,19 @@ impl ExpertShape {
         })
     }
 
+    /// Where the biases of gate, up and down lie among an expert's biases, which follow its weights as floats.
+    pub fn biases(&self) -> Option<[Range<usize>; 3]> {
+        let Self { hidden, width, .. } = *self;
+        self.biased.then_some([0..width, width..2 * width, 2 * width..2 * width + hidden])
+    }
+
+    fn bias_floats(&self) -> usize {
+        self.biases().map_or(0, |biases| biases[2].end)
+    }
+
     /// The size of one expert.
     pub fn bytes(&self) -> usize {
-        self.parts()[2].end
+        self.parts()[2].end + self.bias_floats() * size_of::<f32>()
     }
 }
 
@@ -48,6 +63,7 @@ impl ExpertShape {
 pub struct ExpertStore {
     shape: ExpertShape,
     experts: Arc<[[Matrix; 3]]>,
+    biases: Arc<[f32]>,
     /// All experts, one after another, once they are tiled.
     contiguous: Option<HostBytes>,
 }
@@ -57,13 +73,40 @@ impl ExpertStore {
     pub fn new(experts: Vec<[Matrix; 3]>) -> Result<Self> {
         let first = experts.first().ok_or_else(|| Error::Invalid("a routed layer needs an expert".into()))?;
         let dtypes = first.each_ref().map(Matrix::dtype);
-        let shape = ExpertShape { hidden: first[0].cols(), width: first[0].rows(), dtypes };
+        let shape = ExpertShape {
+            hidden: first[0].cols(),
+            width: first[0].rows(),
+            dtypes,
+            activation: Activation::Silu,
+            biased: false,
+        };
         let fits = |expert: &[Matrix; 3]| {
             expert.each_ref().map(|m| (m.rows(), m.cols())) == shape.dims()
                 && expert.each_ref().map(Matrix::dtype) == dtypes
         };
         require(experts.iter().all(fits), || format!("the experts of a layer differ from the first, {shape:?}"))?;
-        Ok(Self { shape, experts: experts.into(), contiguous: None })
+        Ok(Self { shape, experts: experts.into(), biases: Arc::default(), contiguous: None })
+    }
+
+    /// The same with another activation than SiLU.
+    #[must_use]
+    pub fn with_activation(mut self, activation: Activation) -> Self {
+        self.shape.activation = activation;
+        self
+    }
+
+    /// The same with biases: for each expert those of gate, up and down.
+    pub fn with_biases(self, biases: Vec<f32>) -> Result<Self> {
+        let shape = ExpertShape { biased: true, ..self.shape };
+        require(biases.len() == self.experts() * shape.bias_floats(), || {
+            format!("{} biases do not fit {shape:?}", biases.len())
+        })?;
+        Ok(Self { shape, biases: biases.into(), contiguous: None, ..self })
+    }
+
+    /// One expert's biases, as [`ExpertShape::biases`] divides them.
+    pub fn biases(&self, expert: usize) -> &[f32] {
+        &self.biases[expert * self.shape.bias_floats()..][..self.shape.bias_floats()]
     }
 
     /// The same experts, each tiled and contiguous. A mapped file's pages are released.
@@ -85,7 +128,7 @@ impl ExpertStore {
         };
         let experts =
             (0..self.experts()).map(|e| Ok([part(e, 0)?, part(e, 1)?, part(e, 2)?])).collect::<Result<_>>()?;
-        Ok(Self { shape, experts, contiguous: Some(all) })
+        Ok(Self { shape, experts, biases: Arc::clone(&self.biases), contiguous: Some(all) })
     }
 
     /// The shape that all its experts share.
@@ -123,5 +166,6 @@ impl ExpertStore {
         for (matrix, range) in self.experts[expert].iter().zip(self.shape.parts()) {
             matrix.write_tiles(0, &mut out[range]);
         }
+        out[self.shape.parts()[2].end..].copy_from_slice(bytemuck::cast_slice(self.biases(expert)));
     }
 }

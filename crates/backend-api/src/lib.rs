@@ -6,6 +6,7 @@
 
 mod backend;
 mod blocks;
+pub mod codebook;
 pub mod conformance;
 mod dtype;
 mod error;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 use crate::error::require;
@@ -24,6 +25,7 @@ pub struct Matrix {
     dtype: DType,
     rows: usize,
     cols: usize,
+    heads: usize,
     layout: Layout,
     bytes: HostBytes,
 }
@@ -40,7 +42,31 @@ impl Matrix {
             stored_rows.checked_mul(cols).and_then(|weights| dtype.bytes_for(weights)) == Some(bytes.len()),
             || format!("{} bytes are not a {rows} × {cols} matrix of {dtype}", bytes.len()),
         )?;
-        Ok(Self { dtype, rows, cols, layout, bytes })
+        Ok(Self { dtype, rows, cols, heads: 1, layout, bytes })
+    }
+
+    /// Rounds rows of floats to `F16` or `BF16`, or keeps them as `F32`.
+    pub fn from_f32(dtype: DType, cols: usize, values: &[f32]) -> Result<Self> {
+        let bytes: Vec<u8> = match dtype {
+            DType::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+            DType::BF16 => values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+            DType::F32 => bytemuck::cast_slice(values).to_vec(),
+            _ => return Err(Error::Invalid(format!("{dtype} is not a float type"))),
+        };
+        Self::new(dtype, values.len() / cols.max(1), cols, Layout::Rows, HostBytes::copy_of(&bytes)?)
+    }
+
+    /// Makes it block-diagonal: its rows are cut into `heads` equal parts, and each multiplies an input of its own.
+    pub fn in_heads(self, heads: usize) -> Result<Self> {
+        require(heads > 0 && self.rows.is_multiple_of(heads * TILE_ROWS), || {
+            format!("{} rows are not {heads} heads of a multiple of {TILE_ROWS}", self.rows)
+        })?;
+        Ok(Self { heads, ..self })
+    }
+
+    /// The parts of a block-diagonal matrix; otherwise 1.
+    pub fn heads(&self) -> usize {
+        self.heads
     }
 
     /// The weight type.
@@ -53,7 +79,7 @@ impl Matrix {
         self.rows
     }
 
-    /// The number of inputs.
+    /// The number of inputs, for each head.
     pub fn cols(&self) -> usize {
         self.cols
     }
@@ -122,7 +148,8 @@ impl Matrix {
 
     /// Whether `below` can follow this matrix in [`stack_tiled`](Self::stack_tiled).
     pub fn stacks_with(&self, below: &Self) -> bool {
-        (self.dtype, self.cols) == (below.dtype, below.cols) && self.rows.is_multiple_of(TILE_ROWS)
+        (self.dtype, self.cols, self.heads, 1) == (below.dtype, below.cols, 1, below.heads)
+            && self.rows.is_multiple_of(TILE_ROWS)
     }
 
     /// One tiled matrix with the rows of all `parts`, so that one product serves for several.
@@ -144,7 +171,7 @@ impl Matrix {
             }
         }
         let rows = parts.iter().map(Self::rows).sum();
-        Self::new(parts[0].dtype, rows, parts[0].cols, Layout::Tiled, memory.freeze()?)
+        Ok(Self { rows, layout: Layout::Tiled, bytes: memory.freeze()?, ..parts[0] })
     }
 
     /// One row in the file's layout: borrowed, or gathered into `scratch`.

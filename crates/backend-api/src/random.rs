@@ -28,17 +28,34 @@ fn fill(dtype: DType, deviation: f32, rng: &mut ChaCha8Rng, block: &mut [u8]) {
     let scale = deviation * rng.random_range(0.5..1.5);
     let mut weight = || deviation * rng.random_range(-1.73..1.73);
     let mut set = |at: usize, value: f32| block[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+    let mut set_both = |at: usize, spread: f32, mean_quant: f32| {
+        set(at, scale / spread);
+        set(at + 2, scale / spread * mean_quant);
+    };
     match dtype {
         DType::F32 => block.as_chunks_mut().0.fill_with(|| weight().to_le_bytes()),
         DType::F16 => block.as_chunks_mut().0.fill_with(|| f16::from_f32(weight()).to_le_bytes()),
         DType::BF16 => block.as_chunks_mut().0.fill_with(|| bf16::from_f32(weight()).to_le_bytes()),
         DType::Q8_0 => set(0, scale / 74.0),
         DType::Q4_0 => set(0, scale.copysign(weight()) / 4.6),
-        DType::Q4_K | DType::Q5_K => {
-            let (spread, mean_quant) = if dtype == DType::Q4_K { (260.0, 7.5) } else { (530.0, 15.5) };
-            set(0, scale / spread);
-            set(2, scale / spread * mean_quant);
-        }
+        DType::Q5_0 => set(0, scale.copysign(weight()) / 9.2),
+        DType::Q4_1 => set_both(0, 4.6, -7.5),
+        DType::Q5_1 => set_both(0, 9.2, -15.5),
+        DType::Q2_K => set_both(80, 14.0, 1.5),
+        DType::Q4_K => set_both(0, 260.0, 7.5),
+        DType::Q5_K => set_both(0, 530.0, 15.5),
+        DType::Q3_K => set(108, scale / 43.0),
         DType::Q6_K => set(208, scale / 1370.0),
+        DType::IQ4_NL => set(0, scale.copysign(weight()) / 67.0),
+        DType::IQ4_XS => set(0, scale / 1240.0),
+        DType::IQ3_S => set(0, scale / 143.0),
+        DType::IQ3_XXS => set(0, scale / 145.0),
+        DType::IQ2_S | DType::IQ2_XS | DType::IQ2_XXS => set(0, scale / 57.0),
+        DType::IQ1_S => set(0, scale / 7.5),
+        DType::IQ1_M => {
+            let half = f16::from_f32(scale / 7.5).to_bits();
+            (0..4).for_each(|at| block[49 + 2 * at] = block[49 + 2 * at] & 15 | ((half >> (4 * at)) as u8) << 4);
+        }
+        DType::MXFP4 => block[0] = ((scale / 5.9).log2().round() + 128.0) as u8,
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A tile holds its rows' blocks in order. Within a block the eight rows take turns, one 4-byte word at a time, so one
 //! 32-byte load fetches the same word of all eight and no dot product ends in a horizontal sum. A block that starts or
-//! ends with a lone 16-bit scale keeps the eight scales together in that place, which leaves every word aligned.
+//! ends with a lone scale keeps the eight scales together in that place, which leaves every word aligned.
 
 use crate::DType;
 
@@ -21,7 +21,7 @@ pub const fn tiled_bytes(dtype: DType, rows: usize, cols: usize) -> usize {
 
 /// The bytes of a block that come before its words, and the bytes that its words fill.
 const fn lead_and_words(dtype: DType) -> (usize, usize) {
-    let lead = if matches!(dtype, DType::Q8_0 | DType::Q4_0) { 2 } else { 0 };
+    let lead = if matches!(dtype, DType::Q3_K | DType::Q6_K) { 0 } else { dtype.block_bytes() % 4 };
     (lead, (dtype.block_bytes() - lead) / 4 * 4)
 }
 
@@ -41,7 +41,11 @@ pub fn tile(dtype: DType, rows: &[u8], tile: &mut [u8]) {
         let rows = &rows[block * dtype.block_bytes()..];
         let (before, rest) = tiled.split_at_mut(TILE_ROWS * lead);
         let (middle, after) = rest.split_at_mut(TILE_ROWS * words);
-        interleave::<2>(rows, row_bytes, before);
+        if lead == 1 {
+            interleave::<1>(rows, row_bytes, before)
+        } else {
+            interleave::<2>(rows, row_bytes, before)
+        }
         interleave::<4>(&rows[lead..], row_bytes, middle);
         interleave::<2>(&rows[lead + words..], row_bytes, after);
     }
@@ -61,7 +65,7 @@ pub fn untile_row(dtype: DType, tile: &[u8], row: usize, out: &mut [u8]) {
     let (lead, words) = lead_and_words(dtype);
     let blocks = tile.chunks_exact(TILE_ROWS * dtype.block_bytes());
     for (tiled, block) in blocks.zip(out.chunks_exact_mut(dtype.block_bytes())) {
-        gather::<2>(tiled, row, &mut block[..lead]);
+        block[..lead].copy_from_slice(&tiled[row * lead..][..lead]);
         gather::<4>(&tiled[TILE_ROWS * lead..], row, &mut block[lead..lead + words]);
         gather::<2>(&tiled[TILE_ROWS * (lead + words)..], row, &mut block[lead + words..]);
     }

@@ -11,7 +11,7 @@ use hotseat_backend_api::{
 use crate::activations::Activations;
 use crate::ops::attention::KvMemory;
 use crate::ops::experts::ExpertScratch;
-use crate::ops::{Executor, bandwidth, matmul, rowwise};
+use crate::ops::{Executor, bandwidth, matmul, recurrent, rowwise};
 use crate::pool::{Grid, GridMut, Pool};
 use crate::{CpuPlugin, KernelLevel};
 
@@ -38,6 +38,10 @@ impl Buffers {
 
     fn read(&self, view: View) -> Ref<'_, [f32]> {
         Ref::map(self.0[view.buffer.0].borrow(), |bytes| bytemuck::cast_slice(bytes))
+    }
+
+    fn read_row(&self, view: View) -> Ref<'_, [f32]> {
+        Ref::map(self.read(view), |floats| &floats[view.row(0)])
     }
 
     fn write(&self, view: View) -> RefMut<'_, [f32]> {
@@ -78,7 +82,18 @@ impl Backend for CpuBackend {
 
     fn supports(&mut self, op: &Op) -> bool {
         use Op::*;
-        matches!(op, Add(_) | RmsNorm(_) | Matmul(_) | Attention(_) | Gate(_) | Route(_) | Experts(_))
+        matches!(
+            op,
+            Add(_)
+                | RmsNorm(_)
+                | Matmul(_)
+                | Attention(_)
+                | Convolve(_)
+                | DeltaRule(_)
+                | Gate(_)
+                | Route(_)
+                | Experts(_)
+        )
     }
 
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
@@ -122,7 +137,9 @@ impl Backend for CpuBackend {
         match op {
             Op::Add(op) => {
                 let input = &*buffers.read(op.input);
-                executor.for_each_row(output, |row, out| kernels.add_scaled(out, 1.0, &input[op.input.row(row)]))
+                executor.for_each_row(output, |row, out| {
+                    kernels.add_scaled(out, 1.0, &input[op.input.offset + row * op.input_stride()..])
+                })
             }
             Op::RmsNorm(op) => {
                 let (input, weight) =
@@ -136,19 +153,41 @@ impl Backend for CpuBackend {
                 })
             }
             Op::Gate(op) => {
-                let input = &*buffers.read(op.input);
+                let (gates, ups) = (&*buffers.read(op.gate), &*buffers.read(op.up));
                 executor.for_each_row(output, |row, out| {
-                    let (gate, up) = input[op.input.row(row)].split_at(out.len());
-                    out.copy_from_slice(gate);
-                    kernels.gate(out, up);
+                    match &gates[op.gate.row(row)] {
+                        &[gate] => out.fill(gate),
+                        gates => out.copy_from_slice(gates),
+                    }
+                    kernels.gate(op.activation.into(), out, &ups[op.up.row(row)]);
                 })
             }
             Op::Route(op) => {
-                let logits = &*buffers.read(op.logits);
-                executor.for_each_row(output, |row, out| rowwise::route(op, &logits[op.logits.row(row)], out))
+                let (logits, bias) = (&*buffers.read(op.logits), op.sigmoid.map(|how| buffers.read_row(how.bias)));
+                let bias = bias.as_deref().unwrap_or_default();
+                executor.for_each_row(output, |row, out| rowwise::route(op, &logits[op.logits.row(row)], bias, out))
+            }
+            Op::Convolve(op) => {
+                let (input, state) = (buffers.read(op.input), &mut buffers.write(op.state)[op.state.row(0)]);
+                recurrent::convolve(
+                    executor,
+                    op,
+                    Grid::of(&input, op.input),
+                    &buffers.read_row(op.weight),
+                    state,
+                    output,
+                )
+            }
+            Op::DeltaRule(op) => {
+                let (qkv, gates, state) =
+                    (buffers.read(op.qkv), buffers.read(op.gates), &mut buffers.write(op.state)[op.state.row(0)]);
+                let inputs = [Grid::of(&qkv, op.qkv), Grid::of(&gates, op.gates)];
+                recurrent::delta_rule(executor, op, inputs, &buffers.read_row(op.decay), state, output)
             }
             Op::Matmul(op) => {
-                op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows(), matrix.cols())))?;
+                op.check_weights(|id| {
+                    self.matrices.get(id.0).map(|matrix| (matrix.rows(), matrix.heads() * matrix.cols()))
+                })?;
                 let input = buffers.read(op.input);
                 matmul::matmul(executor, &mut self.activations, op, &self.matrices, Grid::of(&input, op.input), output)
             }
@@ -157,7 +196,14 @@ impl Backend for CpuBackend {
                     self.states.get_mut(op.state.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.state)))?;
                 state.shape.check_use(op)?;
                 let (qkv, rotation) = (buffers.read(op.qkv), buffers.read(op.rotation));
-                state.attend(executor, op, [Grid::of(&qkv, op.qkv), Grid::of(&rotation, op.rotation)], output)
+                let sinks = op.sinks.map(|sinks| buffers.read_row(sinks));
+                state.attend(
+                    executor,
+                    op,
+                    [Grid::of(&qkv, op.qkv), Grid::of(&rotation, op.rotation)],
+                    sinks.as_deref(),
+                    output,
+                )
             }
             Op::Experts(op) => {
                 let store = self.pools.get(op.pool.0).filter(|store| store.shape() == op.shape);

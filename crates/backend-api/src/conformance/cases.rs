@@ -3,7 +3,10 @@
 use rand::Rng;
 
 use super::{Failure, Rig, Rows, reference};
-use crate::op::{Add, Attention, Experts, Gate, KvCache, Matmul, RmsNorm, RopePairs, Route, State};
+use crate::op::{
+    Activation, Add, Attention, Convolve, DeltaHeads, DeltaRule, Experts, Gate, KvCache, Matmul, RmsNorm, RopePairs,
+    Route, State,
+};
 use crate::{DType, Error, ExpertStore, Matrix, Op, PoolId};
 
 type Outcome = Result<(), Failure>;
@@ -14,6 +17,8 @@ const INT8: f32 = 8e-3;
 /// Gated activations have long tails, and a softmax magnifies its scores' errors, so both lose more to that rounding.
 const INT8_TWICE: f32 = 3e-2;
 const HALF: f32 = 2e-3;
+
+const CLAMPED: Activation = Activation::Clamped { slope: 1.7, limit: 0.6 };
 
 fn map_rows(rows: &Rows, each: impl Fn(usize, &[f32]) -> Vec<f32>) -> Rows {
     rows.iter().enumerate().map(|(at, row)| each(at, row)).collect()
@@ -27,6 +32,8 @@ pub(super) fn elementwise(rig: &mut Rig) -> Outcome {
 
         let want = map_rows(&start, |at, row| reference::add_scaled(row, 1.0, &input[at]));
         rig.expect("add", Op::Add(Add::new(input_view, output)), output, &want, FLOAT)?;
+        let want = map_rows(&want, |_, row| reference::add_scaled(row, 1.0, &weight[0]));
+        rig.expect("add a bias", Op::Add(Add::new(weight_view, output)), output, &want, FLOAT)?;
 
         let want = map_rows(&input, |_, row| reference::rms_norm(row, &weight[0], span, 0.01));
         for output in [output, input_view] {
@@ -36,9 +43,12 @@ pub(super) fn elementwise(rig: &mut Rig) -> Outcome {
 
         let mut gates = rig.random(rows, 2 * width);
         gates[0][..3].copy_from_slice(&[-200.0, -20.0, 20.0]);
-        let want = map_rows(&gates, |_, row| reference::gate(&row[..width], &row[width..]));
-        let op = Gate::new(rig.put(&gates)?, output);
-        rig.expect("gate", Op::Gate(op), output, &want, FLOAT)?;
+        let both = rig.put(&gates)?;
+        for (activation, columns) in [(Activation::Silu, 0..width), (CLAMPED, 0..width), (Activation::Sigmoid, 3..4)] {
+            let want = map_rows(&gates, |_, row| reference::gate(activation, &row[columns.clone()], &row[width..]));
+            let op = Gate::new(both.slice_columns(columns), both.slice_columns(width..2 * width), activation, output);
+            rig.expect(&format!("gate, {activation:?}"), Op::Gate(op), output, &want, FLOAT)?;
+        }
     }
     Ok(())
 }
@@ -72,32 +82,58 @@ pub(super) fn matmul(rig: &mut Rig) -> Outcome {
     Ok(())
 }
 
+pub(super) fn matmul_in_heads(rig: &mut Rig) -> Outcome {
+    for (dtype, cols, tolerance) in [(DType::F32, 40, FLOAT), (DType::BF16, 64, FLOAT), (DType::Q8_0, 96, INT8)] {
+        let matrix = Matrix::random(dtype, 5 * 72, cols, 0)?.in_heads(5)?;
+        let ids = [rig.backend.load_matrix(&matrix.to_tiled()?)?];
+        for tokens in [1, 37] {
+            let ((input, input_view), (_, output)) =
+                (rig.put_random(tokens, 5 * cols)?, rig.put_random(tokens, 5 * 72)?);
+            let want = map_rows(&input, |_, row| reference::matvec(&matrix, row));
+            let op = Op::Matmul(Matmul::new(input_view, &ids, output));
+            rig.expect(&format!("matmul in heads, {dtype}, {tokens} tokens"), op, output, &want, tolerance)?;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn attention(rig: &mut Rig) -> Outcome {
     use DType::{F16, F32, Q8_0};
-    // Heads, KV heads, head length, rotated length, and the steps as (position, tokens); one step rolls back.
+    use RopePairs::{Adjacent, Halves};
+    // The steps as (position, tokens); one step rolls back.
     let short: &[_] = &[(0, 1), (1, 70), (71, 1), (40, 3), (43, 1)];
     let long: &[_] = &[(0, 600), (600, 1), (601, 2)];
-    for (heads, kv_heads, head_dim, rotated, pairs, types, steps) in [
-        (4, 2, 64, 64, RopePairs::Adjacent, [F16, F16], long),
-        (3, 3, 40, 16, RopePairs::Halves, [F32, F32], short),
-        (8, 1, 128, 128, RopePairs::Halves, [F16, F32], short),
-        (10, 2, 256, 64, RopePairs::Adjacent, [F32, F16], short),
-        (4, 2, 96, 96, RopePairs::Halves, [Q8_0, Q8_0], short),
-        (2, 1, 32, 16, RopePairs::Adjacent, [F16, Q8_0], short),
+    let heads = |heads, kv_heads, head_dim| KvCache::new(heads, kv_heads, head_dim, 603);
+    for (shape, rotated, pairs, types, has_sinks, steps) in [
+        (heads(4, 2, 64), 64, Adjacent, [F16, F16], false, long),
+        (heads(3, 3, 40), 16, Halves, [F32, F32], true, short),
+        (heads(8, 1, 128), 128, Halves, [F16, F32], false, short),
+        (heads(10, 2, 256), 64, Adjacent, [F32, F16], false, short),
+        (heads(4, 2, 96), 96, Halves, [Q8_0, Q8_0], false, short),
+        (heads(2, 1, 32), 16, Adjacent, [F16, Q8_0], false, short),
+        (KvCache { window: Some(520), ..heads(2, 1, 16) }, 16, Halves, [F32, F32], true, long),
+        (KvCache { window: Some(5), ..heads(2, 1, 16) }, 16, Halves, [F32, F32], false, long),
+        (KvCache { latent: Some(512), ..heads(3, 1, 576) }, 64, Adjacent, [F16, F16], false, short),
+        (KvCache { latent: Some(32), ..heads(5, 1, 64) }, 32, Halves, [Q8_0, Q8_0], false, short),
     ] {
-        let shape =
-            KvCache { key_type: types[0], value_type: types[1], ..KvCache::new(heads, kv_heads, head_dim, 603) };
+        let shape = KvCache { key_type: types[0], value_type: types[1], ..shape };
         let state = rig.backend.create_state(&State::KvCache(shape))?;
-        let scale = 6.0 / (head_dim as f32).sqrt();
-        let mut history = Rows::new();
+        let scale = 6.0 / (shape.head_dim as f32).sqrt();
+        let sinks = map_rows(&rig.random(1, shape.heads), |_, row| reference::add_scaled(row, 5.0, row));
+        let (sinks, sinks_view) = has_sinks.then_some((&*sinks[0], rig.put(&sinks)?)).unzip();
+        let mut history = Vec::new();
         for &(position, tokens) in steps {
             let (qkv, qkv_view) = rig.put_random(tokens, shape.qkv_width())?;
             let (rotation, rotation_view) = rig.put_random(tokens, rotated)?;
-            let (_, output) = rig.put_random(tokens, heads * head_dim)?;
+            let (_, output) = rig.put_random(tokens, shape.heads * shape.value_dim())?;
             history.truncate(position);
-            history.extend(map_rows(&qkv, |at, row| reference::rope(&shape, row, &rotation[at], pairs)));
-            let want = map_rows(&qkv, |at, _| reference::attend(&shape, &history[..=position + at], scale));
-            let op = Attention::new(qkv_view, rotation_view, pairs, state, position, scale, output);
+            history
+                .extend(qkv.iter().zip(&rotation).map(|(qkv, turn)| reference::Token::new(&shape, qkv, turn, pairs)));
+            let want = map_rows(&qkv, |at, _| reference::attend(&shape, &history[..=position + at], scale, sinks));
+            let op = Attention {
+                sinks: sinks_view,
+                ..Attention::new(qkv_view, rotation_view, pairs, state, position, scale, output)
+            };
             let tolerance = match types {
                 [F32, F32] => FLOAT,
                 _ if types.contains(&Q8_0) => INT8_TWICE,
@@ -109,16 +145,68 @@ pub(super) fn attention(rig: &mut Rig) -> Outcome {
     Ok(())
 }
 
+/// Tokens, and whether they are the first. The state starts as noise.
+const RECURRENT_STEPS: [(usize, bool); 5] = [(1, true), (2, false), (300, false), (1, false), (9, true)];
+
+pub(super) fn convolve(rig: &mut Rig) -> Outcome {
+    for (width, taps) in [(200, 4), (8, 2)] {
+        let ((weight, weight_view), (_, state)) =
+            (rig.put_random(1, taps * width)?, rig.put_random(1, (taps - 1) * width)?);
+        let mut history = Rows::new();
+        for (tokens, fresh) in RECURRENT_STEPS {
+            let ((input, input_view), (_, output)) = (rig.put_random(tokens, width)?, rig.put_random(tokens, width)?);
+            let earlier = if fresh { 0 } else { history.len() };
+            history.splice(earlier.., input.clone());
+            let want = map_rows(&input, |at, _| reference::convolve(&history[..=earlier + at], &weight[0]));
+            let op = Op::Convolve(Convolve::new(input_view, weight_view, state, fresh, output));
+            rig.expect(&format!("convolve, {taps} taps, {tokens} tokens"), op, output, &want, FLOAT)?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn delta_rule(rig: &mut Rig) -> Outcome {
+    for heads in [DeltaHeads::new(1, 2, 128, 72), DeltaHeads { in_turns: true, ..DeltaHeads::new(2, 6, 24, 16) }] {
+        let count = heads.value_heads;
+        // One head forgets at once, and the others slowly.
+        let mut decay = rig.random(1, 2 * count);
+        decay[0][..count].iter_mut().for_each(|rate| *rate = -0.1 * rate.abs());
+        decay[0][0] = -16.0;
+        let (decay_view, (_, state)) = (rig.put(&decay)?, rig.put_random(1, heads.state_floats())?);
+        let mut states = Rows::new();
+        for (tokens, fresh) in RECURRENT_STEPS {
+            let ((qkv, qkv_view), (gates, gates_view)) =
+                (rig.put_random(tokens, heads.qkv_width())?, rig.put_random(tokens, 2 * count)?);
+            let (_, output) = rig.put_random(tokens, count * heads.value_dim)?;
+            if fresh {
+                states = vec![vec![0.0; heads.key_dim * heads.value_dim]; count];
+            }
+            let want: Rows = qkv
+                .iter()
+                .zip(&gates)
+                .map(|(qkv, gates)| reference::delta_rule(&heads, &mut states, qkv, gates, &decay[0]))
+                .collect();
+            let op = Op::DeltaRule(DeltaRule::new(heads, [qkv_view, gates_view, decay_view], state, fresh, output));
+            rig.expect(&format!("delta rule, {heads:?}, {tokens} tokens"), op, output, &want, FLOAT)?;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn route(rig: &mut Rig) -> Outcome {
-    for (tokens, experts, top_k, normalise) in
-        [(1, 8, 2, true), (33, 60, 4, false), (3, 512, 10, true), (2, 3, 3, false)]
+    for (tokens, experts, top_k, normalise, groups) in
+        [(1, 8, 2, true, [1, 1]), (33, 60, 4, false, [5, 2]), (3, 512, 10, true, [8, 4]), (2, 3, 3, false, [1, 1])]
     {
         let mut logits = rig.random(tokens, experts);
         logits[0][1..3].fill(2.0);
-        let want = map_rows(&logits, |_, row| reference::route(row, top_k, normalise));
-        let (_, routing) = rig.put_random(tokens, 2 * top_k)?;
+        let ((_, routing), (bias, bias_view)) = (rig.put_random(tokens, 2 * top_k)?, rig.put_random(1, experts)?);
         let op = Route::new(rig.put(&logits)?, routing, normalise);
+        let want = map_rows(&logits, |_, row| reference::route(row, top_k, normalise));
         rig.expect(&format!("route, {top_k} of {experts}"), Op::Route(op), routing, &want, 1e-6)?;
+
+        let op = op.by_sigmoid(bias_view, groups[0], groups[1]);
+        let want = map_rows(&logits, |_, row| reference::route_by_sigmoid(row, &bias[0], groups, top_k, normalise));
+        rig.expect(&format!("route by sigmoid, {top_k} of {experts}"), Op::Route(op), routing, &want, 1e-6)?;
     }
     Ok(())
 }
@@ -146,11 +234,7 @@ fn expect_experts(rig: &mut Rig, store: &ExpertStore, pool: PoolId, slots: Optio
             let present =
                 ids.iter().zip(weights).filter(|&(&id, _)| slots.is_none_or(|slots| slots[id as usize].is_some()));
             present.fold(start.to_vec(), |sum, (&id, weight)| {
-                reference::add_scaled(
-                    &sum,
-                    scale * weight,
-                    &reference::expert(store.matrices(id as usize), &input[token]),
-                )
+                reference::add_scaled(&sum, scale * weight, &reference::expert(store, id as usize, &input[token]))
             })
         });
         let op = Experts { slots, ..Experts::new(pool, shape, input_view, rig.put(&routing)?, output, scale) };
@@ -161,10 +245,24 @@ fn expect_experts(rig: &mut Rig, store: &ExpertStore, pool: PoolId, slots: Optio
     Ok(())
 }
 
+fn biased(rig: &mut Rig, store: ExpertStore) -> Result<ExpertStore, Error> {
+    let biases = rig.random(EXPERTS, 2 * store.shape().width + store.shape().hidden).concat();
+    store.with_activation(CLAMPED).with_biases(biases)
+}
+
 pub(super) fn experts(rig: &mut Rig) -> Outcome {
     use DType::*;
-    for dtypes in [[F32, F32, F32], [BF16, F16, BF16], [Q8_0, Q8_0, Q4_0], [Q4_K, Q4_K, Q6_K], [Q5_K, Q8_0, F16]] {
+    for dtypes in [
+        [F32, F32, F32],
+        [BF16, F16, BF16],
+        [Q8_0, Q8_0, Q4_0],
+        [Q4_K, Q4_K, Q6_K],
+        [Q5_K, Q8_0, F16],
+        [MXFP4; 3],
+        [IQ1_S, IQ2_XXS, IQ3_S],
+    ] {
         let store = random_experts(rig, dtypes)?;
+        let store = if matches!(dtypes[0], BF16 | MXFP4) { biased(rig, store)? } else { store };
         let (untiled, tiled) = (rig.backend.load_experts(&store)?, rig.backend.load_experts(&store.to_tiled()?)?);
         expect_experts(rig, &store, tiled, None)?;
         expect_experts(rig, &store, untiled, Some(&[None, Some(1), None, None, Some(4)]))?;
@@ -174,6 +272,7 @@ pub(super) fn experts(rig: &mut Rig) -> Outcome {
 
 pub(super) fn slots(rig: &mut Rig) -> Outcome {
     let store = random_experts(rig, [DType::Q4_K, DType::Q4_K, DType::Q6_K])?;
+    let store = biased(rig, store)?;
     let (pool, mut writer) = match rig.backend.create_slots(3, store.shape().bytes()) {
         Err(Error::Unsupported { .. }) => return Ok(()),
         created => created?,

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use hotseat_backend_api::op::RopePairs;
+use hotseat_backend_api::op::{Gating, RopePairs};
 
 use super::{KV_BLOCK, Softmax};
 use crate::activations::{Block32, Block256, Format};
@@ -80,11 +80,38 @@ pub(super) fn stream(bytes: &[u8]) -> u8 {
 }
 
 #[inline(always)]
-pub(super) fn gate<const FUSED: bool>(gate: &mut [f32], up: &[f32]) {
-    for (gate, up) in gate.iter_mut().zip(up) {
-        let decayed = exp::<FUSED>(-gate.abs());
-        *gate = *gate * up * if *gate < 0.0 { decayed } else { 1.0 } / (1.0 + decayed);
+fn sigmoid<const FUSED: bool>(x: f32) -> f32 {
+    let decayed = exp::<FUSED>(-x.abs());
+    (if x < 0.0 { decayed } else { 1.0 }) / (1.0 + decayed)
+}
+
+#[inline(always)]
+pub(super) fn gate<const FUSED: bool>(gating: Gating, gate: &mut [f32], up: &[f32]) {
+    let Gating { slope, limit, shift, times_gate, .. } = gating;
+    // Comparisons, unlike `min`, let a NaN through to where it is reported.
+    let at_most = |value: f32| if value > limit { limit } else { value };
+    for (gate, &up) in gate.iter_mut().zip(up) {
+        let (held, up) = (at_most(*gate), -at_most(-at_most(up)) + shift);
+        *gate = sigmoid::<FUSED>(slope * held) * up * if times_gate { held } else { 1.0 };
     }
+}
+
+#[inline(always)]
+pub(super) fn convolve<const FUSED: bool>(inputs: &[&[f32]], weight: &[f32], out: &mut [f32]) {
+    out.fill(0.0);
+    for (input, weight) in inputs.iter().zip(weight.chunks_exact(out.len())) {
+        for ((sum, &input), &weight) in out.iter_mut().zip(*input).zip(weight) {
+            *sum = mul_add::<FUSED>(input, weight, *sum);
+        }
+    }
+    for sum in out {
+        *sum *= sigmoid::<FUSED>(*sum);
+    }
+}
+
+#[inline(always)]
+pub(super) fn scale(row: &mut [f32], factor: f32) {
+    row.iter_mut().for_each(|value| *value *= factor);
 }
 
 #[inline(always)]

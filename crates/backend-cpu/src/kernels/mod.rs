@@ -11,7 +11,7 @@ mod tests;
 
 use std::fmt;
 
-use hotseat_backend_api::op::RopePairs;
+use hotseat_backend_api::op::{Gating, RopePairs};
 use hotseat_backend_api::tiling::TILE_ROWS;
 use hotseat_backend_api::{DType, Error, Result};
 
@@ -38,6 +38,11 @@ pub(crate) struct Softmax {
 impl Softmax {
     pub(crate) const EMPTY: Self = Self { reference: -1e30, totals: [0.0; 16] };
     pub(crate) const FLOATS: usize = size_of::<Self>() / size_of::<f32>();
+
+    /// A softmax that has met one score, and no value with it.
+    pub(crate) fn with_sink(score: f32) -> Self {
+        Self { reference: score, totals: std::array::from_fn(|lane| f32::from(lane == 0)) }
+    }
 
     pub(crate) fn total(&self) -> f32 {
         self.totals.iter().sum()
@@ -67,8 +72,14 @@ pub(crate) trait Kernels: Sync {
     /// Draws every cache line of `bytes` in as fast as it can. The result only keeps that from being optimised away.
     fn stream(&self, bytes: &[u8]) -> u8;
 
-    /// `gate = silu(gate) × up`.
-    fn gate(&self, gate: &mut [f32], up: &[f32]);
+    /// `gate = activation(gate, up)`.
+    fn gate(&self, gating: Gating, gate: &mut [f32], up: &[f32]);
+
+    /// `out = silu(Σ input × its row of weight)`.
+    fn convolve(&self, inputs: &[&[f32]], weight: &[f32], out: &mut [f32]);
+
+    /// `row ×= factor`.
+    fn scale_row(&self, row: &mut [f32], factor: f32);
 
     /// `sum += scale × term`.
     fn add_scaled(&self, sum: &mut [f32], scale: f32, term: &[f32]);

@@ -1,7 +1,7 @@
 //! Kernels for any processor and any weight type, built on the scalar reference. They are the SIMD kernels' twins.
 
 use hotseat_backend_api::DType;
-use hotseat_backend_api::op::RopePairs;
+use hotseat_backend_api::op::{Gating, RopePairs};
 use hotseat_backend_api::tiling::{self, TILE_ROWS};
 
 use super::{BlockProduct, KV_BLOCK, Kernels, Softmax, TileSums, lanes};
@@ -56,8 +56,16 @@ impl Kernels for Portable {
         lanes::stream(bytes)
     }
 
-    fn gate(&self, gate: &mut [f32], up: &[f32]) {
-        lanes::gate::<false>(gate, up);
+    fn gate(&self, gating: Gating, gate: &mut [f32], up: &[f32]) {
+        lanes::gate::<false>(gating, gate, up);
+    }
+
+    fn convolve(&self, inputs: &[&[f32]], weight: &[f32], out: &mut [f32]) {
+        lanes::convolve::<false>(inputs, weight, out);
+    }
+
+    fn scale_row(&self, row: &mut [f32], factor: f32) {
+        lanes::scale(row, factor);
     }
 
     fn add_scaled(&self, sum: &mut [f32], scale: f32, term: &[f32]) {

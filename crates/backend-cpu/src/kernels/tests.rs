@@ -55,11 +55,13 @@ fn the_largest_quants_do_not_overflow() {
         for fill in [0xff, 0x80, 0x7f] {
             let mut block = vec![fill; dtype.block_bytes()];
             let scales = match dtype {
-                DType::Q6_K => 208..210,
-                DType::Q4_K | DType::Q5_K => 0..4,
+                DType::Q6_K | DType::Q3_K | DType::IQ1_M => block.len() - 2..block.len(),
+                DType::Q2_K => 80..84,
+                DType::Q4_K | DType::Q5_K | DType::Q4_1 | DType::Q5_1 => 0..4,
+                DType::MXFP4 => 0..1,
                 _ => 0..2,
             };
-            block[scales].fill(0x20);
+            block[scales].fill(if dtype == DType::MXFP4 { 0x70 } else { 0x20 });
             let bytes = HostBytes::copy_of(&block.repeat(8 * 256 / dtype.block_weights())).unwrap();
             let matrix = Matrix::new(dtype, 8, 256, Layout::Rows, bytes).unwrap();
             if matrix.to_f32().iter().sum::<f32>() != 0.0 {
@@ -100,7 +102,9 @@ fn block_products_agree() {
 fn element_wise_kernels_agree() {
     let results = |kernels: &dyn Kernels| {
         let (mut values, mut sums, mut running) = (floats(512, 1), floats(64, 2), [Softmax::EMPTY; 8]);
-        kernels.gate(&mut values[..509], &floats(512, 3));
+        kernels.convolve(&[&floats(512, 5), &floats(512, 6)], &floats(1024, 7), &mut values);
+        kernels.scale_row(&mut values[..509], 3.0);
+        kernels.gate(hotseat_backend_api::op::Activation::Silu.into(), &mut values[..509], &floats(512, 3));
         kernels.add_scaled(&mut values[..509], 0.3, &floats(512, 4));
         running[1].reference = 0.0;
         kernels.softmax_step(values.as_chunks_mut().0, &mut running, &mut sums);

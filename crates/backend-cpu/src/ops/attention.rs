@@ -35,19 +35,26 @@ impl KvMemory {
         executor: &mut Executor,
         op: &Attention,
         [qkv, rotation]: [Grid<f32>; 2],
+        sinks: Option<&[f32]>,
         mut output: GridMut<f32>,
     ) -> Result<()> {
         self.store(executor, op, qkv, rotation)?;
         let (shape, tokens) = (self.shape, qkv.rows);
-        let pass = Pass { kernels: executor.kernels, shape, memory: &self.memory, op, qkv, rotation };
-        let (group, dim) = (shape.heads / shape.kv_heads, shape.head_dim);
-        let (blocks, band) = ((op.position + tokens).div_ceil(KV_BLOCK), (QUERY_ROWS / group).max(1));
+        let pass = Pass { kernels: executor.kernels, shape, memory: &self.memory, op, qkv, rotation, sinks };
+        let (group, dim) = (shape.heads / shape.kv_heads, shape.value_dim());
+        let first = shape.first_seen(op.position) / KV_BLOCK;
+        let (blocks, band) = ((op.position + tokens).div_ceil(KV_BLOCK) - first, (QUERY_ROWS / group).max(1));
         let splits = (4 * executor.pool.threads()).div_ceil(shape.kv_heads).min(blocks / BLOCKS_PER_SPLIT);
 
         if tokens > band || splits <= 1 {
             return executor.pool.for_each_cell(output, Bands::Every(band), group * dim, |mut cell, scratch| {
-                let (sums, running) =
-                    pass.run(cell.columns.start / (group * dim), cell.rows.clone(), 0..blocks, scratch);
+                let (sums, running) = pass.run(
+                    cell.columns.start / (group * dim),
+                    cell.rows.clone(),
+                    first..first + blocks,
+                    true,
+                    scratch,
+                );
                 for (row, (sums, running)) in sums.chunks_exact(dim).zip(running).enumerate() {
                     let (out, scale) =
                         (&mut cell.row(cell.rows.start + row / group)[row % group * dim..], running.total().recip());
@@ -61,8 +68,13 @@ impl KvMemory {
         let partials = GridMut::dense(at_least(&mut self.partials, tasks * width), tasks, width);
         executor.pool.for_each_cell(partials, Bands::Every(1), width, |mut cell, scratch| {
             let (kv_head, split) = (cell.band / splits, cell.band % splits);
-            let (sums, running) =
-                pass.run(kv_head, 0..tokens, split * blocks / splits..(split + 1) * blocks / splits, scratch);
+            let (sums, running) = pass.run(
+                kv_head,
+                0..tokens,
+                first + split * blocks / splits..first + (split + 1) * blocks / splits,
+                split == 0,
+                scratch,
+            );
             let (sums_out, running_out) = cell.row(cell.band).split_at_mut(sums.len());
             sums_out.copy_from_slice(sums);
             running_out.copy_from_slice(bytemuck::cast_slice(running));
@@ -90,10 +102,9 @@ impl KvMemory {
             let (kv_head, [key, converted, ..]) = (cell.band, &mut scratch.floats);
             let (memory, key) = (cell.row(kv_head), at_least(key, dim));
             for (token, position) in (0..qkv.rows).zip(op.position..) {
-                let head = |head: usize| &qkv.row(token)[(shape.heads + head) * dim..][..dim];
-                kernels.rotate(head(kv_head), rotation.row(token), op.pairs, 1.0, key);
+                kernels.rotate(&qkv.row(token)[shape.key_columns(kv_head)], rotation.row(token), op.pairs, 1.0, key);
                 keys.store(kernels, memory, position, key, converted);
-                values.store(kernels, memory, position, head(shape.kv_heads + kv_head), converted);
+                values.store(kernels, memory, position, &qkv.row(token)[shape.value_columns(kv_head)], converted);
             }
         })
     }
@@ -114,6 +125,7 @@ struct Pass<'a> {
     op: &'a Attention,
     qkv: Grid<'a, f32>,
     rotation: Grid<'a, f32>,
+    sinks: Option<&'a [f32]>,
 }
 
 impl Pass<'_> {
@@ -124,31 +136,30 @@ impl Pass<'_> {
         kv_head: usize,
         tokens: Range<usize>,
         blocks: Range<usize>,
+        with_sinks: bool,
         scratch: &'s mut Scratch,
     ) -> (&'s [f32], &'s [Softmax]) {
         let Self { kernels, shape, op, .. } = *self;
         let (group, dim, [keys, values]) = (shape.heads / shape.kv_heads, shape.head_dim, Part::both(&shape));
-        let rows = tokens.len() * group;
+        let (rows, width) = (tokens.len() * group, shape.value_dim());
         let [queries, scores, results, widened] = &mut scratch.floats;
         let (queries, scores) = (at_least(queries, rows * dim), at_least(scores, rows * KV_BLOCK));
-        let (sums, running) = at_least(results, rows * (dim + Softmax::FLOATS)).split_at_mut(rows * dim);
+        let (sums, running) = at_least(results, rows * (width + Softmax::FLOATS)).split_at_mut(rows * width);
         let running = bytemuck::cast_slice_mut(running);
         sums.fill(0.0);
-        running.fill(Softmax::EMPTY);
-        for (row, query) in queries.chunks_exact_mut(dim).enumerate() {
+        for (row, (query, running)) in queries.chunks_exact_mut(dim).zip(&mut *running).enumerate() {
             let (token, head) = (tokens.start + row / group, kv_head * group + row % group);
-            kernels.rotate(
-                &self.qkv.row(token)[head * dim..][..dim],
-                self.rotation.row(token),
-                op.pairs,
-                op.scale,
-                query,
-            );
+            let [start, end] = shape.query_columns(head).map(|columns| &self.qkv.row(token)[columns]);
+            let (query_start, query_end) = query.split_at_mut(start.len());
+            kernels.rotate(start, self.rotation.row(token), op.pairs, op.scale, query_start);
+            kernels.rotate(end, &[], op.pairs, op.scale, query_end);
+            *running =
+                self.sinks.filter(|_| with_sinks).map_or(Softmax::EMPTY, |sinks| Softmax::with_sink(sinks[head]));
         }
 
         let memory = &self.memory[kv_head * Part::head_bytes(&shape)..];
-        let end = op.position + tokens.end;
-        for block in blocks.start..blocks.end.min(end.div_ceil(KV_BLOCK)) {
+        let (start, end) = (op.position + tokens.start, op.position + tokens.end);
+        for block in blocks.start.max(shape.first_seen(start) / KV_BLOCK)..blocks.end.min(end.div_ceil(KV_BLOCK)) {
             let first = block * KV_BLOCK;
             let (keys, dtype) = keys.block(kernels, memory, block, dim, widened);
 
@@ -161,10 +172,12 @@ impl Pass<'_> {
                 accumulate: false,
             };
             kernels.block_product(&product, scores);
-            if op.position + tokens.start + 1 < first + KV_BLOCK {
+            if start + 1 < first + KV_BLOCK || shape.first_seen(end - 1) > first {
                 for (row, scores) in scores.chunks_exact_mut(KV_BLOCK).enumerate() {
-                    let visible = (op.position + tokens.start + row / group + 1).saturating_sub(first).min(KV_BLOCK);
-                    scores[visible..].fill(f32::NEG_INFINITY);
+                    let own = start + row / group;
+                    let [from, to] = [shape.first_seen(own), own + 1].map(|at| at.saturating_sub(first).min(KV_BLOCK));
+                    scores[..from].fill(f32::NEG_INFINITY);
+                    scores[to..].fill(f32::NEG_INFINITY);
                 }
             }
             kernels.softmax_step(scores.as_chunks_mut().0, running, sums);
@@ -174,7 +187,7 @@ impl Pass<'_> {
                 factor_stride: KV_BLOCK,
                 block: values,
                 dtype,
-                width: dim,
+                width,
                 accumulate: true,
             };
             kernels.block_product(&product, sums);

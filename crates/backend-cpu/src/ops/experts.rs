@@ -4,12 +4,15 @@
 //! second is cut by output rows alone: a task adds every expert's share in a fixed order, so the sum does not depend
 //! on which thread ran what. Either way a single expert spreads over every thread.
 
+use std::ops::Range;
+
 use hotseat_backend_api::op::Experts;
 use hotseat_backend_api::{Error, ExpertStore, Result};
 
 use super::Executor;
 use super::matmul::{Strip, panels, strip_rows};
 use crate::activations::{Activations, Format, at_least};
+use crate::kernels::Kernels;
 use crate::pool::{Bands, Grid, GridMut};
 
 /// Rows in a task that rounds its own activations: whole blocks of every format.
@@ -112,7 +115,8 @@ impl ExpertScratch {
             format.words(width),
         );
         executor.pool.for_each_cell(gated, Bands::Between(edges), strip_words, |mut cell, scratch| {
-            let [gate, up, _] = store.matrices(uses[edges[cell.band]].slot as usize);
+            let expert = uses[edges[cell.band]].slot as usize;
+            let [gate, up, _] = store.matrices(expert);
             let first = cell.columns.start / strip_words * strip;
             let rows = first..width.min(first + strip);
             let ([gate_tiles, up_tiles], [gate_out, up_out, ..]) = (&mut scratch.tiles, &mut scratch.floats);
@@ -120,12 +124,30 @@ impl ExpertScratch {
             let tokens_for = |dtype| move |at: usize| activations.row(input, dtype, uses[at].token as usize);
             for panel in panels(cell.rows.clone()) {
                 let gated = strips[0].multiply(kernels, panel.clone(), tokens_for(gate.dtype()), gate_out);
-                kernels.gate(gated, strips[1].multiply(kernels, panel.clone(), tokens_for(up.dtype()), up_out));
+                let ups = strips[1].multiply(kernels, panel.clone(), tokens_for(up.dtype()), up_out);
+                add_bias(kernels, store, expert, 0, &rows, gated);
+                add_bias(kernels, store, expert, 1, &rows, ups);
+                kernels.gate(store.shape().activation.into(), gated, ups);
                 for (at, gated) in panel.zip(gated.chunks_exact(rows.len())) {
                     kernels.encode(format, gated, cell.row(at));
                 }
             }
         })
+    }
+}
+
+/// Adds the bias of gate, up or down, if there is one, to some tokens' products with some of its rows.
+fn add_bias(
+    kernels: &dyn Kernels,
+    store: &ExpertStore,
+    expert: usize,
+    part: usize,
+    rows: &Range<usize>,
+    products: &mut [f32],
+) {
+    if let Some(parts) = store.shape().biases() {
+        let bias = &store.biases(expert)[parts[part].start + rows.start..];
+        products.chunks_exact_mut(rows.len()).for_each(|products| kernels.add_scaled(products, 1.0, bias));
     }
 }
 
@@ -145,10 +167,12 @@ impl Groups {
             let sums = at_least(sums, tokens * width);
             sums.fill(0.0);
             for group in self.edges.windows(2) {
-                let [_, _, down] = store.matrices(self.uses[group[0]].slot as usize);
+                let expert = self.uses[group[0]].slot as usize;
+                let [_, _, down] = store.matrices(expert);
                 let strip = Strip::new(down, &cell.columns, &mut scratch.tiles[0]);
                 for panel in panels(group[0]..group[1]) {
                     let products = strip.multiply(kernels, panel.clone(), &gated, products);
+                    add_bias(kernels, store, expert, 2, &cell.columns, products);
                     for (used, products) in self.uses[panel].iter().zip(products.chunks_exact(strip.width)) {
                         kernels.add_scaled(&mut sums[used.token as usize * width..][..width], used.weight, products);
                     }

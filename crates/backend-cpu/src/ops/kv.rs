@@ -24,16 +24,16 @@ pub(super) struct Part {
 
 impl Part {
     pub(super) fn both(shape: &KvCache) -> [Self; 2] {
-        let [keys, values] = [shape.key_type, shape.value_type].map(|dtype| KV_BLOCK * shape.head_bytes(dtype));
-        let part = |dtype, start, bytes| Self {
+        let [keys, values] = shape.head_bytes().map(|bytes| KV_BLOCK * bytes);
+        let part = |dtype, dim, start, bytes| Self {
             dtype,
-            dim: shape.head_dim,
+            dim,
             is_keys: start == 0,
             start,
             bytes,
             pair_bytes: keys + values,
         };
-        [part(shape.key_type, 0, keys), part(shape.value_type, keys, values)]
+        [part(shape.key_type, shape.head_dim, 0, keys), part(shape.value_type, shape.value_dim(), keys, values)]
     }
 
     pub(super) fn head_bytes(shape: &KvCache) -> usize {

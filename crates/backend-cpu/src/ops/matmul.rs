@@ -7,7 +7,7 @@ use hotseat_backend_api::tiling::TILE_ROWS;
 use hotseat_backend_api::{DType, Matrix, Result};
 
 use super::Executor;
-use crate::activations::{Activations, at_least};
+use crate::activations::{Activations, Format, at_least};
 use crate::kernels::{Kernels, PANEL};
 use crate::pool::{Bands, Grid, GridMut};
 
@@ -73,18 +73,19 @@ pub(crate) fn matmul(
     let columns = strip_rows(output.width() * input.rows.div_ceil(BAND), executor.pool.threads(), input.rows);
     executor.pool.for_each_cell(output, Bands::Every(BAND), columns, |mut cell, scratch| {
         let mut end = 0;
-        for matrix in weights() {
-            let start = end;
-            end += matrix.rows();
+        for (matrix, head) in weights().flat_map(|matrix| (0..matrix.heads()).map(move |head| (matrix, head))) {
+            let (start, head_rows) = (end, matrix.rows() / matrix.heads());
+            end += head_rows;
             let columns = cell.columns.start.max(start)..cell.columns.end.min(end);
             if columns.is_empty() {
                 continue;
             }
-            let rows = columns.start - start..columns.end - start;
+            let rows = head * head_rows + columns.start - start..head * head_rows + columns.end - start;
+            let words = Format::for_weights(matrix.dtype()).words(matrix.cols());
             let within_cell = columns.start - cell.columns.start..columns.end - cell.columns.start;
             let strip = Strip::new(matrix, &rows, &mut scratch.tiles[0]);
             for panel in panels(cell.rows.clone()) {
-                let token = |token| activations.row(input, matrix.dtype(), token);
+                let token = |token| &activations.row(input, matrix.dtype(), token)[head * words..][..words];
                 let products = strip.multiply(kernels, panel.clone(), token, &mut scratch.floats[0]);
                 for (token, products) in panel.zip(products.chunks_exact(strip.width)) {
                     let out = &mut cell.row(token)[within_cell.clone()];

@@ -5,6 +5,7 @@ pub(crate) mod bandwidth;
 pub(crate) mod experts;
 mod kv;
 pub(crate) mod matmul;
+pub(crate) mod recurrent;
 pub(crate) mod rowwise;
 
 use hotseat_backend_api::Result;

@@ -1,6 +1,6 @@
 //! Operations that treat each token by itself.
 
-use hotseat_backend_api::op::{RmsNorm, Route};
+use hotseat_backend_api::op::{RmsNorm, Route, SigmoidRouting};
 
 /// Normalises one row in place.
 pub(crate) fn rms_norm(op: &RmsNorm, weight: &[f32], row: &mut [f32]) {
@@ -10,7 +10,7 @@ pub(crate) fn rms_norm(op: &RmsNorm, weight: &[f32], row: &mut [f32]) {
     }
 }
 
-fn sum_of_squares(values: &[f32]) -> f32 {
+pub(super) fn sum_of_squares(values: &[f32]) -> f32 {
     let (chunks, rest) = values.as_chunks::<16>();
     let mut lanes = [0.0; 16];
     for chunk in chunks {
@@ -19,24 +19,59 @@ fn sum_of_squares(values: &[f32]) -> f32 {
     lanes.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>()
 }
 
+pub(super) fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
 /// Routes one token.
-pub(crate) fn route(op: &Route, logits: &[f32], routing: &mut [f32]) {
+pub(crate) fn route(op: &Route, logits: &[f32], bias: &[f32], routing: &mut [f32]) {
     let (ids, weights) = routing.split_at_mut(routing.len() / 2);
-    // An insertion sort into the k places, which for now hold logits. Few experts get past the first comparison.
-    let top_k = ids.len();
-    for (id, &logit) in logits.iter().enumerate() {
-        let mut place = id.min(top_k);
-        while place > 0 && logit > weights[place - 1] {
-            if place < top_k {
-                (ids[place], weights[place]) = (ids[place - 1], weights[place - 1]);
+    let total = if let Some(how) = &op.sigmoid {
+        keep_best(choice_scores(how, logits, bias).into_iter().enumerate(), ids, weights);
+        let mut chosen: Vec<usize> = ids.iter().map(|&id| id as usize).collect();
+        chosen.sort_unstable();
+        keep_best(chosen.into_iter().map(|id| (id, logits[id])), ids, weights);
+        weights.iter_mut().for_each(|weight| *weight = sigmoid(*weight));
+        if op.normalise { weights.iter().sum::<f32>() + 1e-20 } else { 1.0 }
+    } else {
+        keep_best(logits.iter().copied().enumerate(), ids, weights);
+        let largest = weights[0];
+        weights.iter_mut().for_each(|weight| *weight = (*weight - largest).exp());
+        if op.normalise { weights.iter().sum() } else { logits.iter().map(|logit| (logit - largest).exp()).sum() }
+    };
+    weights.iter_mut().for_each(|weight| *weight /= total);
+}
+
+/// What experts are chosen by, which is minus infinity in the groups that are dropped.
+fn choice_scores(how: &SigmoidRouting, logits: &[f32], bias: &[f32]) -> Vec<f32> {
+    let mut scores: Vec<f32> = logits.iter().zip(bias).map(|(&logit, bias)| sigmoid(logit) + bias).collect();
+    if how.kept_groups < how.groups {
+        let best_two = |group: &[f32]| {
+            let mut best = [0.0; 2];
+            keep_best(group.iter().copied().enumerate(), &mut [0.0; 2], &mut best);
+            best[0] + best[1]
+        };
+        let (size, mut kept) = (scores.len() / how.groups, vec![0.0; how.kept_groups]);
+        keep_best(scores.chunks(size).map(best_two).enumerate(), &mut kept, &mut vec![0.0; how.kept_groups]);
+        let dropped = scores.chunks_mut(size).enumerate().filter(|(group, _)| !kept.contains(&(*group as f32)));
+        dropped.for_each(|(_, scores)| scores.fill(f32::NEG_INFINITY));
+    }
+    scores
+}
+
+/// An insertion sort into a few places, the earlier candidate first on a tie. Few get past the first comparison.
+fn keep_best(candidates: impl Iterator<Item = (usize, f32)>, ids: &mut [f32], scores: &mut [f32]) {
+    let places = ids.len();
+    for (nth, (id, score)) in candidates.enumerate() {
+        let mut place = nth.min(places);
+        while place > 0 && score > scores[place - 1] {
+            if place < places {
+                (ids[place], scores[place]) = (ids[place - 1], scores[place - 1]);
             }
             place -= 1;
         }
-        if place < top_k {
-            (ids[place], weights[place]) = (id as f32, logit);
+        if place < places {
+            (ids[place], scores[place]) = (id as f32, score);
         }
     }
-    let largest = weights[0];
-    let total: f32 = if op.normalise { &*weights } else { logits }.iter().map(|logit| (logit - largest).exp()).sum();
-    weights.iter_mut().for_each(|weight| *weight = (*weight - largest).exp() / total);
 }

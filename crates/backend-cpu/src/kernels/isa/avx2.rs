@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::{byte_pair_shuffle, read};
-use crate::kernels::simd::{Block, Simd, four};
+use super::{SPREADER, byte_pair_shuffle, read};
+use crate::kernels::simd::{Block, Simd, Table, four};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -26,9 +26,21 @@ impl Simd for Avx2 {
 
     run_with!("avx2,fma,f16c");
 
+    #[inline(always)]
+    fn entries<const N: usize>(self, table: &Table<N>, pairs: __m256i) -> __m256i {
+        let [low, high] = [self.bits(pairs, 0, N.ilog2() as usize, 0), self.bits(pairs, 16, N.ilog2() as usize, 0)];
+        let start = std::ptr::from_ref(table).cast();
+        // SAFETY: `self` proves the features. The indices are below `N`, and an entry's word ends within the padding.
+        unsafe {
+            let high = _mm256_slli_epi32::<16>(_mm256_i32gather_epi32::<2>(start, high));
+            _mm256_blend_epi16::<0b1010_1010>(_mm256_i32gather_epi32::<2>(start, low), high)
+        }
+    }
+
     intrinsics! {
         fn word_at(self, block: Block, offset: usize) -> __m256i { read(block[0], offset) }
         fn halves_at(self, block: Block, offset: usize) -> __m256 { _mm256_cvtph_ps(read(block[0], offset)) }
+        fn bytes_at(self, block: Block, offset: usize) -> __m256i { _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read(block[0], offset))) }
         fn load_halves(self, bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(read(bytes, 0)) }
 
         // The compiler gathers the intrinsic's prefetches into bursts, which costs decoding a tenth here.
@@ -47,9 +59,16 @@ impl Simd for Avx2 {
         fn and(self, a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(self, a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn xor(self, a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn sub(self, a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
         fn shift_left(self, a: __m256i, bits: usize) -> __m256i { _mm256_sllv_epi32(a, self.splat(bits as u32)) }
         fn shift_right(self, a: __m256i, bits: usize) -> __m256i { _mm256_srav_epi32(a, self.splat(bits as u32)) }
         fn scale(self, word: __m256i, byte: usize) -> __m256i { self.byte_pair(word, byte, byte) }
+
+        fn levels(self, table: [u8; 16], indices: __m256i) -> __m256i { _mm256_shuffle_epi8(bytemuck::cast([table; 2]), indices) }
+
+        fn spread(self, word: __m256i, from: usize, to: usize) -> __m256i {
+            self.and(_mm256_mullo_epi32(self.bits(word, from, 4, to), self.splat(SPREADER)), self.splat(0x0101_0101 << to))
+        }
 
         fn byte_pair(self, word: __m256i, low: usize, high: usize) -> __m256i {
             let shuffle = _mm256_broadcastsi128_si256(byte_pair_shuffle(low, high));
@@ -75,11 +94,11 @@ impl Simd for Avx2 {
         }
 
         // One factor must be unsigned, so the weights' signs move to the activations.
-        fn dot_signed(self, quants: &[__m256i], activations: &[i8]) -> __m256i {
-            let mut sum = _mm256_setzero_si256();
+        fn dot_signed(self, sum: __m256i, quants: &[__m256i], activations: &[i8], scale: __m256i) -> __m256i {
+            let mut sum = sum;
             for (at, &word) in quants.iter().enumerate() {
                 let signed = _mm256_sign_epi8(self.splat(four(activations, at)), word);
-                sum = self.dot_pair(sum, _mm256_maddubs_epi16(_mm256_abs_epi8(word), signed), [1, 1]);
+                sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(word), signed), scale));
             }
             sum
         }

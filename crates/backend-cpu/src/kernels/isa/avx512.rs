@@ -3,9 +3,9 @@
 use std::arch::x86_64::*;
 
 use super::avx2::Avx2;
-use super::{byte_pair_shuffle, read};
+use super::{SPREADER, byte_pair_shuffle, read};
 use crate::kernels::Kernels;
-use crate::kernels::simd::{Block, Simd, four};
+use crate::kernels::simd::{Block, Simd, Table, array, four};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -34,8 +34,29 @@ impl Simd for Avx512 {
         Avx2::detect().expect("AVX-512 is detected only beside AVX2")
     }
 
-    fn dot_signed(self, _: &[__m512i], _: &[i8]) -> __m512i {
+    fn dot_signed(self, _: __m512i, _: &[__m512i], _: &[i8], _: __m512i) -> __m512i {
         unreachable!("SIGNED_DOT is false")
+    }
+
+    /// Permutes among 64 entries at a time, which is faster than gathering.
+    #[inline(always)]
+    fn entries<const N: usize>(self, table: &Table<N>, pairs: __m512i) -> __m512i {
+        // SAFETY: `self` proves the features, and nothing follows a pointer.
+        unsafe {
+            let [sixth, seventh] = [
+                _mm512_test_epi16_mask(pairs, _mm512_set1_epi16(64)),
+                _mm512_test_epi16_mask(pairs, _mm512_set1_epi16(128)),
+            ];
+            let (pages, mut found) = (_mm512_srli_epi16::<8>(pairs), pairs);
+            for (page, t) in bytemuck::cast_slice::<_, [__m512i; 8]>(&table.entries).iter().enumerate() {
+                let quarters = array!(4, at => _mm512_permutex2var_epi16(t[2 * at], pairs, t[2 * at + 1]));
+                let halves = array!(2, at => _mm512_mask_blend_epi16(sixth, quarters[2 * at], quarters[2 * at + 1]));
+                let wanted =
+                    if page == 0 { !0 } else { _mm512_cmpeq_epi16_mask(pages, _mm512_set1_epi16(page as i16)) };
+                found = _mm512_mask_blend_epi16(wanted, found, _mm512_mask_blend_epi16(seventh, halves[0], halves[1]));
+            }
+            found
+        }
     }
 
     intrinsics! {
@@ -45,6 +66,10 @@ impl Simd for Avx512 {
 
         fn halves_at(self, block: Block, offset: usize) -> __m512 {
             _mm512_cvtph_ps(_mm256_set_m128i(read(block[1], offset), read(block[0], offset)))
+        }
+
+        fn bytes_at(self, block: Block, offset: usize) -> __m512i {
+            _mm512_cvtepu8_epi32(_mm_set_epi64x(read(block[1], offset), read(block[0], offset)))
         }
 
         fn load_halves(self, bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(read(bytes, 0)) }
@@ -59,9 +84,17 @@ impl Simd for Avx512 {
         fn and(self, a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(self, a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn xor(self, a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn sub(self, a: __m512i, b: __m512i) -> __m512i { _mm512_sub_epi32(a, b) }
         fn shift_left(self, a: __m512i, bits: usize) -> __m512i { _mm512_sllv_epi32(a, self.splat(bits as u32)) }
         fn shift_right(self, a: __m512i, bits: usize) -> __m512i { _mm512_srav_epi32(a, self.splat(bits as u32)) }
         fn scale(self, word: __m512i, byte: usize) -> __m512i { self.shift_right(self.shift_left(word, 24 - 8 * byte), 24) }
+
+        fn levels(self, table: [u8; 16], indices: __m512i) -> __m512i { _mm512_shuffle_epi8(bytemuck::cast([table; 4]), indices) }
+
+        fn spread(self, word: __m512i, from: usize, to: usize) -> __m512i {
+            let all: [u32; 16] = std::array::from_fn(|nibble| ((nibble as u32 * SPREADER) & 0x0101_0101) << to);
+            _mm512_permutexvar_epi32(self.shift_right(word, from), bytemuck::cast(all))
+        }
 
         fn byte_pair(self, word: __m512i, low: usize, high: usize) -> __m512i {
             _mm512_srai_epi16::<8>(_mm512_shuffle_epi8(word, _mm512_broadcast_i32x4(byte_pair_shuffle(low, high))))

@@ -36,6 +36,9 @@ pub(super) mod avx512;
 #[cfg(target_arch = "aarch64")]
 pub(super) mod neon;
 
+/// Four bits times this put one in each byte.
+const SPREADER: u32 = 0x0020_4081;
+
 #[inline(always)]
 fn read<T: bytemuck::Pod>(bytes: &[u8], offset: usize) -> T {
     bytemuck::pod_read_unaligned(&bytes[offset..][..size_of::<T>()])

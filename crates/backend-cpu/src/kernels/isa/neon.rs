@@ -5,8 +5,8 @@ use std::arch::asm;
 
 use bytemuck::cast;
 
-use super::{byte_pair_shuffle, read};
-use crate::kernels::simd::{Block, Simd, four};
+use super::{SPREADER, byte_pair_shuffle, read};
+use crate::kernels::simd::{Block, Simd, Table, four};
 
 type Ints = [int32x4_t; 2];
 type Floats = [float32x4_t; 2];
@@ -57,9 +57,15 @@ impl Simd for Neon {
 
     run_with!("neon,dotprod");
 
+    #[inline(always)]
+    fn entries<const N: usize>(self, table: &Table<N>, pairs: Ints) -> Ints {
+        cast(cast::<_, [u16; 16]>(pairs).map(|index| table.entries[usize::from(index) % N]))
+    }
+
     intrinsics! {
         fn word_at(self, block: Block, offset: usize) -> Ints { read(block[0], offset) }
         fn halves_at(self, block: Block, offset: usize) -> Floats { widen(read(block[0], offset)) }
+        fn bytes_at(self, block: Block, offset: usize) -> Ints { cast(read::<[u8; 8]>(block[0], offset).map(u32::from)) }
         fn load_halves(self, bytes: &[u8]) -> Floats { widen(read(bytes, 0)) }
         fn prefetch(self, address: *const u8) { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack)) }
 
@@ -72,9 +78,19 @@ impl Simd for Neon {
         fn and(self, a: Ints, b: Ints) -> Ints { both!(vandq_s32(a, b)) }
         fn or(self, a: Ints, b: Ints) -> Ints { both!(vorrq_s32(a, b)) }
         fn xor(self, a: Ints, b: Ints) -> Ints { both!(veorq_s32(a, b)) }
+        fn sub(self, a: Ints, b: Ints) -> Ints { both!(vsubq_s32(a, b)) }
         fn shift_left(self, a: Ints, bits: usize) -> Ints { both!(vshlq_s32(a, self.splat(bits as u32))) }
         fn shift_right(self, a: Ints, bits: usize) -> Ints { self.shift_left(a, bits.wrapping_neg()) }
         fn scale(self, word: Ints, byte: usize) -> Ints { self.shift_right(self.shift_left(word, 24 - 8 * byte), 24) }
+
+        fn levels(self, table: [u8; 16], indices: Ints) -> Ints {
+            let indices: [uint8x16_t; 2] = cast(indices);
+            cast(both!(vqtbl1q_u8([cast(table); 2], indices)))
+        }
+
+        fn spread(self, word: Ints, from: usize, to: usize) -> Ints {
+            self.and(both!(vmulq_s32(self.bits(word, from, 4, to), self.splat(SPREADER))), self.splat(0x0101_0101 << to))
+        }
 
         fn byte_pair(self, word: Ints, low: usize, high: usize) -> Ints {
             let bytes: [int8x16_t; 2] = cast(word);
@@ -92,11 +108,13 @@ impl Simd for Neon {
         }
 
         fn dot_scaled(self, sum: Ints, quants: &[Ints], _largest: u8, activations: &[i8], scale: Ints) -> Ints {
-            let products = self.dot_signed(quants, activations);
+            let products = self.dot(self.splat(0), quants, 127, activations);
             both!(vmlaq_s32(sum, products, scale))
         }
 
-        fn dot_signed(self, quants: &[Ints], activations: &[i8]) -> Ints { self.dot(self.splat(0), quants, 127, activations) }
+        fn dot_signed(self, sum: Ints, quants: &[Ints], activations: &[i8], scale: Ints) -> Ints {
+            self.dot_scaled(sum, quants, 127, activations, scale)
+        }
 
         fn dot_pair(self, sum: Ints, pairs: Ints, factors: [i16; 2]) -> Ints {
             let [first, second] = cast(pairs);

@@ -7,7 +7,9 @@
 //! loops are plain `for`s: a closure or an iterator adaptor that stays a call would not be.
 
 mod attention;
+mod coded;
 mod float;
+mod k_quants;
 mod small_blocks;
 mod super_blocks;
 
@@ -15,10 +17,29 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use hotseat_backend_api::DType;
-use hotseat_backend_api::op::RopePairs;
+use hotseat_backend_api::op::{Gating, RopePairs};
 
 use super::{BlockProduct, KV_BLOCK, Kernels, PANEL, Softmax, TileSums, lanes, portable::Portable};
 use crate::activations::Format;
+
+/// `std::array::from_fn` without a closure.
+macro_rules! array {
+    ($len:expr, $at:ident => $element:expr) => {{
+        let mut array = [bytemuck::Zeroable::zeroed(); $len];
+        for ($at, element) in array.iter_mut().enumerate() {
+            *element = $element;
+        }
+        array
+    }};
+}
+pub(super) use array;
+
+/// The entries of a codebook: a power of two, from 256 up.
+#[repr(C, align(64))]
+pub(super) struct Table<const N: usize> {
+    pub(super) entries: [u16; N],
+    padding: u16,
+}
 
 /// The same stretch of the tiles that a vector spans. An instruction set that spans one ignores the second.
 pub(super) type Block<'a> = [&'a [u8]; 2];
@@ -47,6 +68,8 @@ pub(super) trait Simd: Copy + Sync {
     fn word_at(self, block: Block, offset: usize) -> Self::Ints;
     /// Each row's half, from the 16 bytes at `offset`.
     fn halves_at(self, block: Block, offset: usize) -> Self::Floats;
+    /// Each row's byte, from the 8 at `offset`.
+    fn bytes_at(self, block: Block, offset: usize) -> Self::Ints;
     /// A vector's worth of consecutive halves.
     fn load_halves(self, bytes: &[u8]) -> Self::Floats;
     /// The low and the high half of each lane.
@@ -58,9 +81,16 @@ pub(super) trait Simd: Copy + Sync {
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn sub(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints;
     /// With the sign.
     fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// Every byte, which is below 16, looked up in a table.
+    fn levels(self, table: [u8; 16], indices: Self::Ints) -> Self::Ints;
+    /// Both halves of each lane, looked up in a table.
+    fn entries<const N: usize>(self, table: &Table<N>, pairs: Self::Ints) -> Self::Ints;
+    /// The four bits from bit `from` on, one to a byte, at its bit `to`.
+    fn spread(self, word: Self::Ints, from: usize, to: usize) -> Self::Ints;
     /// Two of each lane's four bytes, sign-extended into its halves.
     fn byte_pair(self, word: Self::Ints, low: usize, high: usize) -> Self::Ints;
     /// One of each lane's four bytes, signed, as [`dot_scaled`](Self::dot_scaled) wants it.
@@ -77,8 +107,8 @@ pub(super) trait Simd: Copy + Sync {
         activations: &[i8],
         scale: Self::Ints,
     ) -> Self::Ints;
-    /// `Σ quants × activations`, for signed quants.
-    fn dot_signed(self, quants: &[Self::Ints], activations: &[i8]) -> Self::Ints;
+    /// The same for signed quants.
+    fn dot_signed(self, sum: Self::Ints, quants: &[Self::Ints], activations: &[i8], scale: Self::Ints) -> Self::Ints;
     /// `sum +` each lane's two 16-bit halves times the two factors.
     fn dot_pair(self, sum: Self::Ints, pairs: Self::Ints, factors: [i16; 2]) -> Self::Ints;
 
@@ -98,12 +128,44 @@ pub(super) trait Simd: Copy + Sync {
         self.word_at(block, 32 * index)
     }
 
-    /// In every byte, the `count` bits from bit `from` on, moved to bit `to`.
+    /// The `index`th word of all rows, in a block that starts with a lone half.
+    #[inline(always)]
+    fn word_after_half(self, block: Block, index: usize) -> Self::Ints {
+        self.word_at(block, 16 + 32 * index)
+    }
+
+    #[inline(always)]
+    fn moved(self, word: Self::Ints, from: usize, to: usize) -> Self::Ints {
+        if from >= to { self.shift_right(word, from - to) } else { self.shift_left(word, to - from) }
+    }
+
+    /// The `count` bits from bit `from` on, moved to bit `to`.
+    #[inline(always)]
+    fn bits(self, word: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints {
+        self.and(self.moved(word, from, to), self.splat(((1 << count) - 1) << to))
+    }
+
+    /// The same in every byte.
     #[inline(always)]
     fn field(self, word: Self::Ints, from: usize, count: usize, to: usize) -> Self::Ints {
-        let moved = if from >= to { self.shift_right(word, from - to) } else { self.shift_left(word, to - from) };
-        self.and(moved, self.splat(0x0101_0101 * (((1 << count) - 1) << to)))
+        self.and(self.moved(word, from, to), self.splat(0x0101_0101 * (((1 << count) - 1) << to)))
     }
+
+    /// Four runs of `count` bits, each given as its word and its first bit, one to a byte.
+    #[inline(always)]
+    fn pack(self, runs: [(Self::Ints, usize); 4], count: usize) -> Self::Ints {
+        let bytes = array!(4, at => self.bits(runs[at].0, runs[at].1, count, 8 * at));
+        self.or(self.or(bytes[0], bytes[1]), self.or(bytes[2], bytes[3]))
+    }
+}
+
+/// Signed quants, offset by 128 where the instruction set needs them unsigned.
+const fn for_dot<S: Simd>(mut levels: [i8; 16]) -> [u8; 16] {
+    let mut at = 0;
+    while at < 16 && !S::SIGNED_DOT {
+        (levels[at], at) = (levels[at] ^ i8::MIN, at + 1);
+    }
+    bytemuck::must_cast(levels)
 }
 
 /// The `index`th four activations, as one word.
@@ -190,9 +252,24 @@ impl<S: Simd> Kernels for S {
             DType::BF16 => float::matmul::<S, float::Bf16>,
             DType::Q8_0 => small_blocks::matmul::<S, small_blocks::Q8_0>,
             DType::Q4_0 => small_blocks::matmul::<S, small_blocks::Q4_0>,
-            DType::Q4_K => super_blocks::matmul::<S, super_blocks::Q4K>,
-            DType::Q5_K => super_blocks::matmul::<S, super_blocks::Q5K>,
-            DType::Q6_K => super_blocks::matmul::<S, super_blocks::Q6K>,
+            DType::Q4_1 => small_blocks::matmul::<S, small_blocks::Q4_1>,
+            DType::Q5_0 => small_blocks::matmul::<S, small_blocks::Q5_0>,
+            DType::Q5_1 => small_blocks::matmul::<S, small_blocks::Q5_1>,
+            DType::IQ4_NL => small_blocks::matmul::<S, small_blocks::Iq4Nl>,
+            DType::MXFP4 => small_blocks::matmul::<S, small_blocks::Mxfp4>,
+            DType::Q2_K => super_blocks::matmul::<S, k_quants::Q2K>,
+            DType::Q3_K => super_blocks::matmul::<S, k_quants::Q3K>,
+            DType::Q4_K => super_blocks::matmul::<S, k_quants::Q4K>,
+            DType::Q5_K => super_blocks::matmul::<S, k_quants::Q5K>,
+            DType::Q6_K => super_blocks::matmul::<S, k_quants::Q6K>,
+            DType::IQ4_XS => super_blocks::matmul::<S, k_quants::Iq4Xs>,
+            DType::IQ3_S => super_blocks::matmul::<S, coded::Iq3S>,
+            DType::IQ3_XXS => super_blocks::matmul::<S, coded::Iq3Xxs>,
+            DType::IQ2_S => super_blocks::matmul::<S, coded::Iq2S>,
+            DType::IQ2_XS => super_blocks::matmul::<S, coded::Iq2Xs>,
+            DType::IQ2_XXS => super_blocks::matmul::<S, coded::Iq2Xxs>,
+            DType::IQ1_M => super_blocks::matmul::<S, coded::Iq1M>,
+            DType::IQ1_S => super_blocks::matmul::<S, coded::Iq1S>,
             _ => return Portable.matmul(dtype, tiles, tokens, out),
         };
         kernel(*self, tiles, tokens, out);
@@ -216,10 +293,24 @@ impl<S: Simd> Kernels for S {
         )
     }
 
-    fn gate(&self, gate: &mut [f32], up: &[f32]) {
+    fn gate(&self, gating: Gating, gate: &mut [f32], up: &[f32]) {
         self.run(
             #[inline(always)]
-            || lanes::gate::<true>(gate, up),
+            || lanes::gate::<true>(gating, gate, up),
+        );
+    }
+
+    fn convolve(&self, inputs: &[&[f32]], weight: &[f32], out: &mut [f32]) {
+        self.run(
+            #[inline(always)]
+            || lanes::convolve::<true>(inputs, weight, out),
+        );
+    }
+
+    fn scale_row(&self, row: &mut [f32], factor: f32) {
+        self.run(
+            #[inline(always)]
+            || lanes::scale(row, factor),
         );
     }
 

@@ -1,60 +1,165 @@
-//! Weights in blocks of 32 with one scale, which the eight rows keep together ahead of their words.
+//! Weights in blocks of 32 with one scale.
 
 use bytemuck::Zeroable;
+use hotseat_backend_api::DType;
+use hotseat_backend_api::codebook::{IQ4_LEVELS, MXFP4_LEVELS};
 
-use super::{Block, Product, Simd};
+use super::{Block, Product, Simd, array, for_dot};
 use crate::activations::Block32;
 use crate::kernels::{PANEL, TileSums};
 
 /// What a type's quants are.
 pub(super) enum Quants {
+    /// As [`for_dot`] leaves them.
     Signed,
     /// Unsigned, and this power of two too large.
     Offset(u8),
+    /// Unsigned up to this, and added to a minimum.
+    UpTo(u8),
 }
 
 pub(super) trait SmallBlock {
-    /// The size of one block of a tile.
-    const BYTES: usize;
+    const DTYPE: DType;
     const QUANTS: Quants;
+
+    /// The scales, and the minimums if there are any.
+    #[inline(always)]
+    fn factors<S: Simd>(simd: S, block: Block) -> [S::Floats; 2] {
+        match Self::QUANTS {
+            Quants::UpTo(_) => simd.half_pairs(simd.word(block, 0)),
+            _ => [simd.halves_at(block, 0); 2],
+        }
+    }
 
     /// The `at`th four quants.
     fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints;
 }
 
+/// The `at`th four of the nibbles with which a block ends.
+#[inline(always)]
+fn nibbles<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
+    simd.field(simd.word_at(block, block[0].len() - 128 + 32 * (at % 4)), at / 4 * 4, 4, 0)
+}
+
+/// The same with their fifth bits, which come before them.
+#[inline(always)]
+fn five_bits<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
+    simd.or(nibbles(simd, block, at), simd.spread(simd.word_at(block, block[0].len() - 160), 4 * at, 4))
+}
+
 pub(super) struct Q8_0;
-pub(super) struct Q4_0;
 
 impl SmallBlock for Q8_0 {
-    const BYTES: usize = 8 * 34;
+    const DTYPE: DType = DType::Q8_0;
     const QUANTS: Quants = Quants::Signed;
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
-        simd.word_at(block, 16 + 32 * at)
+        simd.xor(simd.word_after_half(block, at), simd.splat(if S::SIGNED_DOT { 0 } else { 0x8080_8080 }))
     }
 }
 
+pub(super) struct Q4_0;
+
 impl SmallBlock for Q4_0 {
-    const BYTES: usize = 8 * 18;
+    const DTYPE: DType = DType::Q4_0;
     const QUANTS: Quants = Quants::Offset(8);
 
     #[inline(always)]
     fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
-        simd.field(simd.word_at(block, 16 + 32 * (at % 4)), at / 4 * 4, 4, 0)
+        nibbles(simd, block, at)
     }
 }
 
-/// Each row's integer dot product with a token.
+pub(super) struct Q4_1;
+
+impl SmallBlock for Q4_1 {
+    const DTYPE: DType = DType::Q4_1;
+    const QUANTS: Quants = Quants::UpTo(15);
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
+        nibbles(simd, block, at)
+    }
+}
+
+pub(super) struct Q5_0;
+
+impl SmallBlock for Q5_0 {
+    const DTYPE: DType = DType::Q5_0;
+    const QUANTS: Quants = Quants::Offset(16);
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
+        five_bits(simd, block, at)
+    }
+}
+
+pub(super) struct Q5_1;
+
+impl SmallBlock for Q5_1 {
+    const DTYPE: DType = DType::Q5_1;
+    const QUANTS: Quants = Quants::UpTo(31);
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
+        five_bits(simd, block, at)
+    }
+}
+
+pub(super) struct Iq4Nl;
+
+impl SmallBlock for Iq4Nl {
+    const DTYPE: DType = DType::IQ4_NL;
+    const QUANTS: Quants = Quants::Signed;
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
+        simd.levels(const { for_dot::<S>(IQ4_LEVELS) }, nibbles(simd, block, at))
+    }
+}
+
+pub(super) struct Mxfp4;
+
+impl SmallBlock for Mxfp4 {
+    const DTYPE: DType = DType::MXFP4;
+    const QUANTS: Quants = Quants::Offset(16);
+
+    /// A bare exponent, for levels that are twice the weights.
+    #[inline(always)]
+    fn factors<S: Simd>(simd: S, block: Block) -> [S::Floats; 2] {
+        [simd.mul(bytemuck::cast(simd.shift_left(simd.bytes_at(block, 0), 23)), simd.splat_float(0.5)); 2]
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, at: usize) -> S::Ints {
+        simd.levels(MXFP4_LEVELS.map(|level| (level + 16) as u8), nibbles(simd, block, at))
+    }
+}
+
+/// Adds each row's product with one block of a token.
 #[inline(always)]
-fn dot<S: Simd, W: SmallBlock>(simd: S, quants: &[S::Ints; 8], token: &Block32) -> S::Ints {
-    let offset = match W::QUANTS {
-        Quants::Signed if S::SIGNED_DOT => return simd.dot_signed(quants, &token.quants),
-        Quants::Signed => 128,
-        Quants::Offset(offset) => offset,
-    };
-    let correction = simd.shift_right(simd.splat(token.correction as u32), 7 - offset.ilog2() as usize);
-    simd.dot(correction, quants, offset - 1 + offset, &token.quants)
+fn add_block<S: Simd, W: SmallBlock>(
+    simd: S,
+    quants: &[S::Ints; 8],
+    [scales, minimums]: [S::Floats; 2],
+    token: &Block32,
+    total: S::Floats,
+) -> S::Floats {
+    let (zero, correction, scale) = (simd.splat(0), simd.splat(token.correction as u32), simd.splat_float(token.scale));
+    let products = simd.to_floats(match W::QUANTS {
+        Quants::Signed if S::SIGNED_DOT => simd.dot_signed(zero, quants, &token.quants, simd.scale(simd.splat(1), 0)),
+        Quants::Signed => simd.dot(correction, quants, u8::MAX, &token.quants),
+        Quants::Offset(offset) => {
+            simd.dot(simd.shift_right(correction, 7 - offset.ilog2() as usize), quants, 2 * offset - 1, &token.quants)
+        }
+        Quants::UpTo(largest) => simd.dot(zero, quants, largest, &token.quants),
+    });
+    if matches!(W::QUANTS, Quants::UpTo(_)) {
+        let shift = simd.mul(simd.to_floats(correction), simd.mul(minimums, simd.splat_float(-1.0 / 128.0)));
+        return simd.mul_add(simd.mul_add(products, scales, shift), scale, total);
+    }
+    simd.mul_add(products, simd.mul(scales, scale), total)
 }
 
 /// `N` bounds the number of tokens.
@@ -64,17 +169,11 @@ fn multiply<S: Simd, W: SmallBlock, const N: usize>(simd: S, product: &Product<B
     for pass in 0..product.passes::<S>() {
         let mut totals = [S::Floats::zeroed(); N];
         for index in 0..product.blocks {
-            let block = product.block::<S>(pass, index, W::BYTES);
-            product.prefetch(simd, block, 0..W::BYTES);
-            let (scales, mut quants) = (simd.halves_at(block, 0), [S::Ints::zeroed(); 8]);
-            for (at, quants) in quants.iter_mut().enumerate() {
-                let flip = if matches!(W::QUANTS, Quants::Signed) && !S::SIGNED_DOT { 0x8080_8080 } else { 0 };
-                *quants = simd.xor(W::quants(simd, block, at), simd.splat(flip));
-            }
+            let block = product.block::<S>(pass, index, 8 * W::DTYPE.block_bytes());
+            product.prefetch(simd, block, 0..block[0].len());
+            let (factors, quants) = (W::factors(simd, block), array!(8, at => W::quants(simd, block, at)));
             for (token, total) in product.tokens[..len].iter().zip(&mut totals) {
-                let token = &token[index];
-                let products = simd.to_floats(dot::<S, W>(simd, &quants, token));
-                *total = simd.mul_add(products, simd.mul(scales, simd.splat_float(token.scale)), *total);
+                *total = add_block::<S, W>(simd, &quants, factors, &token[index], *total);
             }
         }
         for (token, &total) in totals[..len].iter().enumerate() {

@@ -4,97 +4,39 @@
 //! every token of the panel passes by it.
 
 use bytemuck::Zeroable;
+use hotseat_backend_api::DType;
 
+use super::small_blocks::Quants;
 use super::{Block, Product, Simd};
 use crate::activations::Block256;
 use crate::kernels::{PANEL, TileSums};
 
-/// Scales and minimums have one byte each in a row's lane, four to a vector.
+/// Scales and minimums have one signed byte each in a row's lane, four to a vector.
 pub(super) struct Header<S: Simd> {
-    d: S::Floats,
-    dmin: S::Floats,
-    scales: [S::Ints; 4],
-    minimums: [S::Ints; 4],
+    pub(super) d: S::Floats,
+    pub(super) dmin: S::Floats,
+    pub(super) scales: [S::Ints; 4],
+    pub(super) minimums: [S::Ints; 4],
+}
+
+impl<S: Simd> Header<S> {
+    /// For a type whose quants are signed or offset. An offset is taken out as a minimum that equals the scale.
+    #[inline(always)]
+    pub(super) fn without_minimums(d: S::Floats, scales: [S::Ints; 4]) -> Self {
+        Self { d, dmin: d, scales, minimums: scales }
+    }
 }
 
 pub(super) trait SuperBlock {
-    /// The size of one block of a tile.
-    const BYTES: usize;
+    const DTYPE: DType;
     /// Weights that share a scale and a minimum: 16 or 32.
     const SPAN: usize;
-    const LARGEST_QUANT: u8;
+    const QUANTS: Quants;
 
     fn header<S: Simd>(simd: S, block: Block) -> Header<S>;
 
-    /// The `at`th four quants of a group, as unsigned bytes.
-    fn quants<S: Simd>(simd: S, block: Block, group: usize, at: usize) -> S::Ints;
-}
-
-pub(super) struct Q4K;
-pub(super) struct Q5K;
-pub(super) struct Q6K;
-
-/// Eight 6-bit values: four in the low bits of one word, and four from its top bits and one nibble of another.
-#[inline(always)]
-fn six_bit_values<S: Simd>(simd: S, first_four: S::Ints, nibbles: S::Ints, nibble: usize) -> [S::Ints; 4] {
-    let last_four = simd.or(simd.field(nibbles, 4 * nibble, 4, 0), simd.field(first_four, 6, 2, 4));
-    [simd.field(first_four, 0, 6, 0), last_four, last_four, last_four]
-}
-
-impl SuperBlock for Q4K {
-    const BYTES: usize = 8 * 144;
-    const SPAN: usize = 32;
-    const LARGEST_QUANT: u8 = 15;
-
-    #[inline(always)]
-    fn header<S: Simd>(simd: S, block: Block) -> Header<S> {
-        let ([d, dmin], nibbles) = (simd.half_pairs(simd.word(block, 0)), simd.word(block, 3));
-        let scales = six_bit_values(simd, simd.word(block, 1), nibbles, 0);
-        Header { d, dmin, scales, minimums: six_bit_values(simd, simd.word(block, 2), nibbles, 1) }
-    }
-
-    #[inline(always)]
-    fn quants<S: Simd>(simd: S, block: Block, group: usize, at: usize) -> S::Ints {
-        simd.field(simd.word(block, 4 + group / 2 * 8 + at), group % 2 * 4, 4, 0)
-    }
-}
-
-impl SuperBlock for Q5K {
-    const BYTES: usize = 8 * 176;
-    const SPAN: usize = 32;
-    const LARGEST_QUANT: u8 = 31;
-
-    #[inline(always)]
-    fn header<S: Simd>(simd: S, block: Block) -> Header<S> {
-        Q4K::header(simd, block)
-    }
-
-    #[inline(always)]
-    fn quants<S: Simd>(simd: S, block: Block, group: usize, at: usize) -> S::Ints {
-        let low = simd.field(simd.word(block, 12 + group / 2 * 8 + at), group % 2 * 4, 4, 0);
-        simd.or(low, simd.field(simd.word(block, 4 + at), group, 1, 4))
-    }
-}
-
-impl SuperBlock for Q6K {
-    const BYTES: usize = 8 * 210;
-    const SPAN: usize = 16;
-    const LARGEST_QUANT: u8 = 63;
-
-    /// The offset of 32 is a minimum equal to the scale, with `dmin = 32 d`.
-    #[inline(always)]
-    fn header<S: Simd>(simd: S, block: Block) -> Header<S> {
-        let d = simd.halves_at(block, 8 * 208);
-        let scales = [simd.word(block, 48), simd.word(block, 49), simd.word(block, 50), simd.word(block, 51)];
-        Header { d, dmin: simd.mul(d, simd.splat_float(32.0)), scales, minimums: scales }
-    }
-
-    #[inline(always)]
-    fn quants<S: Simd>(simd: S, block: Block, group: usize, at: usize) -> S::Ints {
-        let (half, quarter) = (group / 4, group % 4);
-        let low = simd.field(simd.word(block, half * 16 + quarter % 2 * 8 + at), quarter / 2 * 4, 4, 0);
-        simd.or(low, simd.field(simd.word(block, 32 + half * 8 + at), 2 * quarter, 2, 4))
-    }
+    /// The 32 quants of a group.
+    fn quants<S: Simd>(simd: S, block: Block, group: usize) -> [S::Ints; 8];
 }
 
 /// Adds one group's products to each token's integer sums.
@@ -107,18 +49,20 @@ fn add_group<S: Simd, W: SuperBlock, const GROUP: usize>(
     tokens: &[&Block256],
     sums: &mut [S::Ints],
 ) {
-    product.prefetch(simd, block, GROUP * W::BYTES / 8..(GROUP + 1) * W::BYTES / 8);
-    let mut quants = [S::Ints::zeroed(); 8];
-    for (at, quants) in quants.iter_mut().enumerate() {
-        *quants = W::quants(simd, block, GROUP, at);
-    }
+    product.prefetch(simd, block, GROUP * W::DTYPE.block_bytes()..(GROUP + 1) * W::DTYPE.block_bytes());
+    let quants = W::quants(simd, block, GROUP);
     let [first, last] = [GROUP * 32 / W::SPAN, (GROUP * 32 + 16) / W::SPAN];
     let scales = [simd.scale(header.scales[first / 4], first % 4), simd.scale(header.scales[last / 4], last % 4)];
     for (token, sum) in tokens.iter().zip(sums) {
         let mut total = if GROUP == 0 { S::Ints::zeroed() } else { *sum };
         for (span, &scale) in scales[..32 / W::SPAN].iter().enumerate() {
             let (quants, activations) = (&quants[4 * span..][..W::SPAN / 4], &token.quants[32 * GROUP + 16 * span..]);
-            total = simd.dot_scaled(total, quants, W::LARGEST_QUANT, activations, scale);
+            total = match W::QUANTS {
+                Quants::Signed if S::SIGNED_DOT => simd.dot_signed(total, quants, activations, scale),
+                Quants::Signed => simd.dot_scaled(total, quants, u8::MAX, activations, scale),
+                Quants::Offset(offset) => simd.dot_scaled(total, quants, 2 * offset - 1, activations, scale),
+                Quants::UpTo(largest) => simd.dot_scaled(total, quants, largest, activations, scale),
+            };
         }
         *sum = total;
     }
@@ -154,7 +98,15 @@ fn add_block<S: Simd, W: SuperBlock>(
         for (&minimums, &pair) in minimums.iter().zip(span_sums.as_chunks().0) {
             offset = simd.dot_pair(offset, minimums, pair);
         }
-        let product = simd.mul_add(minus_dmin, simd.to_floats(offset), simd.mul(header.d, simd.to_floats(sum)));
+        let sum = match W::QUANTS {
+            Quants::Signed if !S::SIGNED_DOT => simd.sub(sum, simd.shift_left(offset, 7)),
+            Quants::Offset(power) => simd.sub(sum, simd.shift_left(offset, power.ilog2() as usize)),
+            _ => sum,
+        };
+        let mut product = simd.mul(header.d, simd.to_floats(sum));
+        if matches!(W::QUANTS, Quants::UpTo(_)) {
+            product = simd.mul_add(minus_dmin, simd.to_floats(offset), product);
+        }
         *total = simd.mul_add(product, simd.splat_float(token.scale), *total);
     }
 }
@@ -173,7 +125,7 @@ fn multiply<S: Simd, W: SuperBlock, const N: usize>(simd: S, product: &Product<B
             add_block::<S, W>(
                 simd,
                 product,
-                product.block::<S>(pass, index, W::BYTES),
+                product.block::<S>(pass, index, 8 * W::DTYPE.block_bytes()),
                 &tokens[..len],
                 &mut sums,
                 &mut totals,
