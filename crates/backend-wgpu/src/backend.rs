@@ -13,15 +13,14 @@ use hotseat_backend_api::{
 use crate::clock::Clock;
 use crate::features::Features;
 use crate::gpu::{Gpu, PendingMap, Storage};
-use crate::kernels::{Kernel, Kernels, unpacker};
+use crate::kernels::unpacker;
 use crate::ops::attention::KvMemory;
 use crate::ops::experts::ExpertScratch;
+use crate::ops::recurrent::{LONGEST_DELTA_KEY, MOST_TAPS};
+use crate::ops::rowwise::{MOST_CHOSEN, MOST_EXPERTS};
 use crate::ops::{Bound, Executor, MAX_GROUPS, SMALLER_BATCH};
 use crate::recorder::Recorder;
 use crate::weights::{DeviceMatrix, QueueWriter, SlotPool};
-
-/// The router's logits must fit in workgroup memory.
-const MOST_EXPERTS: usize = 2048;
 
 pub(crate) struct WgpuBackend {
     gpu: Arc<Gpu>,
@@ -42,7 +41,7 @@ impl WgpuBackend {
         info.name = [vec![&*info.name], features.names()].concat().join(", ");
         let gpu = Arc::new(Gpu::open(adapter, info, features)?);
         Ok(Self {
-            executor: Executor { recorder: Recorder::new(&gpu, true)?, kernels: Kernels::default(), quantised: None },
+            executor: Executor::new(Recorder::new(&gpu, true)?)?,
             piece_bytes: gpu.binding_bytes,
             buffers: Vec::new(),
             matrices: Vec::new(),
@@ -81,7 +80,9 @@ impl Backend for WgpuBackend {
 
     fn supports(&mut self, op: &Op) -> bool {
         match op {
-            Op::Route(op) => op.logits.width <= MOST_EXPERTS,
+            Op::Route(op) => op.logits.width <= MOST_EXPERTS && op.routing.width / 2 <= MOST_CHOSEN,
+            Op::Convolve(op) => op.taps() <= MOST_TAPS,
+            Op::DeltaRule(op) => op.heads.key_dim <= LONGEST_DELTA_KEY,
             Op::Experts(op) => op.shape.dtypes.iter().all(|&dtype| unpacker(dtype).is_some()),
             op => matches!(op, Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_)),
         }
@@ -134,18 +135,28 @@ impl Backend for WgpuBackend {
         let supported = self.supports(op);
         let (executor, bind) = (&mut self.executor, |view: View| Bound { buffer: &self.buffers[view.buffer.0], view });
         match op {
-            Op::Add(op) => executor.elementwise(Kernel::Add, bind(op.input), bind(op.output)),
-            Op::Gate(op) => executor.elementwise(Kernel::Gate, bind(op.input), bind(op.output)),
+            Op::Add(op) => executor.add(op, [op.input, op.output].map(bind)),
+            Op::Gate(op) => executor.gate(op.activation, [op.gate, op.up, op.output].map(bind)),
             Op::RmsNorm(op) => executor.rms_norm(op, [op.input, op.weight, op.output].map(bind)),
-            Op::Route(op) if supported => executor.route(op, [op.logits, op.routing].map(bind)),
+            Op::Route(op) if supported => match op.sigmoid {
+                Some(how) => executor.route_by_sigmoid(op, how, [op.logits, how.bias, op.routing].map(bind)),
+                None => executor.route(op, [op.logits, op.routing].map(bind)),
+            },
+            Op::Convolve(op) if supported => {
+                executor.convolve(op, [op.input, op.weight, op.state, op.output].map(bind))
+            }
+            Op::DeltaRule(op) if supported => {
+                executor.delta_rule(op, [op.qkv, op.gates, op.decay, op.state, op.output].map(bind))
+            }
             Op::Matmul(op) => {
-                op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows, matrix.cols)))?;
+                op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows, matrix.heads * matrix.cols)))?;
                 executor.matmul(op, &self.matrices, [op.input, op.output].map(bind))
             }
             Op::Attention(op) => {
                 let state = self.states.get(op.state.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.state)))?;
                 state.shape.check_use(op)?;
-                state.attend(executor, op, &mut self.attention_partials, [op.qkv, op.rotation, op.output].map(bind))
+                let bound = [op.qkv, op.rotation, op.output].map(bind);
+                state.attend(executor, op, &mut self.attention_partials, bound, op.sinks.map(bind))
             }
             Op::Experts(op) if supported => {
                 let pool = self.pools.get(op.pool.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.pool)))?;

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use hotseat_backend_api::op::KvCache;
+use hotseat_backend_api::op::{DeltaHeads, KvCache};
 use hotseat_backend_api::{DType, Result};
 
+use crate::codebooks;
 use crate::features::Features;
 use crate::recorder::Recorder;
 
@@ -21,6 +22,8 @@ pub(crate) enum Product {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Heads {
     dim: usize,
+    /// The length of a latent value, or 0.
+    latent: usize,
     kv_heads: usize,
     group: usize,
     types: [DType; 2],
@@ -28,8 +31,8 @@ pub(crate) struct Heads {
 
 impl From<&KvCache> for Heads {
     fn from(shape: &KvCache) -> Self {
-        let types = [shape.key_type, shape.value_type];
-        Self { dim: shape.head_dim, kv_heads: shape.kv_heads, group: shape.heads / shape.kv_heads, types }
+        let (types, latent) = ([shape.key_type, shape.value_type], shape.latent.unwrap_or(0));
+        Self { dim: shape.head_dim, latent, kv_heads: shape.kv_heads, group: shape.heads / shape.kv_heads, types }
     }
 }
 
@@ -39,6 +42,9 @@ pub(crate) enum Kernel {
     Gate,
     RmsNorm { in_place: bool },
     Route { experts: usize },
+    RouteBySigmoid { experts: usize, groups: usize, top_k: usize },
+    Convolve { taps: usize },
+    DeltaRule(DeltaHeads),
     Quantise,
     Dense(Product, DType),
     Routed(Product, DType),
@@ -61,9 +67,24 @@ pub(crate) fn unpacker(dtype: DType) -> Option<&'static str> {
         DType::BF16 => shaders!("weights/bf16"),
         DType::Q8_0 => shaders!("weights/q8_0"),
         DType::Q4_0 => shaders!("weights/q4_0"),
+        DType::Q4_1 => shaders!("weights/q4_1"),
+        DType::Q5_0 => shaders!("weights/q5_0"),
+        DType::Q5_1 => shaders!("weights/q5_1"),
+        DType::Q2_K => shaders!("weights/q2_k"),
+        DType::Q3_K => shaders!("weights/q3_k"),
         DType::Q4_K => shaders!("weights/packed_scales", "weights/q4_k"),
         DType::Q5_K => shaders!("weights/packed_scales", "weights/q5_k"),
         DType::Q6_K => shaders!("weights/q6_k"),
+        DType::IQ4_NL => shaders!("weights/levels", "weights/iq4_nl"),
+        DType::IQ4_XS => shaders!("weights/levels", "weights/iq4_xs"),
+        DType::MXFP4 => shaders!("weights/levels", "weights/mxfp4"),
+        DType::IQ3_S => shaders!("weights/coded", "weights/iq3_s"),
+        DType::IQ3_XXS => shaders!("weights/coded", "weights/iq3_xxs"),
+        DType::IQ2_S => shaders!("weights/coded", "weights/iq2_s"),
+        DType::IQ2_XS => shaders!("weights/coded", "weights/iq2_xs"),
+        DType::IQ2_XXS => shaders!("weights/coded", "weights/iq2_xxs"),
+        DType::IQ1_M => shaders!("weights/coded", "weights/iq1_m"),
+        DType::IQ1_S => shaders!("weights/coded", "weights/iq1_s"),
         _ => return None,
     })
 }
@@ -83,19 +104,30 @@ impl Kernel {
             };
             let (narrow, whole_groups) = (halves(dtype == DType::F16), !dtype.is_float());
             let shared = if whole_groups { shaders!("product", "weights/quantised") } else { shaders!("product") };
-            let unpack = unpacker(dtype).unwrap_or_default();
+            let unpack = codebooks::constants(dtype) + unpacker(dtype).unwrap_or_default();
             format!("{narrow}const WHOLE_GROUPS = {whole_groups};\n{shared}{unpack}{jobs}{arithmetic}{body}")
         };
-        let attention = |Heads { dim, kv_heads, group, types: [keys, values] }, body: &str| {
+        let attention = |Heads { dim, latent, kv_heads, group, types: [keys, values] }, body: &str| {
             let sizes = format!("const DIM = {dim}u; const KV_HEADS = {kv_heads}u; const GROUP = {group}u;");
-            format!("{sizes} const KEY_TYPE = {keys}; const VALUE_TYPE = {values};\n{}{body}", shaders!("heads"))
+            let types = format!("const KEY_TYPE = {keys}; const VALUE_TYPE = {values};");
+            format!("{sizes} const LATENT = {latent}u; {types}\n{}{body}", shaders!("heads"))
         };
         match self {
             Self::Add => shaders!("add").into(),
-            Self::Gate => shaders!("gate").into(),
+            Self::Gate => shaders!("sigmoid", "gate").into(),
             Self::RmsNorm { in_place } => format!("const IN_PLACE = {in_place};\n{}{sums}", shaders!("rms_norm")),
             Self::Quantise => shaders!("quantise").into(),
-            Self::Route { experts } => format!("const EXPERTS = {experts}u;\n{}", shaders!("route")),
+            Self::Route { experts } => format!("const EXPERTS = {experts}u;\n{}", shaders!("ranking", "route")),
+            Self::RouteBySigmoid { experts, groups, top_k } => {
+                let sizes = format!("const EXPERTS = {experts}u; const GROUPS = {groups}u; const TOP_K = {top_k}u;");
+                format!("{sizes}\n{}", shaders!("sigmoid", "ranking", "route_by_sigmoid"))
+            }
+            Self::Convolve { taps } => format!("const TAPS = {taps}u;\n{}", shaders!("sigmoid", "convolve")),
+            Self::DeltaRule(DeltaHeads { key_heads, value_heads, key_dim, value_dim, in_turns, .. }) => {
+                let heads = format!("const KEY_HEADS = {key_heads}u; const VALUE_HEADS = {value_heads}u;");
+                let dims = format!("const KEY_DIM = {key_dim}u; const VALUE_DIM = {value_dim}u;");
+                format!("{heads} {dims} const IN_TURNS = {in_turns};\n{}", shaders!("sigmoid", "delta_rule"))
+            }
             Self::Dense(shape, dtype) => product(shape, dtype, shaders!("jobs_dense")),
             Self::Routed(shape, dtype) => product(shape, dtype, shaders!("routing", "jobs_routed")),
             Self::GroupByExpert => shaders!("routing", "group_by_expert").into(),
@@ -131,7 +163,7 @@ pub(crate) fn float(value: f32) -> usize {
     value.to_bits() as usize
 }
 
-const MOST_BINDINGS: usize = 6;
+const MOST_BINDINGS: usize = 7;
 const MOST_PARAMS: usize = 32;
 
 struct Pipeline {

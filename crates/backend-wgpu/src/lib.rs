@@ -6,12 +6,15 @@
 
 mod backend;
 mod clock;
+mod codebooks;
 mod features;
 mod gpu;
 mod kernels;
 mod ops;
 mod recorder;
 mod staging;
+#[cfg(test)]
+mod tests;
 mod vulkan;
 mod weights;
 
@@ -95,35 +98,5 @@ impl Plugin for WgpuPlugin {
 
     fn open(&self, device: &DeviceInfo, _: &OpenOptions) -> Result<Box<dyn Backend>> {
         Ok(Box::new(self.open_backend(device, Features::narrowed_by_environment)?))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use hotseat_backend_api::conformance;
-
-    use super::*;
-
-    fn conforms(narrow: fn(Features) -> Result<Features>, adjust: impl Fn(&mut WgpuBackend)) {
-        let plugin = WgpuPlugin::default();
-        for device in conformance::devices_or_skip(&plugin) {
-            let mut backend = plugin.open_backend(&device, narrow).unwrap();
-            adjust(&mut backend);
-            conformance::run(&mut backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
-        }
-    }
-
-    #[test]
-    fn conforms_with_every_feature_of_every_adapter() {
-        conforms(Ok, |backend| {
-            if backend.device().name.contains("llvmpipe") {
-                assert!(backend.device().name.ends_with("subgroups, f16, int8"), "{}", backend.device().name);
-            }
-        });
-    }
-
-    #[test]
-    fn conforms_with_no_feature_and_with_weights_that_exceed_one_binding() {
-        conforms(|_| Ok(Features::default()), |backend| backend.piece_bytes = 20_000);
     }
 }

@@ -12,27 +12,31 @@ use crate::recorder::Recorder;
 
 const NO_REMEDY: &str = "keep this layer on the CPU";
 
-fn cut(count: usize, each: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..count).step_by(each).map(move |start| start..count.min(start + each))
+fn cut(all: Range<usize>, each: usize) -> impl Iterator<Item = Range<usize>> {
+    all.clone().step_by(each).map(move |start| start..all.end.min(start + each))
 }
 
 pub(crate) struct DeviceMatrix {
     pub(crate) dtype: DType,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
-    /// Each piece's rows.
+    pub(crate) heads: usize,
+    /// Each piece's rows: whole heads, or a part of one.
     pub(crate) pieces: Vec<(Range<usize>, Storage)>,
 }
 
 impl DeviceMatrix {
     pub(crate) fn upload(recorder: &mut Recorder, matrix: &Matrix, piece_bytes: usize) -> Result<Self> {
         let (mut pieces, mut scratch) = (Vec::new(), Vec::new());
-        for tiles in cut(matrix.tiles(), (piece_bytes / matrix.tile_bytes()).clamp(1, MAX_GROUPS)) {
+        let most_tiles = (piece_bytes / matrix.tile_bytes()).clamp(1, MAX_GROUPS);
+        let head_tiles = matrix.tiles() / matrix.heads();
+        let whole_heads = cut(0..matrix.tiles(), (most_tiles / head_tiles).max(1) * head_tiles);
+        for tiles in whole_heads.flat_map(|tiles| cut(tiles, most_tiles)) {
             let storage = recorder.gpu.storage(tiles.len() * matrix.tile_bytes(), NO_REMEDY)?;
             recorder.write(&storage, 0, matrix.tiled(tiles.clone(), &mut scratch))?;
             pieces.push((tiles.start * TILE_ROWS..matrix.rows().min(tiles.end * TILE_ROWS), storage));
         }
-        Ok(Self { dtype: matrix.dtype(), rows: matrix.rows(), cols: matrix.cols(), pieces })
+        Ok(Self { dtype: matrix.dtype(), rows: matrix.rows(), cols: matrix.cols(), heads: matrix.heads(), pieces })
     }
 }
 
@@ -46,7 +50,7 @@ pub(crate) struct SlotPool {
 impl SlotPool {
     pub(crate) fn new(gpu: &Gpu, slots: usize, slot_bytes: usize, piece_bytes: usize) -> Result<Self> {
         let piece = |slots: Range<usize>| Ok((slots.clone(), gpu.storage(slots.len() * slot_bytes, NO_REMEDY)?));
-        let pieces = cut(slots, (piece_bytes / slot_bytes.max(1)).max(1)).map(piece).collect::<Result<_>>()?;
+        let pieces = cut(0..slots, (piece_bytes / slot_bytes.max(1)).max(1)).map(piece).collect::<Result<_>>()?;
         Ok(Self { slots, slot_bytes, pieces })
     }
 

@@ -3,8 +3,8 @@
 //! Positions are split among workgroups when there are too few queries to fill a GPU, and whenever one workgroup's
 //! loop would be long. The splits' partial results have a buffer of fixed size, and a batch takes turns in it.
 
+use hotseat_backend_api::Result;
 use hotseat_backend_api::op::{Attention, KvCache, RopePairs};
-use hotseat_backend_api::{DType, Result};
 
 use super::{Bound, Executor};
 use crate::gpu::{Gpu, Storage};
@@ -15,7 +15,8 @@ const BLOCK: usize = 64;
 const MOST_BLOCKS_PER_SPLIT: usize = 32;
 const WANTED_GROUPS: usize = 256;
 const PARTIAL_FLOATS: usize = 1 << 20;
-const LONGEST_HEAD: usize = 512;
+const LONGEST_KEY: usize = 576;
+const LONGEST_VALUE: usize = 512;
 
 pub(crate) struct KvMemory {
     pub(crate) shape: KvCache,
@@ -25,14 +26,15 @@ pub(crate) struct KvMemory {
 
 impl KvMemory {
     pub(crate) fn new(gpu: &Gpu, shape: KvCache) -> Result<Self> {
-        if shape.head_dim > LONGEST_HEAD {
-            return Err(gpu.info.unsupported(format!("attention heads longer than {LONGEST_HEAD}")));
+        if shape.head_dim > LONGEST_KEY || shape.value_dim() > LONGEST_VALUE {
+            let what = format!("attention with keys longer than {LONGEST_KEY} or values longer than {LONGEST_VALUE}");
+            return Err(gpu.info.unsupported(what));
         }
-        let storage = |dtype: DType| {
-            let bytes = shape.context.next_multiple_of(BLOCK).saturating_mul(shape.kv_heads * shape.head_bytes(dtype));
+        let [keys, values] = shape.head_bytes().map(|head_bytes| {
+            let bytes = shape.context.div_ceil(BLOCK).saturating_mul(BLOCK * shape.kv_heads * head_bytes);
             gpu.storage(bytes, "use a shorter context (-c)")
-        };
-        Ok(Self { shape, keys: storage(shape.key_type)?, values: storage(shape.value_type)? })
+        });
+        Ok(Self { shape, keys: keys?, values: values? })
     }
 
     pub(crate) fn attend(
@@ -41,6 +43,7 @@ impl KvMemory {
         op: &Attention,
         partials: &mut Option<Storage>,
         bound: [Bound; 3],
+        sinks: Option<Bound>,
     ) -> Result<()> {
         let (shape, heads, tokens) = (self.shape, Heads::from(&self.shape), op.qkv.rows);
         let capacity = shape.context.div_ceil(BLOCK);
@@ -60,22 +63,35 @@ impl KvMemory {
         let group = shape.heads / shape.kv_heads;
         let quads = (tokens * group).div_ceil(4).next_power_of_two().min(1000 / (shape.head_dim + BLOCK + 8)).min(4);
         let row_groups = |tokens: usize| (tokens * group).div_ceil(4 * quads);
-        let per_split = shape.heads * (shape.head_dim + 2);
+        let per_split = shape.heads * (shape.value_dim() + 2);
         let room = PARTIAL_FLOATS.max(per_split * capacity.div_ceil(MOST_BLOCKS_PER_SPLIT));
         let partials = executor.scratch(partials, room)?;
 
-        let blocks = (op.position + tokens).div_ceil(BLOCK);
+        // Each further token of a workgroup sees one position more, and a window may open anywhere in a block.
+        let window = shape.window.unwrap_or(usize::MAX).min(shape.context);
+        let reach = window + (tokens.min(4 * quads) - 1) + (BLOCK - 1);
+        let blocks = (op.position + tokens).min(reach).div_ceil(BLOCK);
         let wanted = (WANTED_GROUPS / (row_groups(tokens) * shape.kv_heads)).min(blocks).min(room / per_split);
         let splits = wanted.max(blocks.div_ceil(MOST_BLOCKS_PER_SPLIT));
         let tokens_at_once = if splits == 1 { tokens } else { room / (splits * per_split) };
         for first in (0..tokens).step_by(tokens_at_once) {
             let rows = first..tokens.min(first + tokens_at_once);
             let bound @ [qkv, rotation, output] = bound.map(|bound| bound.with(bound.view.slice_rows(rows.clone())));
-            let own =
-                [output.view.offset, output.view.stride, splits, rows.len(), blocks.div_ceil(splits), float(op.scale)];
+            let own = [
+                output.view.offset,
+                output.view.stride,
+                splits,
+                rows.len(),
+                blocks.div_ceil(splits),
+                float(op.scale),
+                window,
+                op.sinks.map_or(0, |sinks| sinks.offset),
+                sinks.is_some().into(),
+            ];
             executor.dispatch(&Dispatch {
                 kernel: Kernel::Attend { heads, quads },
-                reads: &[qkv.buffer, rotation.buffer, &self.keys, &self.values],
+                // Without sinks, their binding is a stand-in.
+                reads: &[qkv.buffer, rotation.buffer, &self.keys, &self.values, sinks.unwrap_or(rotation).buffer],
                 writes: &[output.buffer, partials],
                 params: &[&rope_params(bound, op.position + first)[..], &own].concat(),
                 groups: [row_groups(rows.len()), shape.kv_heads, splits],

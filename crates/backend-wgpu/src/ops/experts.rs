@@ -74,13 +74,14 @@ impl ExpertScratch {
             if product == Product::Tiled {
                 pass.group_by_expert(executor, experts)?;
             }
+            let [gate, up] = [0, width].map(|start| gate_up.with(gate_up.view.slice_columns(start..start + width)));
             if op.shape.dtypes[0] == op.shape.dtypes[1] {
                 pass.project(executor, 0, input, gate_up)?;
             } else {
-                pass.project(executor, 0, input, gate_up.with(gate_up.view.slice_columns(0..width)))?;
-                pass.project(executor, 1, input, gate_up.with(gate_up.view.slice_columns(width..2 * width)))?;
+                pass.project(executor, 0, input, gate)?;
+                pass.project(executor, 1, input, up)?;
             }
-            executor.elementwise(Kernel::Gate, gate_up, gated)?;
+            executor.gate(op.shape.activation, [gate, up, gated])?;
             pass.project(executor, 2, gated, results)?;
             pass.combine(executor, results, output)?;
         }
@@ -110,14 +111,16 @@ impl Pass<'_> {
     fn project(&self, executor: &mut Executor, part: usize, input: Bound, output: Bound) -> Result<()> {
         let dtype = self.op.shape.dtypes[part];
         let input = executor.operand(dtype, input)?;
-        let shape = shape_params(dtype, input.view, output.view, 1.0, false);
-        let (start, uses_per_input) = (self.op.shape.parts()[part].start / 4, output.view.rows / input.view.rows);
+        let shape = shape_params(dtype, &input, output.view, 1.0, false);
+        let (parts, codebooks) = (self.op.shape.parts(), executor.codebooks.clone());
+        let (start, uses_per_input) = (parts[part].start / 4, output.view.rows / input.view.rows);
+        let bias_distance = self.op.shape.biases().map_or(0, |biases| parts[2].end / 4 + biases[part].start - start);
         for (slots, piece) in &self.pool.pieces {
             if self.op.slots.is_none_or(|table| table.iter().flatten().any(|&slot| slots.contains(&(slot as usize)))) {
-                let own = [slots.start, slots.len(), self.pool.slot_bytes / 4, start, uses_per_input];
+                let own = [slots.start, slots.len(), self.pool.slot_bytes / 4, start, uses_per_input, bias_distance];
                 executor.dispatch(&Dispatch {
                     kernel: Kernel::Routed(self.product, dtype),
-                    reads: &[piece, &input.buffer, self.routing.buffer, self.table, self.batches],
+                    reads: &[piece, &input.buffer, &codebooks, self.routing.buffer, self.table, self.batches],
                     writes: &[output.buffer],
                     params: &[&shape[..], &self.params(&own)].concat(),
                     groups: [self.product.row_groups(output.view.width), self.jobs, 1],

@@ -3,10 +3,12 @@
 pub(crate) mod attention;
 pub(crate) mod experts;
 pub(crate) mod product;
-mod rowwise;
+pub(crate) mod recurrent;
+pub(crate) mod rowwise;
 
 use hotseat_backend_api::{Result, View};
 
+use crate::codebooks;
 use crate::gpu::Storage;
 use crate::kernels::{Dispatch, Kernels};
 use crate::recorder::Recorder;
@@ -31,12 +33,22 @@ impl<'a> Bound<'a> {
 /// What every operation runs on.
 pub(crate) struct Executor {
     pub(crate) recorder: Recorder,
-    pub(crate) kernels: Kernels,
+    kernels: Kernels,
+    codebooks: Storage,
     /// A product's input, rounded to 8 bits.
-    pub(crate) quantised: Option<Storage>,
+    quantised: Option<Storage>,
 }
 
 impl Executor {
+    pub(crate) fn new(mut recorder: Recorder) -> Result<Self> {
+        Ok(Self {
+            codebooks: codebooks::upload(&mut recorder)?,
+            recorder,
+            kernels: Kernels::default(),
+            quantised: None,
+        })
+    }
+
     fn dispatch(&mut self, dispatch: &Dispatch) -> Result<()> {
         self.kernels.dispatch(&mut self.recorder, dispatch)
     }

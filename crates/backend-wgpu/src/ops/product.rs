@@ -23,34 +23,49 @@ impl Product {
     }
 }
 
-/// The fields of `Shape` in product.wgsl.
-pub(super) fn shape_params(dtype: DType, input: View, output: View, scale: f32, accumulate: bool) -> [usize; 9] {
-    let (tile_words, scale) = (tile_bytes(dtype, input.width) / 4, float(scale));
+/// The fields of `Shape` in product.wgsl. The input and the output are the first head's.
+pub(super) fn shape_params(dtype: DType, input: &Operand, output: View, scale: f32, accumulate: bool) -> [usize; 10] {
+    let (from, tile_words) = (input.view, tile_bytes(dtype, input.view.width) / 4);
     [
         output.width,
-        input.width,
+        from.width,
         tile_words,
-        input.offset,
-        input.stride,
+        from.offset,
+        from.stride,
+        input.words(from.width),
         output.offset,
         output.stride,
-        scale,
+        float(scale),
         accumulate.into(),
     ]
 }
+
+/// For 32 rounded activations: eight of quants, a scale, two sums and padding.
+const WORDS_PER_GROUP: usize = 12;
 
 /// A product's input, as its kernel reads it. The view's width stays the number of columns.
 pub(super) struct Operand {
     pub(super) buffer: wgpu::Buffer,
     pub(super) view: View,
+    is_rounded: bool,
+}
+
+impl Operand {
+    fn words(&self, columns: usize) -> usize {
+        if self.is_rounded { columns / 32 * WORDS_PER_GROUP } else { columns }
+    }
+
+    fn of_head(&self, head: usize, cols: usize) -> Self {
+        let mut view = self.view;
+        (view.offset, view.width) = (view.offset + head * self.words(cols), cols);
+        Self { buffer: self.buffer.clone(), view, is_rounded: self.is_rounded }
+    }
 }
 
 impl Executor {
     pub(super) fn operand(&mut self, dtype: DType, Bound { buffer, mut view }: Bound) -> Result<Operand> {
-        /// Eight of quants, a scale, two sums and padding.
-        const WORDS_PER_GROUP: usize = 12;
         if !self.recorder.gpu.features.packs(dtype) {
-            return Ok(Operand { buffer: buffer.clone(), view });
+            return Ok(Operand { buffer: buffer.clone(), view, is_rounded: false });
         }
         let (groups, mut held) = (view.width / 32, self.quantised.take());
         let quantised = self.scratch(&mut held, view.rows * groups * WORDS_PER_GROUP)?.clone();
@@ -63,29 +78,32 @@ impl Executor {
             groups: [groups.div_ceil(32), view.rows, 1],
         })?;
         (view.offset, view.stride) = (0, groups * WORDS_PER_GROUP);
-        Ok(Operand { buffer: quantised, view })
+        Ok(Operand { buffer: quantised, view, is_rounded: true })
     }
 
     pub(crate) fn matmul(&mut self, op: &Matmul, matrices: &[DeviceMatrix], [input, output]: [Bound; 2]) -> Result<()> {
         let (tokens, mut first) = (op.input.rows, 0);
         let product = Product::for_tokens(tokens);
-        let mut operands = [None, None];
+        let (mut operands, codebooks) = ([None, None], self.codebooks.clone());
         for matrix in op.weights.iter().map(|id| &matrices[id.0]) {
             let input = match &mut operands[usize::from(matrix.dtype.is_float())] {
                 Some(operand) => operand,
                 none => none.insert(self.operand(matrix.dtype, input)?),
             };
+            let head_rows = matrix.rows / matrix.heads;
             for (rows, piece) in &matrix.pieces {
-                let columns = op.output.slice_columns(first + rows.start..first + rows.end);
-                let mut params = [tokens; 10];
-                params[..9].copy_from_slice(&shape_params(matrix.dtype, input.view, columns, op.scale, op.accumulate));
+                let (heads, start) = (rows.len().div_ceil(head_rows), first + rows.start);
+                let input = input.of_head(rows.start / head_rows, matrix.cols);
+                let columns = op.output.slice_columns(start..start + rows.len() / heads);
+                let mut params = [tokens; 11];
+                params[..10].copy_from_slice(&shape_params(matrix.dtype, &input, columns, op.scale, op.accumulate));
                 let jobs = if product == Product::Vector { tokens } else { tokens.div_ceil(BATCH) };
                 self.dispatch(&Dispatch {
                     kernel: Kernel::Dense(product, matrix.dtype),
-                    reads: &[piece, &input.buffer],
+                    reads: &[piece, &input.buffer, &codebooks],
                     writes: &[output.buffer],
                     params: &params,
-                    groups: [product.row_groups(rows.len()), jobs, 1],
+                    groups: [product.row_groups(columns.width), jobs, heads],
                 })?;
             }
             first += matrix.rows;

@@ -1,19 +1,22 @@
 // One workgroup takes 4 × QUADS query rows (tokens × heads) of one KV head through one split of the positions, a
 // block at a time, with a running softmax. Each lane of a vec4 is one query row. A thread scores one position of the
-// block, and then mixes its own dimensions of all the block's values.
+// block, and then mixes its own dimensions of all the block's values. Splits count from the block in which the
+// workgroup's first token's window opens.
 
 struct Params {
     rope: Rope,
     output_offset: u32, output_stride: u32,
     splits: u32, tokens: u32, blocks_per_split: u32, scale: f32,
+    window: u32, sinks_offset: u32, has_sinks: u32,
 }
 var<immediate> params: Params;
 
 @group(0) @binding(2) var<storage, read> keys: array<u32>;
-@group(0) @binding(4) var<storage, read_write> output: array<f32>;
-@group(0) @binding(5) var<storage, read_write> partials: array<f32>;
+@group(0) @binding(4) var<storage, read> sinks: array<f32>;
+@group(0) @binding(5) var<storage, read_write> output: array<f32>;
+@group(0) @binding(6) var<storage, read_write> partials: array<f32>;
 
-const OWN_DIMS = (DIM + BLOCK - 1u) / BLOCK;
+const OWN_DIMS = (VALUE_DIM + BLOCK - 1u) / BLOCK;
 const LOWEST = -1e30;
 
 var<workgroup> queries: array<vec4<f32>, DIM * QUADS>;
@@ -35,13 +38,18 @@ fn rows_of(workgroup_index: u32, quad: u32) -> vec4<u32> {
     return min(vec4(4u * (workgroup_index * QUADS + quad)) + vec4(0u, 1u, 2u, 3u), vec4(params.tokens * GROUP - 1u));
 }
 
+fn first_seen(positions: vec4<u32>) -> vec4<u32> {
+    return max(positions + 1u, vec4(params.window)) - params.window;
+}
+
 @compute @workgroup_size(BLOCK)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     for (var i = thread; i < DIM * QUADS; i += BLOCK) {
         let rows = rows_of(id.x, i % QUADS);
         var query = vec4(0.0);
         for (var lane = 0u; lane < 4u; lane++) {
-            query[lane] = rotated(rows[lane] / GROUP, id.y * GROUP + rows[lane] % GROUP, i / QUADS);
+            let column = query_column(id.y * GROUP + rows[lane] % GROUP, i / QUADS);
+            query[lane] = rotated(rows[lane] / GROUP, column, i / QUADS);
         }
         queries[i] = params.scale * query;
     }
@@ -50,12 +58,22 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     var largest: array<vec4<f32>, QUADS>;
     var total: array<vec4<f32>, QUADS>;
     var sums: array<array<vec4<f32>, OWN_DIMS>, QUADS>;
-    for (var q = 0u; q < QUADS; q++) { largest[q] = vec4(LOWEST); }
+    for (var q = 0u; q < QUADS; q++) {
+        largest[q] = vec4(LOWEST);
+        // A sink is a score that the first split has met already, and whose value is zero.
+        if params.has_sinks != 0u && id.z == 0u {
+            let at = params.sinks_offset + id.y * GROUP + rows_of(id.x, q) % GROUP;
+            largest[q] = max(vec4(sinks[at.x], sinks[at.y], sinks[at.z], sinks[at.w]), largest[q]);
+            total[q] = vec4(1.0);
+        }
+    }
 
     let capacity = params.rope.capacity_blocks;
     let seen = params.rope.position + rows_of(id.x, QUADS - 1u).w / GROUP + 1u;
-    let end = min(seen, (id.z + 1u) * params.blocks_per_split * BLOCK);
-    for (var first = id.z * params.blocks_per_split * BLOCK; first < end; first += BLOCK) {
+    let earliest = first_seen(params.rope.position + rows_of(id.x, 0u) / GROUP).x;
+    let start = (earliest / BLOCK + id.z * params.blocks_per_split) * BLOCK;
+    let end = min(seen, start + params.blocks_per_split * BLOCK);
+    for (var first = start; first < end; first += BLOCK) {
         var own: array<vec4<f32>, QUADS>;
         for (var q = 0u; q < QUADS; q++) { own[q] = vec4(0.0); }
         for (var four = 0u; four < DIM / 4u; four++) {
@@ -66,7 +84,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             }
         }
         for (var q = 0u; q < QUADS; q++) {
-            let visible = vec4(first + thread) <= params.rope.position + rows_of(id.x, q) / GROUP;
+            let positions = params.rope.position + rows_of(id.x, q) / GROUP;
+            let visible = (vec4(first + thread) >= first_seen(positions)) & (vec4(first + thread) <= positions);
             own[q] = select(vec4(2.0 * LOWEST), own[q], visible);
             scores[q * BLOCK + thread] = own[q];
         }
@@ -87,10 +106,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             scores[q * BLOCK + thread] = exp(own[q] - most);
         }
         workgroupBarrier();
-        for (var position = first; position < min(end, first + BLOCK); position++) {
+        for (var position = max(first, earliest); position < min(end, first + BLOCK); position++) {
             var value: array<f32, OWN_DIMS>;
             for (var d = 0u; d < OWN_DIMS; d++) {
-                value[d] = value_at(value_start(capacity, id.y, position), min(d * BLOCK + thread, DIM - 1u));
+                value[d] = value_at(value_start(capacity, id.y, position), min(d * BLOCK + thread, VALUE_DIM - 1u));
             }
             for (var q = 0u; q < QUADS; q++) {
                 let weight = scores[q * BLOCK + position - first];
@@ -107,11 +126,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             if row >= params.tokens * GROUP { continue; }
             let token = row / GROUP;
             let head = id.y * GROUP + row % GROUP;
-            let whole = params.output_offset + token * params.output_stride + head * DIM;
+            let whole = params.output_offset + token * params.output_stride + head * VALUE_DIM;
             let part = ((token * HEADS + head) * params.splits + id.z) * PARTIAL;
             for (var d = 0u; d < OWN_DIMS; d++) {
                 let dimension = d * BLOCK + thread;
-                if dimension >= DIM { continue; }
+                if dimension >= VALUE_DIM { continue; }
                 if params.splits == 1u {
                     output[whole + dimension] = sums[q][d][lane] / total[q][lane];
                 } else {
@@ -119,8 +138,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
                 }
             }
             if params.splits > 1u && thread == 0u {
-                partials[part + DIM] = largest[q][lane];
-                partials[part + DIM + 1u] = total[q][lane];
+                partials[part + VALUE_DIM] = largest[q][lane];
+                partials[part + VALUE_DIM + 1u] = total[q][lane];
             }
         }
     }

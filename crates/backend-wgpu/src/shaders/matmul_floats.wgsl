@@ -20,8 +20,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     // To load, a thread takes half a group of one row and a quarter of a group of one token. Beyond the last row or
     // token it repeats that one, and nothing is stored.
     let row = min(ROWS * id.x + thread % ROWS, params.shape.rows - 1u);
-    let tile = matrix + row / 8u * params.shape.tile_words;
-    let token = input_start(input_of(batch_row(id.y, min(thread / 4u, size - 1u))));
+    let tile = tile_start(matrix, id.z, row / 8u);
+    let token = input_start(id.z, input_of(batch_row(id.y, min(thread / 4u, size - 1u))));
     let own_rows = thread % 16u;
     let own_tokens = thread / 16u * 4u;
 
@@ -53,5 +53,5 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         workgroupBarrier();
     }
 
-    store_patch(id, own_rows, own_tokens, sums);
+    store_patch(matrix, id, own_rows, own_tokens, sums);
 }

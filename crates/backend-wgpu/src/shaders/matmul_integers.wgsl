@@ -15,8 +15,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let groups = params.shape.cols / 32u;
     // To load, a thread takes one group of one row, and of one token. Beyond the last it repeats that one.
     let row = min(ROWS * id.x + thread % ROWS, params.shape.rows - 1u);
-    let tile = matrix + row / 8u * params.shape.tile_words;
-    let token = input_start(input_of(batch_row(id.y, min(thread % BATCH, size - 1u))));
+    let tile = tile_start(matrix, id.z, row / 8u);
+    let token = input_start(id.z, input_of(batch_row(id.y, min(thread % BATCH, size - 1u))));
     let own_rows = thread % 16u;
     let own_tokens = thread / 16u * 4u;
 
@@ -40,5 +40,5 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         }
         workgroupBarrier();
     }
-    store_patch(id, own_rows, own_tokens, sums);
+    store_patch(matrix, id, own_rows, own_tokens, sums);
 }

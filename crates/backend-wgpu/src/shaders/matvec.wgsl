@@ -5,14 +5,14 @@ fn run(id: vec3<u32>, thread: u32) {
     if matrix == NO_WEIGHTS {
         return;
     }
-    let tile = matrix + id.x * params.shape.tile_words;
-    let token = input_start(input_of(id.y));
+    let tile = tile_start(matrix, id.z, id.x);
+    let token = input_start(id.z, input_of(id.y));
     var sum = 0.0;
     for (var group = thread / 8u; 32u * group < params.shape.cols; group += THREADS / 8u) {
         sum += group_product(open_group(tile, thread % 8u, group), token, group);
     }
     let total = sum_by_row(sum, thread);
     if thread < 8u {
-        store(id.y, 8u * id.x + thread, total);
+        store(matrix, id.z, id.y, 8u * id.x + thread, total);
     }
 }

@@ -10,17 +10,17 @@ var<immediate> params: Params;
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let first = (id.y * HEADS + id.x) * params.splits * PARTIAL;
     let end = first + params.splits * PARTIAL;
-    var largest = partials[first + DIM];
-    for (var part = first; part < end; part += PARTIAL) { largest = max(largest, partials[part + DIM]); }
+    var largest = partials[first + VALUE_DIM];
+    for (var part = first; part < end; part += PARTIAL) { largest = max(largest, partials[part + VALUE_DIM]); }
 
-    for (var dimension = thread; dimension < DIM; dimension += 64u) {
+    for (var dimension = thread; dimension < VALUE_DIM; dimension += 64u) {
         var sum = 0.0;
         var total = 0.0;
         for (var part = first; part < end; part += PARTIAL) {
-            let share = exp(partials[part + DIM] - largest);
+            let share = exp(partials[part + VALUE_DIM] - largest);
             sum += share * partials[part + dimension];
-            total += share * partials[part + DIM + 1u];
+            total += share * partials[part + VALUE_DIM + 1u];
         }
-        output[params.output_offset + id.y * params.output_stride + id.x * DIM + dimension] = sum / total;
+        output[params.output_offset + id.y * params.output_stride + id.x * VALUE_DIM + dimension] = sum / total;
     }
 }

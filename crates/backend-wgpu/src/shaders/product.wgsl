@@ -6,10 +6,12 @@
 // - a body, for one token or for a batch.
 //
 // Weights are tiled: word w of a block of row r is at 8w + r, so neighbouring threads read neighbouring words.
+// Binding 2 holds the codebooks, for the weight types that have one.
 
+// Rows and columns are one head's. The heads of a block-diagonal matrix lie along the dispatch's z.
 struct Shape {
     rows: u32, cols: u32, tile_words: u32,
-    input_offset: u32, input_stride: u32,
+    input_offset: u32, input_stride: u32, head_stride: u32,
     output_offset: u32, output_stride: u32,
     scale: f32, accumulate: u32,
 }
@@ -35,25 +37,29 @@ fn has_quad(group: u32, quad: u32) -> bool {
     return WHOLE_GROUPS || 32u * group + 4u * quad < params.shape.cols;
 }
 
-fn input_start(row: u32) -> u32 {
-    return (params.shape.input_offset + row * params.shape.input_stride) / 4u;
+fn tile_start(matrix: u32, head: u32, tile: u32) -> u32 {
+    return matrix + (head * (params.shape.rows / 8u) + tile) * params.shape.tile_words;
 }
 
-fn store(row: u32, column: u32, product: f32) {
+fn input_start(head: u32, row: u32) -> u32 {
+    return (params.shape.input_offset + row * params.shape.input_stride + head * params.shape.head_stride) / 4u;
+}
+
+fn store(matrix: u32, head: u32, row: u32, column: u32, product: f32) {
     if column < params.shape.rows {
-        let at = params.shape.output_offset + row * params.shape.output_stride + column;
-        var value = params.shape.scale * product;
+        let at = params.shape.output_offset + row * params.shape.output_stride + head * params.shape.rows + column;
+        var value = params.shape.scale * with_bias(product, matrix, column);
         if params.shape.accumulate != 0u { value += output[at]; }
         output[at] = value;
     }
 }
 
 // A thread's share of a batch: four tokens, by four rows that lie 16 apart.
-fn store_patch(id: vec3<u32>, own_rows: u32, own_tokens: u32, sums: mat4x4<f32>) {
+fn store_patch(matrix: u32, id: vec3<u32>, own_rows: u32, own_tokens: u32, sums: mat4x4<f32>) {
     for (var t = 0u; t < 4u && own_tokens + t < batch_size(id.y); t++) {
         let output_row = batch_row(id.y, own_tokens + t);
         for (var r = 0u; r < 4u; r++) {
-            store(output_row, 64u * id.x + own_rows + 16u * r, sums[t][r]);
+            store(matrix, id.z, output_row, 64u * id.x + own_rows + 16u * r, sums[t][r]);
         }
     }
 }

@@ -7,13 +7,26 @@ struct Rope {
 @group(0) @binding(0) var<storage, read> qkv: array<f32>;
 @group(0) @binding(1) var<storage, read> rotation: array<f32>;
 
-// Heads are numbered through queries, keys and values.
-fn head_start(token: u32, head: u32) -> u32 {
-    return params.rope.qkv_offset + token * params.rope.qkv_stride + head * DIM;
+fn qkv_at(token: u32, column: u32) -> u32 {
+    return params.rope.qkv_offset + token * params.rope.qkv_stride + column;
 }
 
-fn rotated(token: u32, head: u32, dimension: u32) -> f32 {
-    let at = head_start(token, head) + dimension;
+// Latent queries have all their ends first, and then all their starts. Only a start is rotated.
+fn query_column(head: u32, dimension: u32) -> u32 {
+    const START = DIM - LATENT;
+    return select(HEADS * LATENT + head * START + dimension, head * LATENT + dimension - START, dimension >= START);
+}
+
+fn key_column(head: u32, dimension: u32) -> u32 {
+    return (HEADS + head) * DIM + dimension;
+}
+
+fn value_column(head: u32, dimension: u32) -> u32 {
+    return key_column(head, dimension) + select(KV_HEADS * DIM, DIM - LATENT, LATENT > 0u);
+}
+
+fn rotated(token: u32, column: u32, dimension: u32) -> f32 {
+    let at = qkv_at(token, column);
     let pairs = params.rope.pairs;
     if dimension >= 2u * pairs { return qkv[at]; }
     let halves = params.rope.halves != 0u;

@@ -1,4 +1,4 @@
-// One workgroup for each token. An expert's place is the number of experts that beat it, which needs no sort.
+// One workgroup for each token, whose weights are a softmax.
 
 struct Params {
     logits_offset: u32, logits_stride: u32,
@@ -10,9 +10,6 @@ var<immediate> params: Params;
 @group(0) @binding(0) var<storage, read> logits: array<f32>;
 @group(0) @binding(1) var<storage, read_write> routing: array<f32>;
 
-const THREADS = 128u;
-// As integers that order like the floats, so that even NaNs give every expert a place of its own.
-var<workgroup> keys: array<i32, EXPERTS>;
 var<workgroup> sorted: array<f32, EXPERTS>;
 
 @compute @workgroup_size(THREADS)
@@ -20,16 +17,11 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let row = params.logits_offset + group.x * params.logits_stride;
     let out = params.routing_offset + group.x * params.routing_stride;
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        let bits = bitcast<i32>(logits[row + expert]);
-        keys[expert] = select(bits, -(bits & 0x7fffffff), bits < 0);
+        keys[expert] = key_of(logits[row + expert]);
     }
     workgroupBarrier();
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        let key = keys[expert];
-        var place = 0u;
-        for (var other = 0u; other < EXPERTS; other++) {
-            place += u32(keys[other] > key || (keys[other] == key && other < expert));
-        }
+        let place = place_of(expert);
         sorted[place] = logits[row + expert];
         if place < params.top_k { routing[out + place] = f32(expert); }
     }

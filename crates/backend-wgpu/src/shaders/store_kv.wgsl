@@ -8,8 +8,12 @@ var<immediate> params: Params;
 fn four_of(is_key: bool, token: u32, head: u32, quad: u32) -> vec4<f32> {
     var four = vec4(0.0);
     for (var i = 0u; i < 4u; i++) {
-        let value = qkv[head_start(token, HEADS + KV_HEADS + head) + 4u * quad + i];
-        four[i] = select(value, rotated(token, HEADS + head, 4u * quad + i), is_key);
+        let dimension = 4u * quad + i;
+        if is_key {
+            four[i] = rotated(token, key_column(head, dimension), dimension);
+        } else {
+            four[i] = qkv[qkv_at(token, value_column(head, dimension))];
+        }
     }
     return four;
 }
@@ -40,15 +44,17 @@ fn store(is_key: bool, kind: u32, token: u32, head: u32, quad: u32) {
         let largest = max(max(most.x, most.y), max(most.z, most.w));
         put(is_key, token, head, quad, pack4x8snorm(four / largest));
         if quad % 8u == 0u {
-            put(is_key, token, head, DIM / 4u + quad / 8u, bitcast<u32>(largest));
+            put(is_key, token, head, select(VALUE_DIM, DIM, is_key) / 4u + quad / 8u, bitcast<u32>(largest));
         }
     }
 }
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x < KV_HEADS * DIM / 4u {
-        store(true, KEY_TYPE, id.y, id.x / (DIM / 4u), id.x % (DIM / 4u));
-        store(false, VALUE_TYPE, id.y, id.x / (DIM / 4u), id.x % (DIM / 4u));
+    let head = id.x / (DIM / 4u);
+    let quad = id.x % (DIM / 4u);
+    if head < KV_HEADS {
+        store(true, KEY_TYPE, id.y, head, quad);
+        if quad < VALUE_DIM / 4u { store(false, VALUE_TYPE, id.y, head, quad); }
     }
 }

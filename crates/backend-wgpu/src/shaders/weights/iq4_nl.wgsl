@@ -1,0 +1,9 @@
+// Laid out as Q4_0.
+fn open_group(tile: u32, row: u32, group: u32) -> Group {
+    let block = tile + 36u * group;
+    return Group(block + 4u + row, 0u, half_at(block, row) * vec4(1.0, 1.0, 0.0, 0.0));
+}
+
+fn quants(group: Group, quad: u32) -> u32 {
+    return levels(group, 0u, quad);
+}

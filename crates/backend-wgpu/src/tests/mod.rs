@@ -1,0 +1,30 @@
+//! The conformance suite, with every feature and with none.
+
+mod largest_shapes;
+
+use hotseat_backend_api::conformance;
+
+use super::*;
+
+fn conforms(narrow: fn(Features) -> Result<Features>, adjust: impl Fn(&mut WgpuBackend)) {
+    let plugin = WgpuPlugin::default();
+    for device in conformance::devices_or_skip(&plugin) {
+        let mut backend = plugin.open_backend(&device, narrow).unwrap();
+        adjust(&mut backend);
+        conformance::run(&mut backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
+    }
+}
+
+#[test]
+fn conforms_with_every_feature_of_every_adapter() {
+    conforms(Ok, |backend| {
+        if backend.device().name.contains("llvmpipe") {
+            assert!(backend.device().name.ends_with("subgroups, f16, int8"), "{}", backend.device().name);
+        }
+    });
+}
+
+#[test]
+fn conforms_with_no_feature_and_with_weights_that_exceed_one_binding() {
+    conforms(|_| Ok(Features::default()), |backend| backend.piece_bytes = 20_000);
+}
