@@ -8,8 +8,8 @@ use std::time::Instant;
 use candle_core::Tensor;
 use hotseat_backend_api::op::{Matmul, State};
 use hotseat_backend_api::{
-    Backend, BufferId, DType, DeviceInfo, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, SlotWriter,
-    StateId, Usage, View,
+    Backend, BufferId, DeviceInfo, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, SlotWriter, StateId,
+    Usage, View,
 };
 
 use crate::driver::{Driver, Stream};
@@ -87,7 +87,7 @@ impl<D: Driver> CandleBackend<D> {
     }
 
     /// Whether a family runs by kernels. The first question checks them.
-    fn trusts(&mut self, family: Family) -> bool {
+    pub(crate) fn trusts(&mut self, family: Family) -> bool {
         if self.way != Way::Checked {
             return self.way == Way::Kernels;
         }
@@ -169,16 +169,26 @@ impl<D: Driver> CandleBackend<D> {
             Op::Add(op) => bind(op.output).add_scaled(1.0, &bind(op.input).get()?),
             Op::RmsNorm(op) if by_kernels => launcher.rms_norm(op, [op.input, op.weight, op.output].map(bind)),
             Op::RmsNorm(op) => twins::rms_norm(op, [op.input, op.weight, op.output].map(bind)),
-            Op::Gate(op) if by_kernels => launcher.gate(bind(op.input), bind(op.output)),
-            Op::Gate(op) => twins::gate(bind(op.input), bind(op.output)),
-            Op::Route(op) if by_kernels && op.logits.width <= kernels::MOST_EXPERTS => {
-                launcher.route(op, bind(op.logits), bind(op.routing))
+            Op::Gate(op) if by_kernels => launcher.gate(op.activation, [op.gate, op.up, op.output].map(bind)),
+            Op::Gate(op) => twins::gate(op.activation, [op.gate, op.up, op.output].map(bind)),
+            Op::Route(op) => {
+                let (bound, bias) = ([op.logits, op.routing].map(bind), op.sigmoid.map(|how| bind(how.bias)));
+                let by_kernels = by_kernels && op.logits.width <= kernels::MOST_EXPERTS;
+                if by_kernels { launcher.route(op, bound, bias) } else { twins::routing::route(op, bound, bias) }
             }
-            Op::Route(op) => twins::route(op, bind(op.logits), bind(op.routing)),
             Op::Matmul(op) => self.matmul(op, by_kernels),
             Op::Attention(op) => {
                 let (state, bound) = (&self.states[op.state.0], [op.qkv, op.rotation, op.output].map(bind));
-                if by_kernels { launcher.attend(op, state, bound) } else { state.attend(op, bound) }
+                let sinks = op.sinks.map(bind);
+                if by_kernels { launcher.attend(op, state, bound, sinks) } else { state.attend(op, bound, sinks) }
+            }
+            Op::Convolve(op) => {
+                let bound = [op.input, op.weight, op.state, op.output].map(bind);
+                if by_kernels { launcher.convolve(op, bound) } else { twins::recurrent::convolve(op, bound) }
+            }
+            Op::DeltaRule(op) => {
+                let bound = [op.qkv, op.gates, op.decay, op.state, op.output].map(bind);
+                if by_kernels { launcher.delta_rule(op, bound) } else { twins::recurrent::delta_rule(op, bound) }
             }
             Op::Experts(op) => {
                 let (Arena { bytes, slots, slot_bytes, .. }, bound) =
@@ -203,9 +213,9 @@ impl<D: Driver> CandleBackend<D> {
             first += matrix.rows;
             let product = match &matrix.form {
                 Form::Quantised(weights) => strict::quantised_matmul(weights, &input.get()?)?,
-                Form::Floats(weights) => strict::matmul(&input.get()?, weights, true)?,
-                Form::Tiled(dtype, tiles) => {
-                    self.launcher.dense(*dtype, tiles, input, op.scale, op.accumulate, output)?;
+                Form::Floats(weights) => twins::matmul(&input.get()?, weights)?,
+                Form::Tiled(tiles) => {
+                    self.launcher.dense(tiles, input, op.scale, op.accumulate, output)?;
                     continue;
                 }
             };
@@ -238,10 +248,19 @@ impl<D: Driver> Backend for CandleBackend<D> {
         std::mem::take(&mut self.warnings)
     }
 
-    /// Without their kernels, routed experts would have to be widened, so they are declined.
+    /// Without their kernels, routed experts would have to be widened, so they are declined. A recurrent operation
+    /// has no state to create, so this is the first chance to compile and check its kernel.
     fn supports(&mut self, op: &Op) -> bool {
         match op {
-            Op::Experts(op) => self.way == Way::Twins || self.trusts(Family::Experts(op.shape.dtypes)),
+            Op::Experts(op) => self.way == Way::Twins || self.trusts(Family::experts(op.shape)),
+            Op::Convolve(_) => {
+                self.trusts(Family::Convolve);
+                true
+            }
+            Op::DeltaRule(op) if op.heads.divide() => {
+                self.trusts(Family::DeltaRule(op.heads));
+                true
+            }
             op => matches!(
                 op,
                 Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_) | Op::Route(_)
@@ -269,9 +288,7 @@ impl<D: Driver> Backend for CandleBackend<D> {
     }
 
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
-        let dtype = matrix.dtype();
-        let own_kernels =
-            dtype != DType::F32 && weights::in_candle(dtype).is_none() && self.trusts(Family::Dense(dtype));
+        let own_kernels = weights::wants_own_kernels(matrix) && self.trusts(Family::Dense(matrix.dtype()));
         let (matrix, bytes) = self.explained(DeviceMatrix::upload(matrix, self.driver().device(), own_kernels))?;
         let matrix = self.hold(bytes, Ok(matrix))?;
         self.matrices.push(matrix);
@@ -317,7 +334,9 @@ impl<D: Driver> Backend for CandleBackend<D> {
         }
         let by_kernels = self.trusts(match op {
             Op::Attention(op) => Family::attention(self.states[op.state.0].shape),
-            Op::Experts(op) => Family::Experts(op.shape.dtypes),
+            Op::Convolve(_) => Family::Convolve,
+            Op::DeltaRule(op) => Family::DeltaRule(op.heads),
+            Op::Experts(op) => Family::experts(op.shape),
             _ => Family::Rowwise,
         });
         self.mark(true)?;

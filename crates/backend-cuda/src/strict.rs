@@ -35,8 +35,9 @@ impl Bound<'_> {
         strides.slice_set(&values.reshape((self.view.rows, self.view.width))?, 1, column)
     }
 
+    /// Values of one row serve for all.
     pub(crate) fn add_scaled(self, scale: f32, values: &Tensor) -> Result<()> {
-        self.set(&(self.get()? + values.affine(scale.into(), 0.0)?)?)
+        self.set(&self.get()?.broadcast_add(&values.affine(scale.into(), 0.0)?)?)
     }
 }
 

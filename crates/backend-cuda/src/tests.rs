@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use hotseat_backend_api::op::Experts;
+use hotseat_backend_api::op::{Activation, DeltaHeads, Experts, Gate, KvCache};
 use hotseat_backend_api::{Backend, DType, ExpertStore, Matrix, Op, Plugin, View, conformance};
 
 use crate::CandleCpuPlugin;
@@ -8,6 +8,7 @@ use crate::backend::CandleBackend;
 use crate::driver::emulator::Emulator;
 use crate::driver::host::Host;
 use crate::slots::Arena;
+use crate::trust::Family;
 
 fn emulated(edit: fn(String) -> String) -> Option<CandleBackend<Host>> {
     let mut host = Host::default();
@@ -29,18 +30,35 @@ fn the_twins_conform() {
     assert_conforms(&mut *CandleCpuPlugin.open(&CandleCpuPlugin.devices()[0], &Default::default()).unwrap());
 }
 
+fn assert_trusted(backend: &mut CandleBackend<Host>, families: impl IntoIterator<Item = Family>) {
+    families.into_iter().for_each(|family| assert!(backend.trusts(family), "{:?}", backend.take_warnings()));
+}
+
 #[test]
 fn the_kernels_conform_when_emulated() {
-    emulated(|source| source).iter_mut().for_each(|backend| assert_conforms(backend));
+    let Some(mut backend) = emulated(|source| source) else { return };
+    assert_conforms(&mut backend);
+    // The suite's products with some types go to candle, but experts of those types come to us.
+    assert_trusted(&mut backend, DType::ALL.iter().copied().map(Family::Dense));
+}
+
+#[test]
+fn the_kernels_pass_their_check_at_the_shapes_of_real_models() {
+    let Some(mut backend) = emulated(|source| source) else { return };
+    let mut latent = KvCache::new(20, 1, 576, 0);
+    latent.latent = Some(512);
+    let attention = [KvCache::new(64, 8, 64, 0), KvCache::new(16, 2, 256, 0), latent].map(Family::attention);
+    assert_trusted(&mut backend, attention.into_iter().chain([Family::DeltaRule(DeltaHeads::new(2, 4, 128, 128))]));
 }
 
 #[test]
 fn a_wrong_kernel_is_reported_and_not_used() {
-    let sabotage = |source: String| source.replace("(1 + expf(-gate[0]))", "(2 + expf(-gate[0]))");
+    let sabotage = |source: String| source.replace("(1 + expf(-x))", "(2 + expf(-x))");
     let Some(mut backend) = emulated(sabotage) else { return };
     let [input, output] = [2, 1].map(|width| View::new(backend.create_buffer(width).unwrap(), 1, width));
     backend.write(input, &[2f32.ln(), 3.0]).unwrap();
-    backend.enqueue(&Op::Gate(hotseat_backend_api::op::Gate::new(input, output))).unwrap();
+    let op = Gate::new(input.slice_columns(0..1), input.slice_columns(1..2), Activation::Silu, output);
+    backend.enqueue(&Op::Gate(op)).unwrap();
     let mut gated = Vec::new();
     backend.read(&[output], &mut gated).unwrap();
     assert!((gated[0] - 2.0 * 2f32.ln()).abs() < 1e-6, "{gated:?}");

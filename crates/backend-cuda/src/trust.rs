@@ -1,25 +1,39 @@
 //! Before a kernel of our own is used, it must agree with its twin on the device at hand.
 
-use hotseat_backend_api::op::{self, KvCache, RopePairs, State};
-use hotseat_backend_api::{Backend, DType, ExpertStore, Matrix, Op, Result, View};
+use hotseat_backend_api::op::{self, Activation, DeltaHeads, KvCache, RopePairs, State};
+use hotseat_backend_api::{Backend, DType, ExpertShape, ExpertStore, Matrix, Op, Result, View};
+
+use crate::kernels;
 
 /// Enough for the batched kernels, beside a single token for the others.
 const BATCH: usize = 40;
+/// Tokens, and whether they are the first. Each step shows whether the one before left the right state.
+const RECURRENT_STEPS: [(usize, bool); 3] = [(BATCH / 2, true), (1, false), (2, false)];
+/// With a limit that the random activations often pass.
+const CLAMPED: Activation = Activation::Clamped { slope: 1.7, limit: 0.4 };
 
 /// Kernels that are checked together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     Rowwise,
-    /// With a context of 0.
+    /// For any context and window.
     Attention(KvCache),
+    Convolve,
+    DeltaRule(DeltaHeads),
     Dense(DType),
-    Experts([DType; 3]),
+    Experts {
+        dtypes: [DType; 3],
+        biased: bool,
+    },
 }
 
 impl Family {
-    pub(crate) fn attention(mut shape: KvCache) -> Self {
-        shape.context = 0;
-        Self::Attention(shape)
+    pub(crate) fn attention(shape: KvCache) -> Self {
+        Self::Attention(kernels::heads_only(shape))
+    }
+
+    pub(crate) fn experts(shape: ExpertShape) -> Self {
+        Self::Experts { dtypes: shape.dtypes, biased: shape.biased }
     }
 
     /// Runs a few operations both ways. The error says how they differ.
@@ -40,7 +54,7 @@ impl Family {
     fn tolerance(self) -> f32 {
         match self {
             Self::Dense(dtype) if !dtype.is_float() => 1e-2,
-            Self::Experts(dtypes) if !dtypes.iter().all(|dtype| dtype.is_float()) => 3e-2,
+            Self::Experts { dtypes, .. } if !dtypes.iter().all(|dtype| dtype.is_float()) => 3e-2,
             _ => 1e-3,
         }
     }
@@ -50,8 +64,10 @@ impl Family {
         match self {
             Self::Rowwise => rig.rowwise(),
             Self::Attention(shape) => rig.attention(shape),
+            Self::Convolve => rig.convolve(),
+            Self::DeltaRule(heads) => rig.delta_rule(heads),
             Self::Dense(dtype) => rig.dense(dtype),
-            Self::Experts(dtypes) => rig.experts(dtypes),
+            Self::Experts { dtypes, biased } => rig.experts(dtypes, biased),
         }?;
         Ok(rig.results)
     }
@@ -89,37 +105,77 @@ impl Rig<'_> {
         let (input, weight, output) = (self.random(3, 600)?, self.random(1, 300)?, self.random(3, 300)?);
         let (half, routing) = (input.slice_columns(300..600), self.random(3, 8)?);
         self.run(Op::Add(op::Add::new(half, output)), output)?;
+        self.run(Op::Add(op::Add::new(weight, output)), output)?;
         self.run(Op::RmsNorm(op::RmsNorm::new(half, weight, output, 150, 1e-5)), output)?;
-        self.run(Op::Gate(op::Gate::new(input, output)), output)?;
-        self.run(Op::Route(op::Route::new(half, routing, true)), routing.slice_columns(0..4))?;
-        self.run(Op::Route(op::Route::new(half, routing, false)), routing.slice_columns(4..8))
-    }
-
-    fn attention(&mut self, mut shape: KvCache) -> Result<()> {
-        shape.context = 2 * BATCH + 1;
-        let state = self.backend.create_state(&State::KvCache(shape))?;
-        for (position, tokens, pairs) in [(0, 2 * BATCH, RopePairs::Halves), (2 * BATCH, 1, RopePairs::Adjacent)] {
-            let (qkv, rotation) = (self.random(tokens, shape.qkv_width())?, self.random(tokens, shape.head_dim / 2)?);
-            let output = self.random(tokens, shape.heads * shape.head_dim)?;
-            self.run(Op::Attention(op::Attention::new(qkv, rotation, pairs, state, position, 1.0, output)), output)?;
+        for (activation, gates) in [(Activation::Silu, 0..300), (CLAMPED, 0..300), (Activation::Sigmoid, 0..1)] {
+            self.run(Op::Gate(op::Gate::new(input.slice_columns(gates), half, activation, output)), output)?;
+        }
+        // Ids and weights apart, since the ids would drown the weights' errors.
+        for (normalise, columns) in [(true, 0..4), (true, 4..8), (false, 4..8)] {
+            let (op, result) = (op::Route::new(half, routing, normalise), routing.slice_columns(columns));
+            self.run(Op::Route(op), result)?;
+            self.run(Op::Route(op.by_sigmoid(weight, 10, 2)), result)?;
         }
         Ok(())
     }
 
+    fn attention(&mut self, mut shape: KvCache) -> Result<()> {
+        // More than one tile, so that the positions are split.
+        let earlier = kernels::attention_tile(&shape) + 16;
+        let (rotated, sinks) = (shape.query_columns(0)[0].len() / 2, self.random(1, shape.heads)?);
+        let widths = [shape.qkv_width(), rotated, shape.heads * shape.value_dim()];
+        let [qkv, rotation, output] = widths.map(|width| self.random(earlier + 1, width));
+        let views = [qkv?, rotation?, output?];
+        for (window, sinks) in [(None, None), (Some(20), Some(sinks))] {
+            (shape.context, shape.window) = (earlier + 1, window);
+            let state = self.backend.create_state(&State::KvCache(shape))?;
+            for (tokens, pairs) in [(0..earlier, RopePairs::Halves), (earlier..earlier + 1, RopePairs::Adjacent)] {
+                let [qkv, rotation, output] = views.map(|view| view.slice_rows(tokens.clone()));
+                let mut op = op::Attention::new(qkv, rotation, pairs, state, tokens.start, 1.0, output);
+                op.sinks = sinks;
+                self.run(Op::Attention(op), output)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn convolve(&mut self) -> Result<()> {
+        let (weight, state) = (self.random(1, 4 * 200)?, self.random(1, 3 * 200)?);
+        RECURRENT_STEPS.into_iter().try_for_each(|(tokens, fresh)| {
+            let (input, output) = (self.random(tokens, 200)?, self.random(tokens, 200)?);
+            self.run(Op::Convolve(op::Convolve::new(input, weight, state, fresh, output)), output)
+        })
+    }
+
+    fn delta_rule(&mut self, heads: DeltaHeads) -> Result<()> {
+        let count = heads.value_heads;
+        let decay = self.put(1, &Vec::from_iter((0..2 * count).map(|at| -0.1 * (1 + at % 3) as f32)))?;
+        let state = self.random(1, heads.state_floats())?;
+        RECURRENT_STEPS.into_iter().try_for_each(|(tokens, fresh)| {
+            let inputs = [self.random(tokens, heads.qkv_width())?, self.random(tokens, 2 * count)?, decay];
+            let output = self.random(tokens, count * heads.value_dim)?;
+            self.run(Op::DeltaRule(op::DeltaRule::new(heads, inputs, state, fresh, output)), output)
+        })
+    }
+
+    /// In heads, which no kernel of candle's takes, so that every type meets our own.
     fn dense(&mut self, dtype: DType) -> Result<()> {
-        let matrix = self.matrix(dtype, 72, 512)?;
+        let matrix = self.matrix(dtype, 2 * 72, 512)?.in_heads(2)?;
         let weights = [self.backend.load_matrix(&matrix)?];
         [1, BATCH].into_iter().try_for_each(|tokens| {
-            let (input, output) = (self.random(tokens, 512)?, self.random(tokens, 72)?);
+            let (input, output) = (self.random(tokens, 2 * 512)?, self.random(tokens, 2 * 72)?);
             self.run(Op::Matmul(op::Matmul::new(input, &weights, output)), output)
         })
     }
 
-    fn experts(&mut self, [gate, up, down]: [DType; 3]) -> Result<()> {
+    fn experts(&mut self, [gate, up, down]: [DType; 3], biased: bool) -> Result<()> {
         const SIZE: usize = 256;
         let expert =
             |_| Ok([self.matrix(gate, SIZE, SIZE)?, self.matrix(up, SIZE, SIZE)?, self.matrix(down, SIZE, SIZE)?]);
-        let store = ExpertStore::new((0..2).map(expert).collect::<Result<_>>()?)?;
+        let mut store = ExpertStore::new((0..2).map(expert).collect::<Result<_>>()?)?;
+        if biased {
+            store = store.with_activation(CLAMPED).with_biases(self.matrix(DType::F32, 2 * 3, SIZE)?.to_f32())?;
+        }
         let pool = self.backend.load_experts(&store)?;
         [1, BATCH].into_iter().try_for_each(|tokens| {
             let (input, output) = (self.random(tokens, SIZE)?, self.put(tokens, &vec![0.0; tokens * SIZE])?);

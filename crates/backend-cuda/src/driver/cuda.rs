@@ -13,8 +13,7 @@ use candle_core::cuda::cudarc::driver::{
 use candle_core::cuda::cudarc::nvrtc::{self, CompileOptions, Ptx};
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{Device, Result, Storage, Tensor, bail};
-use hotseat_backend_api::op::KvCache;
-use hotseat_backend_api::{Backend, DType, DeviceInfo, DeviceKind, Error, HostBytes, OpenOptions, Plugin};
+use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, HostBytes, OpenOptions, Plugin};
 
 use super::{Driver, Stream};
 use crate::backend::{CandleBackend, explain};
@@ -38,17 +37,7 @@ impl CudaPlugin {
     /// Compiles every kernel for an architecture such as `sm_75`, and returns their number. It needs no GPU.
     #[doc(hidden)]
     pub fn compile_every_kernel(architecture: &str) -> Result<usize> {
-        use Kernel::*;
-        let products = DType::ALL.iter().flat_map(|&dtype| [false, true].map(|batched| Product { dtype, batched }));
-        let attention =
-            [(DType::F16, 128), (DType::F32, 40), (DType::Q8_0, 256)].into_iter().flat_map(|(dtype, dim)| {
-                let mut shape = KvCache::new(32, 4, dim, 0);
-                (shape.key_type, shape.value_type) = (dtype, dtype);
-                [StoreKv(shape), Attend { shape, rows: 4 }, Attend { shape, rows: 16 }, MergeSplits(shape)]
-            });
-        let mut kernels =
-            products.chain(attention).chain([Store, Gate, RmsNorm, Route, Quantise, GroupByExpert, Combine]);
-        kernels.try_fold(0, |count, kernel| compile(kernel, architecture).map(|_| count + 1))
+        Kernel::samples().try_fold(0, |count, kernel| compile(kernel, architecture).map(|_| count + 1))
     }
 }
 

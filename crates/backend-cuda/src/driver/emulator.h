@@ -1,5 +1,5 @@
-// As much of CUDA as the kernels use. Between two barriers each thread runs alone, in an order that is reversed every
-// time, so that a missing barrier gives a wrong answer.
+// As much of CUDA as the kernels use. Between two barriers each warp runs alone, and between two shuffles each of its
+// threads, in an order that is reversed every time, so that a missing barrier gives a wrong answer.
 #include <math.h>
 #include <stdlib.h>
 #include <ucontext.h>
@@ -22,6 +22,8 @@ static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(f
 static inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 static inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 static inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
+static inline unsigned max(unsigned a, unsigned b) { return a < b ? b : a; }
+static inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static inline unsigned atomicAdd(unsigned* at, unsigned more) { return (*at += more) - more; }
 
 static inline int __dp4a(int a, int b, int sum) {
@@ -29,12 +31,46 @@ static inline int __dp4a(int a, int b, int sum) {
     return sum;
 }
 
-struct Fibre { ucontext_t context; bool done; char stack[32768]; };
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    unsigned picked = 0;
+    for (int at = 0; at < 4; at++, selectors >>= 4)
+        picked |= ((selectors & 4 ? high : low) >> selectors % 4 * 8 & 255) << 8 * at;
+    return picked;
+}
+
+enum Stop { SHUFFLE, BARRIER, END };
+struct Fibre { ucontext_t context; Stop stop; float offered, shown; char stack[32768]; };
 static Fibre fibres[256];
 static ucontext_t scheduler;
 static void (*body)();
 
-static inline void __syncthreads() { swapcontext(&fibres[threadIdx.x].context, &scheduler); }
+static inline void stop_at(Stop stop) {
+    fibres[threadIdx.x].stop = stop;
+    swapcontext(&fibres[threadIdx.x].context, &scheduler);
+}
+
+static inline void __syncthreads() { stop_at(BARRIER); }
+
+// For whole warps only.
+static inline float __shfl_xor_sync(unsigned, float value, unsigned gap) {
+    fibres[threadIdx.x].offered = value;
+    stop_at(SHUFFLE);
+    return fibres[threadIdx.x ^ gap].shown;
+}
+
+// Runs a warp up to its next barrier, or to its end.
+static void run_warp(unsigned first, bool reversed) {
+    do {
+        for (unsigned turn = 0; turn < 32; turn++) {
+            threadIdx.x = first + (reversed ? 31 - turn : turn);
+            swapcontext(&scheduler, &fibres[threadIdx.x].context);
+        }
+        for (unsigned thread = first; thread < first + 32; thread++) {
+            if (fibres[thread].stop != fibres[first].stop) abort();  // some wait for others that will never come
+            fibres[thread].shown = fibres[thread].offered;
+        }
+    } while (fibres[first].stop == SHUFFLE);
+}
 
 static void run_block(unsigned threads) {
     for (unsigned thread = 0; thread < threads; thread++) {
@@ -42,14 +78,12 @@ static void run_block(unsigned threads) {
         if (!fibre.context.uc_link) getcontext(&fibre.context);
         fibre.context.uc_stack = {fibre.stack, 0, sizeof fibre.stack};
         fibre.context.uc_link = &scheduler;
-        fibre.done = false;
-        makecontext(&fibre.context, [] { body(), fibres[threadIdx.x].done = true; }, 0);
+        makecontext(&fibre.context, [] { body(), fibres[threadIdx.x].stop = END; }, 0);
     }
     for (unsigned round = blockIdx.x, done = 0; done == 0; round++) {
-        for (unsigned turn = 0; turn < threads; turn++) {
-            threadIdx.x = round % 2 ? threads - 1 - turn : turn;
-            swapcontext(&scheduler, &fibres[threadIdx.x].context);
-            done += fibres[threadIdx.x].done;
+        for (unsigned turn = 0; turn < threads; turn += 32) {
+            run_warp(round % 2 ? threads - 32 - turn : turn, round % 2);
+            if (fibres[threadIdx.x].stop == END) done += 32;
         }
         if (done != 0 && done != threads) abort();  // some threads wait at a barrier that others will never reach
     }

@@ -1,14 +1,19 @@
-//! Kernels of our own: how each is assembled from its files, and the launches of the small ones.
+//! Kernels of our own, and what their launches share.
 
 mod attention;
 mod product;
+mod recurrent;
+mod rowwise;
+mod source;
 
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
-use hotseat_backend_api::op::{KvCache, RmsNorm, Route};
-use hotseat_backend_api::{BufferId, DType, View};
+use hotseat_backend_api::{BufferId, View};
 
+pub(crate) use self::attention::{heads_only, tile as attention_tile};
+pub(crate) use self::product::Tiles;
+pub(crate) use self::source::Kernel;
 use crate::driver::Driver;
 use crate::strict::Bound;
 
@@ -17,71 +22,6 @@ pub(crate) const MOST_ROWS: usize = 65_535;
 /// The router's logits must fit in shared memory.
 pub(crate) const MOST_EXPERTS: usize = 2048;
 const THREADS: usize = 128;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Kernel {
-    Store,
-    Gate,
-    RmsNorm,
-    Route,
-    Quantise,
-    /// For one token at a time, or batched.
-    Product {
-        dtype: DType,
-        batched: bool,
-    },
-    GroupByExpert,
-    Combine,
-    /// Each with a context of 0.
-    StoreKv(KvCache),
-    Attend {
-        shape: KvCache,
-        rows: usize,
-    },
-    MergeSplits(KvCache),
-}
-
-macro_rules! sources {
-    ($($name:literal),+) => { concat!(include_str!("cuda/common.cuh"), $(include_str!(concat!("cuda/", $name))),+) };
-}
-
-#[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code))]
-impl Kernel {
-    pub(crate) fn threads(self) -> u32 {
-        if matches!(self, Self::StoreKv(_) | Self::Attend { .. } | Self::MergeSplits(_)) { 64 } else { THREADS as u32 }
-    }
-
-    /// One translation unit, whose entry point is called `kernel`.
-    pub(crate) fn source(self) -> String {
-        let heads = |shape: KvCache, rest: &str| {
-            let KvCache { heads, kv_heads, head_dim, key_type, value_type, .. } = shape;
-            let sizes = format!("constexpr unsigned HEADS = {heads}, KV_HEADS = {kv_heads}, DIM = {head_dim};");
-            format!("{sizes}\n#define KEY_TYPE {key_type}\n#define VALUE_TYPE {value_type}\n{rest}")
-        };
-        let body = match self {
-            Self::Store => sources!("store.cu").into(),
-            Self::Gate => sources!("gate.cu").into(),
-            Self::RmsNorm => sources!("rms_norm.cu").into(),
-            Self::Route => format!("constexpr unsigned MOST_EXPERTS = {MOST_EXPERTS};\n{}", sources!("route.cu")),
-            Self::Quantise => sources!("weights.cuh", "quantise.cu").into(),
-            Self::Product { dtype, batched } => {
-                format!(
-                    "#define WEIGHT_TYPE {dtype}\n#define BATCHED {}\n{}",
-                    u8::from(batched),
-                    sources!("weights.cuh", "routing.cuh", "product.cu")
-                )
-            }
-            Self::GroupByExpert => sources!("routing.cuh", "group_by_expert.cu").into(),
-            Self::Combine => sources!("routing.cuh", "combine.cu").into(),
-            Self::StoreKv(shape) => heads(shape, sources!("heads.cuh", "store_kv.cu")),
-            Self::Attend { shape, rows } => {
-                format!("constexpr unsigned ROWS = {rows};\n{}", heads(shape, sources!("heads.cuh", "attend.cu")))
-            }
-            Self::MergeSplits(shape) => heads(shape, sources!("heads.cuh", "merge_splits.cu")),
-        };
-        format!("constexpr unsigned THREADS = {};\n{body}", self.threads())
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Argument<'a> {
@@ -108,8 +48,6 @@ impl Argument<'_> {
     }
 }
 
-use Argument::{Float, Size};
-
 fn start(tensor: &Tensor) -> Argument<'_> {
     Argument::Tensor(tensor, 0)
 }
@@ -118,9 +56,14 @@ fn start_or_null(tensor: Option<&Tensor>) -> Argument<'_> {
     tensor.map_or(Argument::Null, start)
 }
 
+/// A view's first element.
+fn first(bound: Bound) -> Argument {
+    Argument::Tensor(bound.buffer, bound.view.offset)
+}
+
 /// A view's first element, and its stride.
 fn rows(bound: Bound) -> [Argument; 2] {
-    [Argument::Tensor(bound.buffer, bound.view.offset), Size(bound.view.stride)]
+    [first(bound), Argument::Size(bound.view.stride)]
 }
 
 /// A contiguous matrix as a view, for kernels alone.
@@ -150,30 +93,6 @@ impl<D: Driver> Launcher<D> {
         // SAFETY: device memory, of which no result depends on a part that no kernel has written. The tests show that,
         // by starting with NaNs.
         unsafe { Tensor::empty((rows, width), candle_core::DType::F32, self.driver.device()) }
-    }
-
-    /// `output = scale × input`, or `+=`.
-    pub(crate) fn store(&self, input: Bound, scale: f32, accumulate: bool, output: Bound) -> Result<()> {
-        let own = [Size(output.view.width), Float(scale), Size(accumulate.into())];
-        self.launch(Kernel::Store, each_element(output), &[&rows(input), &rows(output), &own])
-    }
-
-    pub(crate) fn gate(&self, input: Bound, output: Bound) -> Result<()> {
-        self.launch(Kernel::Gate, each_element(output), &[&rows(input), &rows(output), &[Size(output.view.width)]])
-    }
-
-    pub(crate) fn rms_norm(&self, op: &RmsNorm, [input, weight, output]: [Bound; 3]) -> Result<()> {
-        let own = [rows(weight)[0], Size(op.span), Float(op.epsilon)];
-        self.launch(
-            Kernel::RmsNorm,
-            [op.output.width / op.span, op.output.rows, 1],
-            &[&rows(input), &rows(output), &own],
-        )
-    }
-
-    pub(crate) fn route(&self, op: &Route, logits: Bound, routing: Bound) -> Result<()> {
-        let own = [op.logits.width, op.routing.width / 2, op.normalise.into()].map(Size);
-        self.launch(Kernel::Route, [op.routing.rows, 1, 1], &[&rows(logits), &rows(routing), &own])
     }
 }
 

@@ -21,10 +21,19 @@ const MOST_USES: usize = 4096;
 /// The floats that 32 quantised activations take.
 const QUANTISED_WORDS: usize = 12;
 
+/// A dense matrix in the tiled layout.
+pub(crate) struct Tiles {
+    pub(crate) dtype: DType,
+    pub(crate) heads: usize,
+    pub(crate) bytes: Tensor,
+}
+
 /// Whose weights meet which rows.
 struct Jobs<'a> {
     /// Nulls and zeros for a dense product.
     routing: [Argument<'a>; 5],
+    /// The heads of a dense matrix lie as slots do.
+    heads: usize,
     slot_bytes: usize,
     /// Present if the product is routed and batched.
     batches: Option<&'a Tensor>,
@@ -33,50 +42,44 @@ struct Jobs<'a> {
 }
 
 impl<D: Driver> Launcher<D> {
-    pub(crate) fn dense(
-        &self,
-        dtype: DType,
-        tiles: &Tensor,
-        input: Bound,
-        scale: f32,
-        accumulate: bool,
-        output: Bound,
-    ) -> Result<()> {
+    pub(crate) fn dense(&self, tiles: &Tiles, input: Bound, scale: f32, accumulate: bool, output: Bound) -> Result<()> {
         let (tokens, batched) = (input.view.rows, input.view.rows > MOST_UNBATCHED);
         let count = if batched { tokens.div_ceil(BATCH) } else { tokens };
-        let jobs =
-            Jobs { routing: [Null, Size(0), Size(1), Null, Size(0)], slot_bytes: 0, batches: None, batched, count };
-        self.product(&jobs, dtype, start(tiles), input, (scale, accumulate), output)
+        let (routing, heads) = ([Null, Size(0), Size(1), Null, Size(0)], tiles.heads);
+        let slot_bytes = if heads > 1 { tiles.bytes.elem_count() / heads } else { 0 };
+        let jobs = Jobs { routing, heads, slot_bytes, batches: None, batched, count };
+        self.product(&jobs, tiles.dtype, [start(&tiles.bytes), Null], input, (scale, accumulate), output)
     }
 
     fn product(
         &self,
         jobs: &Jobs,
         dtype: DType,
-        weights: Argument,
+        [weights, biases]: [Argument; 2],
         input: Bound,
         (scale, accumulate): (f32, bool),
         output: Bound,
     ) -> Result<()> {
-        let (cols, uses) = (input.view.width, output.view.rows);
+        let (cols, outputs, uses) = (input.view.width / jobs.heads, output.view.width / jobs.heads, output.view.rows);
         let quantised = (!dtype.is_float()).then(|| self.quantise(input)).transpose()?;
-        let activations = rows(quantised.as_ref().map_or(Ok(input), whole)?);
+        let activations = quantised.as_ref().map_or(Ok(input), whole)?;
         let sizes = [
             jobs.slot_bytes,
             tile_bytes(dtype, cols),
-            output.view.width,
+            outputs,
             cols,
+            activations.view.width / jobs.heads,
             uses,
             uses / input.view.rows,
             accumulate.into(),
         ]
         .map(Size);
-        let blocks = [output.view.width.div_ceil(if jobs.batched { BATCHED_ROWS } else { TILE_ROWS }), jobs.count, 1];
-        let own = [weights, start_or_null(jobs.batches), Float(scale)];
+        let blocks = [outputs.div_ceil(if jobs.batched { BATCHED_ROWS } else { TILE_ROWS }), jobs.count, jobs.heads];
+        let own = [weights, biases, start_or_null(jobs.batches), Float(scale)];
         self.launch(
             Kernel::Product { dtype, batched: jobs.batched },
             blocks,
-            &[&jobs.routing, &activations, &rows(output), &own, &sizes],
+            &[&jobs.routing, &rows(activations), &rows(output), &own, &sizes],
         )
     }
 
@@ -115,28 +118,25 @@ impl<D: Driver> Launcher<D> {
                 self.launch(Kernel::GroupByExpert, [experts, 1, 1], &[&routing, &[start(batches), Size(uses)]])?;
             }
 
-            let jobs = Jobs { routing, slot_bytes, batches: batches.as_ref(), batched, count };
+            let jobs = Jobs { routing, heads: 1, slot_bytes, batches: batches.as_ref(), batched, count };
             let project = |part: usize, input, output| {
-                self.product(
-                    &jobs,
-                    op.shape.dtypes[part],
-                    Argument::Tensor(arena, op.shape.parts()[part].start),
-                    input,
-                    (1.0, false),
-                    output,
-                )
+                let (parts, at) = (op.shape.parts(), |byte| Argument::Tensor(arena, byte));
+                let biases =
+                    op.shape.biases().map_or(Null, |all| at(parts[2].end + all[part].start * size_of::<f32>()));
+                self.product(&jobs, op.shape.dtypes[part], [at(parts[part].start), biases], input, (1.0, false), output)
             };
             let scratch =
                 [self.scratch(uses, 2 * width)?, self.scratch(uses, width)?, self.scratch(uses, op.shape.hidden)?];
             let [gate_up, gated, results] = [whole(&scratch[0])?, whole(&scratch[1])?, whole(&scratch[2])?];
-            // Gate and up lie one after the other, and so are one matrix if they are of one type.
+            let [gate, up] = [0..width, width..2 * width].map(|part| gate_up.with(gate_up.view.slice_columns(part)));
+            // Gate and up lie one after the other, as do their biases, and so are one matrix if they are of one type.
             if op.shape.dtypes[0] == op.shape.dtypes[1] {
                 project(0, input, gate_up)?;
             } else {
-                project(0, input, gate_up.with(gate_up.view.slice_columns(0..width)))?;
-                project(1, input, gate_up.with(gate_up.view.slice_columns(width..2 * width)))?;
+                project(0, input, gate)?;
+                project(1, input, up)?;
             }
-            self.gate(gate_up, gated)?;
+            self.gate(op.shape.activation, [gate, up, gated])?;
             project(2, gated, results)?;
             let own = [rows(results)[0], Size(op.shape.hidden), Float(op.scale)];
             self.launch(Kernel::Combine, each_element(output), &[&routing, &rows(output), &own])?;

@@ -20,7 +20,7 @@ pub(crate) struct Stored {
 }
 
 impl Stored {
-    fn new(shape: &KvCache, dtype: DType, position_axis: usize, device: &Device) -> Result<Self> {
+    fn new(shape: &KvCache, dtype: DType, dims: usize, position_axis: usize, device: &Device) -> Result<Self> {
         let zeros = |dims: usize, dtype| {
             let (rows, cols) = if position_axis == 1 { (shape.context, dims) } else { (dims, shape.context) };
             Tensor::zeros((shape.kv_heads, rows, cols), dtype, device)
@@ -30,9 +30,8 @@ impl Stored {
             DType::F16 => candle_core::DType::F16,
             _ => candle_core::DType::F32,
         };
-        let scales =
-            (dtype == DType::Q8_0).then(|| zeros(shape.head_dim / QUANT_BLOCK, candle_core::DType::F32)).transpose()?;
-        Ok(Self { elements: zeros(shape.head_dim, element)?, scales, position_axis })
+        let scales = (dtype == DType::Q8_0).then(|| zeros(dims / QUANT_BLOCK, candle_core::DType::F32)).transpose()?;
+        Ok(Self { elements: zeros(dims, element)?, scales, position_axis })
     }
 
     /// Between `[head, position, dimension]` and the stored order, either way.
@@ -95,45 +94,55 @@ impl KvMemory {
     pub(crate) fn new(shape: KvCache, device: &Device) -> Result<Self> {
         Ok(Self {
             shape,
-            keys: Stored::new(&shape, shape.key_type, 2, device)?,
-            values: Stored::new(&shape, shape.value_type, 1, device)?,
+            keys: Stored::new(&shape, shape.key_type, shape.head_dim, 2, device)?,
+            values: Stored::new(&shape, shape.value_type, shape.value_dim(), 1, device)?,
         })
     }
 
-    pub(crate) fn attend(&self, op: &Attention, bound: [Bound; 3]) -> Result<()> {
-        let KvCache { heads, kv_heads, head_dim, .. } = self.shape;
+    pub(crate) fn attend(&self, op: &Attention, bound: [Bound; 3], sinks: Option<Bound>) -> Result<()> {
+        let shape = &self.shape;
+        let KvCache { heads, kv_heads, head_dim, .. } = *shape;
+        let query_columns = (0..heads).flat_map(|head| shape.query_columns(head)).flatten();
+        let key_columns = (0..kv_heads).flat_map(|head| shape.key_columns(head));
+        let turning: Vec<u32> = query_columns.chain(key_columns).map(|column| column as u32).collect();
+        let values: Vec<u32> =
+            (0..kv_heads).flat_map(|head| shape.value_columns(head)).map(|column| column as u32).collect();
         for first in (0..op.qkv.rows).step_by(TILE_TOKENS) {
             let (tokens, position) = (TILE_TOKENS.min(op.qkv.rows - first), op.position + first);
             let [qkv, rotation, output] = bound.map(|bound| bound.with(bound.view.slice_rows(first..first + tokens)));
-            let qkv = qkv.get()?.reshape((tokens, (), head_dim))?;
-            let turned = rotate(&qkv.narrow(1, 0, heads + kv_heads)?.contiguous()?, &rotation.get()?, op.pairs)?
-                .transpose(0, 1)?;
+            let qkv = qkv.get()?;
+            let by_head = |columns: &[u32], dims: usize| strict::select(&qkv, columns, 1)?.reshape((tokens, (), dims));
+            let turned = rotate(&by_head(&turning, head_dim)?, &rotation.get()?, op.pairs)?.transpose(0, 1)?;
             self.keys.put(position, &turned.narrow(0, heads, kv_heads)?)?;
-            self.values.put(position, &qkv.narrow(1, heads + kv_heads, kv_heads)?.transpose(0, 1)?)?;
+            self.values.put(position, &by_head(&values, shape.value_dim())?.transpose(0, 1)?)?;
             let queries =
                 (turned.narrow(0, 0, heads)? * f64::from(op.scale))?.contiguous()?.reshape((kv_heads, (), head_dim))?;
-            output.set(
-                &self
-                    .mix(&queries, position, tokens)?
-                    .reshape((heads, tokens, head_dim))?
-                    .transpose(0, 1)?
-                    .contiguous()?,
-            )?;
+            let mixed = self.mix(&queries, sinks, position, tokens)?;
+            output.set(&mixed.reshape((heads, tokens, ()))?.transpose(0, 1)?.contiguous()?)?;
         }
         Ok(())
     }
 
     /// `queries` is `[KV head, head of its group × token, dimension]`.
-    fn mix(&self, queries: &Tensor, position: usize, tokens: usize) -> Result<Tensor> {
-        let (device, rows) = (queries.device(), queries.dim(1)?);
-        let own =
-            Tensor::from_iter((0..rows).map(|row| (position + row % tokens) as f32), device)?.reshape((1, rows, 1))?;
-        let mut total = queries.narrow(2, 0, 1)?.zeros_like()?;
-        let (mut largest, mut sums) = ((&total - 1e29)?, queries.zeros_like()?);
-        for first in (0..position + tokens).step_by(TILE_POSITIONS) {
+    fn mix(&self, queries: &Tensor, sinks: Option<Bound>, position: usize, tokens: usize) -> Result<Tensor> {
+        let (device, (kv_heads, rows, _)) = (queries.device(), queries.dims3()?);
+        let for_each_row = |figure: &dyn Fn(usize) -> usize| {
+            Tensor::from_iter((0..rows).map(|row| figure(position + row % tokens) as f32), device)?
+                .reshape((1, rows, 1))
+        };
+        let (oldest, own) = (for_each_row(&|own| self.shape.first_seen(own))?, for_each_row(&|own| own)?);
+        let zeros = |width: usize| Tensor::zeros((kv_heads, rows, width), candle_core::DType::F32, device);
+        let (mut largest, mut total, mut sums) = ((zeros(1)? - 1e29)?, zeros(1)?, zeros(self.shape.value_dim())?);
+        // A sink is a score without a value, which has already been seen.
+        if let Some(sinks) = sinks {
+            let each_token = sinks.get()?.t()?.broadcast_as((self.shape.heads, tokens))?.reshape(largest.shape())?;
+            (largest, total) = (largest.maximum(&each_token)?, total.ones_like()?);
+        }
+        for first in (self.shape.first_seen(position)..position + tokens).step_by(TILE_POSITIONS) {
             let len = TILE_POSITIONS.min(position + tokens - first);
             let theirs = Tensor::arange(first as f32, (first + len) as f32, device)?.reshape((1, 1, len))?;
-            let hidden = (theirs.broadcast_gt(&own)?.to_dtype(candle_core::DType::F32)? * 1e30)?;
+            let hidden = (theirs.broadcast_gt(&own)? + theirs.broadcast_lt(&oldest)?)?;
+            let hidden = (hidden.to_dtype(candle_core::DType::F32)? * 1e30)?;
             let scores = strict::matmul(queries, &self.keys.get(first, len)?, true)?.broadcast_sub(&hidden)?;
             let raised = largest.maximum(&scores.max_keepdim(2)?)?;
             let (weights, correction) = (scores.broadcast_sub(&raised)?.exp()?, (largest - &raised)?.exp()?);

@@ -1,9 +1,11 @@
 //! Every operation in candle's own, for any device.
 
 pub(crate) mod attention;
+pub(crate) mod recurrent;
+pub(crate) mod routing;
 
-use candle_core::{D, DType, Result, Tensor};
-use hotseat_backend_api::op::{Experts, RmsNorm, Route};
+use candle_core::{DType, Result, Tensor};
+use hotseat_backend_api::op::{Activation, Experts, Gating, RmsNorm};
 use hotseat_backend_api::{HostBytes, Layout, Matrix};
 
 use crate::strict::{self, Bound};
@@ -14,32 +16,30 @@ pub(crate) fn rms_norm(op: &RmsNorm, [input, weight, output]: [Bound; 3]) -> Res
     output.set(&normalised.reshape((op.input.rows, ()))?.broadcast_mul(&weight.get()?)?)
 }
 
-fn gated(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-    gate.silu()? * up
-}
-
-pub(crate) fn gate(input: Bound, output: Bound) -> Result<()> {
-    let (both, width) = (input.get()?, output.view.width);
-    output.set(&gated(&both.narrow(1, 0, width)?, &both.narrow(1, width, width)?)?)
-}
-
-/// Takes the largest k times over, since neither device's sort promises an order for ties.
-pub(crate) fn route(op: &Route, logits: Bound, routing: Bound) -> Result<()> {
-    let (scores, experts) = (logits.get()?, op.logits.width);
-    let shares = scores.broadcast_sub(&scores.max_keepdim(1)?)?.exp()?;
-    let ids = Tensor::arange(0f32, experts as f32, scores.device())?.unsqueeze(0)?;
-    let (mut left, mut chosen, mut weights) = (scores, Vec::new(), Vec::new());
-    for _ in 0..op.routing.width / 2 {
-        let beaten = left.broadcast_lt(&left.max_keepdim(1)?)?.to_dtype(DType::F32)?;
-        let id = (beaten * experts as f64)?.broadcast_add(&ids)?.min_keepdim(1)?;
-        let taken = id.broadcast_eq(&ids)?.to_dtype(DType::F32)?;
-        weights.push((&shares * &taken)?.sum_keepdim(1)?);
-        left = (left - (taken * 1e30)?)?;
-        chosen.push(id);
+/// Multiplies each head's columns of `[token, column]` by its part of `[head, row, column]`.
+pub(crate) fn matmul(input: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    let (tokens, heads) = (input.dim(0)?, weights.dim(0)?);
+    if heads == 1 {
+        return strict::matmul(input, &weights.squeeze(0)?, true);
     }
-    let weights = Tensor::cat(&weights, 1)?;
-    let total = if op.normalise { &weights } else { &shares }.sum_keepdim(D::Minus1)?;
-    routing.set(&Tensor::cat(&[Tensor::cat(&chosen, 1)?, weights.broadcast_div(&total)?], 1)?)
+    let by_head = input.reshape((tokens, heads, ()))?.transpose(0, 1)?.force_contiguous()?;
+    strict::matmul(&by_head, weights, true)?.transpose(0, 1)?.reshape((tokens, ()))
+}
+
+fn sigmoid(values: &Tensor) -> Result<Tensor> {
+    (values.neg()?.exp()? + 1.0)?.recip()
+}
+
+fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let Gating { slope, limit, shift, times_gate, .. } = activation.into();
+    let gate = gate.minimum(limit)?;
+    let opening = sigmoid(&(&gate * f64::from(slope))?)?;
+    let factor = if times_gate { (opening * gate)? } else { opening };
+    (up.clamp(-limit, limit)? + f64::from(shift))?.broadcast_mul(&factor)
+}
+
+pub(crate) fn gate(activation: Activation, [gate, up, output]: [Bound; 3]) -> Result<()> {
+    output.set(&gated(activation, &gate.get()?, &up.get()?)?)
 }
 
 /// Decodes each expert on the host, so it serves as a reference and never for a model on a GPU.
@@ -60,17 +60,21 @@ pub(crate) fn experts(
     let mut sum = activations.zeros_like()?;
     for (slot, uses) in uses {
         let bytes = strict::download::<u8>(&[arena.narrow(0, slot * slot_bytes, op.shape.bytes())?])?;
+        let stored_biases = &bytes[op.shape.parts()[2].end..];
         let project = |part: usize, input: &Tensor| {
             let ((rows, cols), bytes) =
                 (op.shape.dims()[part], HostBytes::copy_of(&bytes[op.shape.parts()[part].clone()]));
             let matrix = bytes.and_then(|bytes| Matrix::new(op.shape.dtypes[part], rows, cols, Layout::Tiled, bytes));
             let weights =
                 Tensor::from_vec(matrix.map_err(candle_core::Error::wrap)?.to_f32(), (rows, cols), input.device())?;
-            strict::matmul(input, &weights, true)
+            let product = strict::matmul(input, &weights, true)?;
+            let Some(biases) = op.shape.biases() else { return Ok(product) };
+            let all = Tensor::from_raw_buffer(stored_biases, DType::F32, &[1, biases[2].end], input.device())?;
+            product.broadcast_add(&all.narrow(1, biases[part].start, rows)?)
         };
         let (tokens, weights): (Vec<u32>, Vec<f32>) = uses.into_iter().unzip();
         let theirs = strict::select(&activations, &tokens, 0)?;
-        let results = project(2, &gated(&project(0, &theirs)?, &project(1, &theirs)?)?)?;
+        let results = project(2, &gated(op.shape.activation, &project(0, &theirs)?, &project(1, &theirs)?)?)?;
         let weighted = results.broadcast_mul(&Tensor::from_vec(weights, (tokens.len(), 1), sum.device())?)?;
         sum = sum.index_add(&Tensor::new(tokens, sum.device())?, &weighted, 0)?;
     }

@@ -1,26 +1,38 @@
 // One block takes ROWS query rows (tokens × heads) of one KV head through one split of the positions, a tile at a time,
 // with a running softmax. A thread scores one position of the tile, and then mixes its own dimensions of all the
 // tile's values.
-constexpr u32 OWN_DIMS = (DIM + THREADS - 1) / THREADS;
+constexpr u32 OWN_DIMS = (VALUE_DIM + THREADS - 1) / THREADS;
 
-KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 splits, u32 tokens, u32 tiles_per_split,
-       float scale) {
+KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 splits, const float* sinks, u32 tokens,
+       u32 window, u32 first_tile, u32 tiles_per_split, float scale) {
     __shared__ float queries[DIM][ROWS], scores[THREADS][ROWS + 1], largest[ROWS], corrections[ROWS];
     const u32 thread = threadIdx.x, head = blockIdx.y;
     // Rows beyond the last repeat it, and are not stored.
     auto row_of = [&](u32 r) { return min(ROWS * blockIdx.x + r, tokens * GROUP - 1); };
+    auto position_of = [&](u32 r) { return position + row_of(r) / GROUP; };
     for (u32 i = thread; i < DIM * ROWS; i += THREADS) {
-        u32 row = row_of(i / DIM), token = row / GROUP;
-        const float* query = qkv + token * qkv_stride + (head * GROUP + row % GROUP) * DIM;
-        queries[i % DIM][i / DIM] = scale * rotated(query, rotation + token * rotation_stride, pairs, halves, i % DIM);
+        const u32 row = row_of(i / DIM), token = row / GROUP, query_head = head * GROUP + row % GROUP, dim = i % DIM;
+        // Latent queries have all their ends first, and then all their starts.
+        constexpr u32 START = DIM - LATENT;
+        const float* ends = qkv + token * qkv_stride;
+        const float* start = ends + HEADS * LATENT + query_head * START;
+        const float query = dim < START ? rotated(start, rotation + token * rotation_stride, pairs, halves, dim)
+                                        : ends[query_head * LATENT + dim - START];
+        queries[dim][i / DIM] = scale * query;
     }
-    if (thread < ROWS) largest[thread] = -1e30f;
+    // A sink is a score without a value, which the first split has already seen.
+    const bool sunk = sinks && blockIdx.z == 0;
+    if (thread < ROWS)
+        largest[thread] = sunk ? fmaxf(sinks[head * GROUP + row_of(thread) % GROUP], -1e30f) : -1e30f;
     __syncthreads();
 
-    float sums[ROWS][OWN_DIMS] = {}, totals[ROWS] = {};
-    const u32 span = tiles_per_split * THREADS;
-    const u32 end = min(position + row_of(ROWS - 1) / GROUP + 1, (blockIdx.z + 1) * span);
-    for (u32 first = blockIdx.z * span; first < end; first += THREADS) {
+    float sums[ROWS][OWN_DIMS] = {}, totals[ROWS];
+#pragma unroll
+    for (u32 r = 0; r < ROWS; r++) totals[r] = sunk;
+    const u32 own_tile = first_tile + blockIdx.z * tiles_per_split;
+    const u32 first_seen = position_of(0) + 1 - min(window, position_of(0) + 1);
+    const u32 end = min(position_of(ROWS - 1) + 1, (own_tile + tiles_per_split) * THREADS);
+    for (u32 first = max(own_tile, first_seen / THREADS) * THREADS; first < end; first += THREADS) {
         float own[ROWS] = {};
         const u32 at = min(first + thread, end - 1);
 #pragma unroll 8
@@ -30,9 +42,10 @@ KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 s
 #pragma unroll
             for (u32 r = 0; r < ROWS; r++) own[r] += key * queries[dim][r];
         }
+        // The age of a later position wraps round, to more than any window.
 #pragma unroll
         for (u32 r = 0; r < ROWS; r++)
-            scores[thread][r] = own[r] = first + thread <= position + row_of(r) / GROUP ? own[r] : -2e30f;
+            scores[thread][r] = own[r] = position_of(r) - (first + thread) < window ? own[r] : -2e30f;
         __syncthreads();
         if (thread < ROWS) {
             float most = largest[thread];
@@ -51,9 +64,10 @@ KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 s
         for (u32 i = 0; i < min(THREADS, end - first); i++) {
 #pragma unroll
             for (u32 d = 0; d < OWN_DIMS; d++) {
-                const u32 dim = min(d * THREADS + thread, DIM - 1);
-                float value = values[value_index(head, DIM, dim, context, first + i)].get();
-                if (VALUE_TYPE::SCALED) value *= value_scales[value_index(head, DIM / 32, dim / 32, context, first + i)];
+                const u32 dim = min(d * THREADS + thread, VALUE_DIM - 1);
+                float value = values[value_index(head, VALUE_DIM, dim, context, first + i)].get();
+                if (VALUE_TYPE::SCALED)
+                    value *= value_scales[value_index(head, VALUE_DIM / 32, dim / 32, context, first + i)];
 #pragma unroll
                 for (u32 r = 0; r < ROWS; r++) sums[r][d] += value * scores[i][r];
             }
@@ -68,9 +82,10 @@ KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 s
         const u32 row = ROWS * blockIdx.x + r, token = row / GROUP, query_head = head * GROUP + row % GROUP;
         if (token >= tokens) continue;
         const u32 part = ((token * HEADS + query_head) * splits + blockIdx.z) * PARTIAL;
-        float* out = partials ? partials + part : output + token * output_stride + query_head * DIM;
+        float* out = partials ? partials + part : output + token * output_stride + query_head * VALUE_DIM;
         for (u32 d = 0; d < OWN_DIMS; d++)
-            if (d * THREADS + thread < DIM) out[d * THREADS + thread] = partials ? sums[r][d] : sums[r][d] / totals[r];
-        if (partials && thread == 0) out[DIM] = largest[r], out[DIM + 1] = totals[r];
+            if (d * THREADS + thread < VALUE_DIM)
+                out[d * THREADS + thread] = partials ? sums[r][d] : sums[r][d] / totals[r];
+        if (partials && thread == 0) out[VALUE_DIM] = largest[r], out[VALUE_DIM + 1] = totals[r];
     }
 }

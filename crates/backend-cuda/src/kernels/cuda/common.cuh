@@ -7,6 +7,8 @@ typedef unsigned short u16;
 typedef unsigned char u8;
 typedef unsigned long long u64;
 
+INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
 #ifndef EMULATED
 INLINE float from_half(u16 bits) {
     float value;

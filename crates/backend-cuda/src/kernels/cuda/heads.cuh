@@ -5,8 +5,10 @@
         VALUE_TYPE* values, float* value_scales, u32 pairs, u32 halves, u32 position, u32 context
 
 constexpr u32 GROUP = HEADS / KV_HEADS;
+// LATENT is the length of a value that is the end of its key, or 0.
+constexpr u32 VALUE_DIM = LATENT ? LATENT : DIM;
 // A split's result for one query: its sums, its maximum and its total weight.
-constexpr u32 PARTIAL = DIM + 2;
+constexpr u32 PARTIAL = VALUE_DIM + 2;
 
 struct F32 {
     static constexpr bool SCALED = false;

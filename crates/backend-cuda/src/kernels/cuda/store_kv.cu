@@ -17,14 +17,14 @@ KERNEL(HEAD_PARAMETERS) {
     __shared__ float key[DIM];
     const u32 head = blockIdx.x, at = position + blockIdx.y;
     const float* unrotated = qkv + blockIdx.y * qkv_stride + (HEADS + head) * DIM;
-    const float* value = unrotated + KV_HEADS * DIM;
+    const float* value = unrotated + (LATENT ? DIM - LATENT : KV_HEADS * DIM);
     for (u32 dim = threadIdx.x; dim < DIM; dim += THREADS)
         key[dim] = rotated(unrotated, rotation + blockIdx.y * rotation_stride, pairs, halves, dim);
     __syncthreads();
-    for (u32 dim = threadIdx.x; dim < DIM; dim += THREADS) {
+    for (u32 dim = threadIdx.x; dim < DIM; dim += THREADS)
         put(key, dim, keys[key_index(head, DIM, dim, context, at)], key_scales,
             key_index(head, DIM / 32, dim / 32, context, at));
-        put(value, dim, values[value_index(head, DIM, dim, context, at)], value_scales,
-            value_index(head, DIM / 32, dim / 32, context, at));
-    }
+    for (u32 dim = threadIdx.x; dim < VALUE_DIM; dim += THREADS)
+        put(value, dim, values[value_index(head, VALUE_DIM, dim, context, at)], value_scales,
+            value_index(head, VALUE_DIM / 32, dim / 32, context, at));
 }
