@@ -4,7 +4,7 @@ use candle_core::quantized::{GgmlDType, QMatMul, ggml_file::qtensor_from_ggml};
 use candle_core::{Device, Module, Tensor};
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, Throughput};
-use hotseat_backend_api::op::{self, KvCache, RopePairs, State};
+use hotseat_backend_api::op::{self, Activation, KvCache, RopePairs, State};
 use hotseat_backend_api::{Backend, DType, ExpertStore, Matrix, Op, View};
 use hotseat_backend_cpu::{CpuBackend, KernelLevel, default_threads};
 
@@ -33,6 +33,10 @@ impl Rig {
         (view, Tensor::from_vec(values, (rows, width), &Device::Cpu).unwrap())
     }
 
+    fn time(&mut self, group: &mut BenchmarkGroup<WallTime>, case: &str, ours: Op) {
+        group.bench_function(format!("{case}/hotseat"), |bencher| bencher.iter(|| self.0.enqueue(&ours).unwrap()));
+    }
+
     fn compare(
         &mut self,
         group: &mut BenchmarkGroup<WallTime>,
@@ -40,16 +44,18 @@ impl Rig {
         ours: Op,
         theirs: impl Fn() -> candle_core::Result<Tensor>,
     ) {
-        group.bench_function(format!("{case}/hotseat"), |bencher| bencher.iter(|| self.0.enqueue(&ours).unwrap()));
+        self.time(group, case, ours);
         group.bench_function(format!("{case}/candle"), |bencher| bencher.iter(|| theirs().unwrap()));
     }
 }
 
+/// `None` for the IQ types and MXFP4, which candle lacks.
 fn in_candle(matrix: &Matrix) -> Option<QMatMul> {
     use GgmlDType::*;
-    let dtype = [F32, F16, BF16, Q8_0, Q4_0, Q4K, Q5K, Q6K]
-        .get(DType::ALL.iter().position(|&dtype| dtype == matrix.dtype())?)
-        .copied()?;
+    let name = matrix.dtype().to_string().replace("_K", "K");
+    let dtype = [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K]
+        .into_iter()
+        .find(|dtype| format!("{dtype:?}") == name)?;
     QMatMul::from_qtensor(
         qtensor_from_ggml(dtype, matrix.bytes(), vec![matrix.rows(), matrix.cols()], &Device::Cpu).ok()?,
     )
@@ -60,12 +66,15 @@ fn matmul(criterion: &mut Criterion, rig: &mut Rig) {
     let mut group = criterion.benchmark_group("matmul");
     for &dtype in DType::ALL {
         let matrix = Matrix::random(dtype, HIDDEN, HIDDEN, 0).unwrap();
-        let (ours, theirs) = ([rig.0.load_matrix(&matrix.to_tiled().unwrap()).unwrap()], in_candle(&matrix).unwrap());
+        let (ours, theirs) = ([rig.0.load_matrix(&matrix.to_tiled().unwrap()).unwrap()], in_candle(&matrix));
         for tokens in BATCHES {
             let ((input, tensor), (output, _)) = (rig.activations(tokens, HIDDEN), rig.activations(tokens, HIDDEN));
             group.throughput(Throughput::Elements((tokens * HIDDEN * HIDDEN) as u64));
-            let op = Op::Matmul(op::Matmul::new(input, &ours, output));
-            rig.compare(&mut group, &format!("{dtype}/{tokens} tokens"), op, || theirs.forward(&tensor));
+            let (case, op) = (format!("{dtype}/{tokens} tokens"), Op::Matmul(op::Matmul::new(input, &ours, output)));
+            match &theirs {
+                Some(theirs) => rig.compare(&mut group, &case, op, || theirs.forward(&tensor)),
+                None => rig.time(&mut group, &case, op),
+            }
         }
     }
 }
@@ -117,15 +126,14 @@ fn attention(criterion: &mut Criterion, rig: &mut Rig) {
 fn rowwise(criterion: &mut Criterion, rig: &mut Rig) {
     let mut group = criterion.benchmark_group("rowwise");
     for tokens in BATCHES {
-        let [(input, x), (output, y), (both, _), (logits, scores), (routing, _)] =
-            [HIDDEN, HIDDEN, 2 * HIDDEN, 128, 16].map(|width| rig.activations(tokens, width));
+        let [(input, x), (output, y), (up, _), (logits, scores), (routing, _)] =
+            [HIDDEN, HIDDEN, HIDDEN, 128, 16].map(|width| rig.activations(tokens, width));
         let (weight, w) = rig.activations(1, HIDDEN);
         let w = w.flatten_all().unwrap();
         let norm = Op::RmsNorm(op::RmsNorm::new(input, weight, output, HIDDEN, 1e-6));
         rig.compare(&mut group, &format!("rms norm/{tokens} tokens"), norm, || candle_nn::ops::rms_norm(&x, &w, 1e-6));
-        rig.compare(&mut group, &format!("gate/{tokens} tokens"), Op::Gate(op::Gate::new(both, output)), || {
-            x.silu()? * &y
-        });
+        let gate = Op::Gate(op::Gate::new(input, up, Activation::Silu, output));
+        rig.compare(&mut group, &format!("gate/{tokens} tokens"), gate, || x.silu()? * &y);
         rig.compare(&mut group, &format!("add/{tokens} tokens"), Op::Add(op::Add::new(input, output)), || &x + &y);
         let route = || candle_nn::ops::softmax_last_dim(&scores)?.arg_sort_last_dim(false)?.narrow(1, 0, 8);
         rig.compare(

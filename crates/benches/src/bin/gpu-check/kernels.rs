@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use hotseat_backend_api::op::{self, KvCache, RopePairs, State};
+use hotseat_backend_api::op::{self, DeltaHeads, KvCache, RopePairs, State};
 use hotseat_backend_api::{Backend, DType, DeviceKind, ExpertStore, Matrix, Op, View};
 
 type Open<'a> = &'a dyn Fn() -> hotseat_backend_api::Result<Box<dyn Backend>>;
@@ -11,6 +11,7 @@ type Open<'a> = &'a dyn Fn() -> hotseat_backend_api::Result<Box<dyn Backend>>;
 type Case<'a> = &'a dyn Fn(&mut Rig) -> Result<f64>;
 
 const HIDDEN: usize = 2048;
+const DEPTH: usize = 8192;
 
 pub(crate) fn report(open: Open) -> Result<()> {
     // A device of its own for each, since a back end frees nothing.
@@ -23,7 +24,11 @@ pub(crate) fn report(open: Open) -> Result<()> {
         row(&format!("matmul, {dtype}, 5,120 × 2,048"), measure(&|rig| rig.matmul(dtype))?);
     }
     row("8 experts, Q4_K", measure(&Rig::experts)?);
-    row("attention at depth 8,192", measure(&Rig::attention)?);
+    row("attention at depth 8,192", measure(&|rig| rig.attention(KvCache::new(32, 4, 128, DEPTH)))?);
+    let mut latent = KvCache::new(20, 1, 576, DEPTH);
+    latent.latent = Some(512);
+    row("latent attention at depth 8,192", measure(&|rig| rig.attention(latent))?);
+    row("delta rule, 32 heads of 128 × 128", measure(&Rig::delta_rule)?);
     println!();
     Ok(())
 }
@@ -82,9 +87,9 @@ impl Rig {
         self.rate(&ops, bytes)
     }
 
-    fn attention(&mut self) -> Result<f64> {
-        let shape = KvCache::new(32, 4, 128, 8192);
-        let (qkv, rotation, output) = (self.view(1, shape.qkv_width())?, self.view(1, 128)?, self.view(1, 32 * 128)?);
+    fn attention(&mut self, shape: KvCache) -> Result<f64> {
+        let (qkv, rotation) = (self.view(1, shape.qkv_width())?, self.view(1, shape.query_columns(0)[0].len())?);
+        let output = self.view(1, shape.heads * shape.value_dim())?;
         let layers = 0..self.copies(shape.bytes());
         let op = |_| {
             let state = self.0.create_state(&State::KvCache(shape))?;
@@ -100,5 +105,19 @@ impl Rig {
         };
         let ops = layers.map(op).collect::<Result<Vec<_>>>()?;
         self.rate(&ops, shape.bytes())
+    }
+
+    fn delta_rule(&mut self) -> Result<f64> {
+        let heads = DeltaHeads::new(16, 32, 128, 128);
+        let inputs = [self.view(1, heads.qkv_width())?, self.view(1, 2 * 32)?, self.view(1, 2 * 32)?];
+        let (output, bytes) = (self.view(1, 32 * 128)?, heads.state_floats() * size_of::<f32>());
+        let layers = 0..self.copies(bytes);
+        let op = |_| {
+            let state = self.view(1, heads.state_floats())?;
+            Ok(Op::DeltaRule(op::DeltaRule::new(heads, inputs, state, false, output)))
+        };
+        let ops = layers.map(op).collect::<Result<Vec<_>>>()?;
+        // The state is read and written.
+        self.rate(&ops, 2 * bytes)
     }
 }
