@@ -27,6 +27,11 @@ pub struct ExpertShape {
 }
 
 impl ExpertShape {
+    /// With SiLU, and without biases.
+    pub fn new(hidden: usize, width: usize, dtypes: [DType; 3]) -> Self {
+        Self { hidden, width, dtypes, activation: Activation::Silu, biased: false }
+    }
+
     /// Rows and columns of gate, up and down.
     pub fn dims(&self) -> [(usize, usize); 3] {
         [(self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)]
@@ -73,13 +78,7 @@ impl ExpertStore {
     pub fn new(experts: Vec<[Matrix; 3]>) -> Result<Self> {
         let first = experts.first().ok_or_else(|| Error::Invalid("a routed layer needs an expert".into()))?;
         let dtypes = first.each_ref().map(Matrix::dtype);
-        let shape = ExpertShape {
-            hidden: first[0].cols(),
-            width: first[0].rows(),
-            dtypes,
-            activation: Activation::Silu,
-            biased: false,
-        };
+        let shape = ExpertShape::new(first[0].cols(), first[0].rows(), dtypes);
         let fits = |expert: &[Matrix; 3]| {
             expert.each_ref().map(|m| (m.rows(), m.cols())) == shape.dims()
                 && expert.each_ref().map(Matrix::dtype) == dtypes

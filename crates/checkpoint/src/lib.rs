@@ -9,6 +9,7 @@ mod gguf;
 mod hub;
 mod progress;
 mod quantize;
+mod reorder;
 mod synthetic;
 mod template;
 mod tensor;
@@ -16,7 +17,7 @@ mod tokenizer;
 
 use std::path::{Path, PathBuf};
 
-pub use config::Config;
+pub use config::{Config, DeltaNet, Latent, Rope, Router};
 pub use error::{Error, Result};
 pub use hub::{Need, locate};
 pub use progress::Progress;

@@ -35,11 +35,26 @@ impl fmt::Display for Quantization {
 }
 
 impl Quantization {
-    /// Norms and routers stay as they are: they are small, and an error in a router changes which experts run.
+    /// Norms, biases and gates stay as they are: they are small, and an error in a router changes which experts run.
+    /// So does latent attention's `kv_b`, half of which is used transposed.
     fn target(self, tensor: &Tensor) -> Option<(DType, GgmlDType)> {
+        const KEPT: [&str; 12] = [
+            "gate",
+            "router",
+            "ffn_gate_inp",
+            "shared_expert_gate",
+            "ffn_gate_inp_shexp",
+            "in_proj_a",
+            "in_proj_b",
+            "ssm_alpha",
+            "ssm_beta",
+            "kv_b_proj",
+            "attn_kv_b",
+            "visual",
+        ];
         let named = |parts: &[&str]| tensor.name.split('.').any(|part| parts.contains(&part));
         let [.., _, cols] = tensor.shape[..] else { return None };
-        if !tensor.dtype.is_float() || named(&["gate", "router", "ffn_gate_inp"]) || cols % 32 != 0 {
+        if !tensor.dtype.is_float() || named(&KEPT) || tensor.name.ends_with("bias") || cols % 32 != 0 {
             return None;
         }
         Some(match self {
@@ -110,7 +125,8 @@ fn write(path: &Path, jobs: &[Job], progress: &Progress) -> Result<()> {
 
 fn quantize(tensor: &Tensor, target: GgmlDType) -> candle_core::Result<Vec<u8>> {
     const WEIGHTS_PER_TASK: usize = 1 << 16;
-    let tasks = tensor.bytes.par_chunks(tensor.dtype.row_bytes(WEIGHTS_PER_TASK)).map(|bytes| {
+    let rows = tensor.rows().map_err(candle_core::Error::wrap)?;
+    let tasks = rows.par_chunks(tensor.dtype.row_bytes(WEIGHTS_PER_TASK)).map(|bytes| {
         let count = bytes.len() / tensor.dtype.block_bytes() * tensor.dtype.block_weights();
         let mut values = vec![0.0; count];
         tensor.dtype.dequantize(bytes, &mut values);
@@ -142,7 +158,7 @@ mod tests {
         ];
         for (name, cols, ..) in cases {
             let bytes = Matrix::random(DType::BF16, 301, cols, 0).unwrap().bytes().clone();
-            source.insert(Tensor { name: name.into(), shape: vec![301, cols], dtype: DType::BF16, bytes });
+            source.insert(Tensor::new(name.into(), vec![301, cols], DType::BF16, bytes));
         }
         let reports = Arc::new(AtomicUsize::new(0));
         let counted = Arc::clone(&reports);

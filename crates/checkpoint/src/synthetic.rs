@@ -61,7 +61,7 @@ pub(crate) fn generate(specification: &str) -> Result<(Metadata, Weights)> {
                 _ => random.slice_rows(copy..copy + rows)?.bytes().clone(),
             };
             let name = format!("{}.weight", name.replace("{}", &copy.to_string()));
-            weights.insert(Tensor { name, shape: shape.into(), dtype, bytes });
+            weights.insert(Tensor::new(name, shape.into(), dtype, bytes));
         }
         Ok(())
     };

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use hotseat_backend_api::{DType, HostBytes, Layout, Matrix};
 
-use crate::{Error, Result};
+use crate::{Error, Result, reorder};
 
 /// One tensor of a checkpoint. Cloning copies no weights.
 #[derive(Clone, Debug)]
@@ -15,34 +15,72 @@ pub struct Tensor {
     pub(crate) shape: Vec<usize>,
     pub(crate) dtype: DType,
     pub(crate) bytes: HostBytes,
+    pub(crate) storage: Storage,
+}
+
+/// How a file's bytes differ from rows of GGUF's blocks.
+#[derive(Clone, Debug)]
+pub(crate) enum Storage {
+    Rows,
+    /// Floats whose last two dimensions have changed places.
+    Transposed,
+    /// MXFP4 with neighbouring weights in one byte, and each block's exponent kept apart.
+    Nibbles {
+        exponents: HostBytes,
+    },
 }
 
 impl Tensor {
+    pub(crate) fn new(name: String, shape: Vec<usize>, dtype: DType, bytes: HostBytes) -> Self {
+        Self { name, shape, dtype, bytes, storage: Storage::Rows }
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// Its dimensions, the outermost first.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Checks its dimensions, and views it as rows of the last one.
+    /// Its weight type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Checks its dimensions, and gives it as rows of the last one: a view, unless the file has them in another order.
     pub fn matrix(&self, shape: &[usize]) -> Result<Matrix> {
-        let (cols, outer) = self.expect(shape)?.split_last().unwrap_or((&1, &[]));
-        let matrix = Matrix::new(self.dtype, outer.iter().product(), *cols, Layout::Rows, self.bytes.clone());
+        self.check(shape)?;
+        let (cols, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let matrix = Matrix::new(self.dtype, outer.iter().product(), *cols, Layout::Rows, self.rows()?);
         matrix.map_err(|error| self.error(error.to_string()))
     }
 
-    /// Checks that it is a vector of this length, and decodes it.
-    pub fn vector(&self, len: usize) -> Result<Vec<f32>> {
-        self.expect(&[len])?;
-        let mut values = vec![0.0; len];
-        self.dtype.dequantize(&self.bytes, &mut values);
+    /// Checks its dimensions, and decodes it.
+    pub fn values(&self, shape: &[usize]) -> Result<Vec<f32>> {
+        self.check(shape)?;
+        let mut values = vec![0.0; shape.iter().product()];
+        self.dtype.dequantize(&self.rows()?, &mut values);
         Ok(values)
     }
 
-    fn expect(&self, shape: &[usize]) -> Result<&[usize]> {
-        if self.shape != shape {
+    pub(crate) fn rows(&self) -> Result<HostBytes> {
+        match (&self.storage, &self.shape[..]) {
+            (Storage::Transposed, &[.., rows, cols]) => reorder::transpose(&self.bytes, self.dtype, [cols, rows]),
+            (Storage::Nibbles { exponents }, _) => reorder::join_mxfp4(&self.bytes, exponents),
+            _ => Ok(self.bytes.clone()),
+        }
+    }
+
+    /// Checks its dimensions, and reads no weights. Those of length 1 do not count, since converters drop them.
+    pub fn check(&self, shape: &[usize]) -> Result<()> {
+        let long = |shape: &[usize]| shape.iter().copied().filter(|&len| len != 1).collect::<Vec<_>>();
+        if long(&self.shape) != long(shape) || shape.contains(&0) {
             return Err(self.error(format!("its shape is {:?}, where the configuration implies {shape:?}", self.shape)));
         }
-        Ok(&self.shape)
+        Ok(())
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {

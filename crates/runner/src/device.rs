@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use hotseat_backend_api::op::KvCache;
 use hotseat_backend_api::{Backend, DeviceKind, Matrix, MatrixId, Op, View};
 
-use crate::model::{Layer, Model};
+use crate::model::{Model, Slot, Stage, Step};
 use crate::offload::Link;
 use crate::timeline::Track;
 use crate::{Result, Timeline};
@@ -19,11 +18,8 @@ pub(crate) struct Stages<T> {
     pub(crate) residual: T,
     pub(crate) normed: T,
     pub(crate) rotation: T,
-    pub(crate) qkv: T,
-    pub(crate) attended: T,
-    pub(crate) router_logits: T,
-    pub(crate) gate_up: T,
-    pub(crate) gated: T,
+    /// Projected, mixed and gated.
+    scratch: [T; 3],
     /// What the host's experts add to the residual stream.
     pub(crate) host_sum: T,
 }
@@ -34,13 +30,23 @@ impl<T> Stages<T> {
             residual: each(self.residual),
             normed: each(self.normed),
             rotation: each(self.rotation),
-            qkv: each(self.qkv),
-            attended: each(self.attended),
-            router_logits: each(self.router_logits),
-            gate_up: each(self.gate_up),
-            gated: each(self.gated),
             host_sum: each(self.host_sum),
+            scratch: self.scratch.map(each),
         }
+    }
+}
+
+impl Stages<View> {
+    pub(crate) fn view(&self, slot: Slot) -> View {
+        let ([projected, mixed, gated], columns) = (self.scratch, slot.columns());
+        match slot.stage {
+            Stage::Residual => self.residual,
+            Stage::Normed => self.normed,
+            Stage::Projected => projected,
+            Stage::Mixed => mixed,
+            Stage::Gated => gated,
+        }
+        .slice_columns(columns)
     }
 }
 
@@ -57,20 +63,18 @@ pub(crate) struct BufferSizes {
 }
 
 impl BufferSizes {
-    pub(crate) fn new(model: &Model, kv: &KvCache, micro_batch: usize) -> Self {
+    pub(crate) fn new(model: &Model, micro_batch: usize) -> Self {
         let config = &model.config;
-        let dense_width = model.layers.iter().map(Layer::dense_width).max().unwrap_or(0);
-        let expert_width =
-            model.layers.iter().filter_map(Layer::experts).map(|store| store.shape().width).max().unwrap_or(0);
+        let outputs = || model.layers.iter().flat_map(|layer| &layer.steps).filter_map(Step::output);
+        let width_of =
+            |stage| outputs().filter(|slot| slot.stage == stage).map(|slot| slot.columns().end).max().unwrap_or(0);
+        let routed = model.layers.iter().filter_map(|layer| layer.routed.as_ref());
+        let expert_width = routed.map(|routed| routed.experts.shape.width).max().unwrap_or(0);
         let widths = Stages {
             residual: config.hidden,
             normed: config.hidden,
-            rotation: config.rotated_dims,
-            qkv: kv.qkv_width(),
-            attended: kv.heads * kv.head_dim,
-            router_logits: config.experts,
-            gate_up: 2 * dense_width,
-            gated: dense_width,
+            rotation: 2 * config.rope.frequencies.len(),
+            scratch: [Stage::Projected, Stage::Mixed, Stage::Gated].map(|stage| width_of(stage).next_multiple_of(4)),
             host_sum: config.hidden,
         };
         Self {
@@ -91,7 +95,7 @@ impl BufferSizes {
         let mut row = self.layers * 2 * self.top_k;
         // A product may hold its input once more, and its result.
         self.widths.map(|width| row += width);
-        row += self.widths.qkv.max(self.widths.gate_up);
+        row += self.widths.scratch.into_iter().fold(0, usize::max);
         let visits = (self.micro_batch * self.top_k).min(MOST_VISITS);
         FIXED_SCRATCH
             + size_of::<f32>()

@@ -12,11 +12,12 @@ use hotseat_checkpoint::Checkpoint;
 
 use crate::device::Device;
 use crate::model::Model;
-use crate::network::{Network, Phase, Step};
+use crate::network::{Batch, Network, Phase};
 use crate::offload::Offload;
 use crate::plan::HOST;
 use crate::recorder::Recorder;
 use crate::routing::Forced;
+use crate::sequence::Sequence;
 use crate::timeline::Track;
 use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats, Timeline};
 
@@ -33,7 +34,7 @@ pub struct Engine {
     interrupt: Interrupt,
     timeline: Timeline,
     forced: Option<Forced>,
-    tokens: Vec<u32>,
+    sequence: Sequence,
     pub(crate) recorder: Recorder,
     pub(crate) stats: Stats,
 }
@@ -68,8 +69,9 @@ impl Engine {
         let (mut network, stores) = Network::load(model, devices, &plan, options)?;
         let offload = Offload::new(&plan, &mut network.devices, stores, &policy, options)?;
         let (interrupt, timeline) = (options.interrupt.clone(), options.timeline.clone());
-        let (tokens, recorder, stats) = Default::default();
-        let mut engine = Self { offload, network, plan, policy, interrupt, timeline, forced, tokens, recorder, stats };
+        let (sequence, recorder, stats) = Default::default();
+        let mut engine =
+            Self { offload, network, plan, policy, interrupt, timeline, forced, sequence, recorder, stats };
         if options.warm_up {
             engine.warm_up()?;
         }
@@ -92,13 +94,23 @@ impl Engine {
 
     /// The sequence so far.
     pub fn tokens(&self) -> &[u32] {
-        &self.tokens
+        &self.sequence.tokens
     }
 
-    /// Forgets all but the first `len` tokens. The expert cache keeps its contents.
-    pub fn truncate(&mut self, len: usize) {
-        self.tokens.truncate(len);
+    /// Forgets all but the first `len` tokens at most, and returns how many are left: a recurrent model goes back
+    /// only to a [`snapshot`](Self::snapshot), or to the start. The expert cache keeps its contents.
+    pub fn truncate(&mut self, len: usize) -> usize {
         self.recorder.end_request();
+        self.sequence.truncate(len, &self.network)
+    }
+
+    /// Lets a recurrent model come back to this length. The latest four are kept; other models need none.
+    pub fn snapshot(&mut self) -> Result<()> {
+        self.sequence.snapshot(&mut self.network)
+    }
+
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.network.is_recurrent()
     }
 
     /// Appends a prompt, and returns the logits of its last token, of shape `[vocabulary]`.
@@ -211,8 +223,9 @@ impl Engine {
         })
     }
 
-    fn check(&self, tokens: &[u32]) -> Result<()> {
-        let (needed, context, vocabulary) = (self.tokens.len() + tokens.len(), self.plan.context(), self.vocabulary());
+    pub(crate) fn check(&self, tokens: &[u32]) -> Result<()> {
+        let (needed, context, vocabulary) =
+            (self.tokens().len() + tokens.len(), self.plan.context(), self.vocabulary());
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
             Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
             None if tokens.is_empty() => Err(Error::EmptyPrompt),
@@ -225,7 +238,7 @@ impl Engine {
         for len in [WARM_UP_TOKENS.min(self.plan.buffers.micro_batch), 1] {
             let tokens: Vec<u32> = (0..len).map(|token| (token % self.vocabulary()) as u32).collect();
             self.last_logits(Phase::WarmUp, &tokens)?;
-            self.tokens.clear();
+            self.truncate(0);
         }
         Ok(())
     }
@@ -260,8 +273,9 @@ impl Engine {
         }
         let observed = self.recorder.is_on() || self.plan.cache().slots() > 0;
         let finished = if observed { 0..tokens.len() } else { wanted.clone() };
-        let step = Step { phase, tokens, position: self.tokens.len(), finished, forced: forced_ids.is_some() };
-        self.network.forward(&step, &mut self.offload)?;
+        let batch = Batch { phase, tokens, position: self.tokens().len(), finished, forced: forced_ids.is_some() };
+        self.sequence.begin_batch(&mut self.network)?;
+        self.network.forward(&batch, &mut self.offload)?;
         for first in wanted.clone().step_by(self.plan.buffers.logit_rows) {
             let logits = self.network.logits(&(first..wanted.end.min(first + self.plan.buffers.logit_rows)))?;
             let delivering = Instant::now();
@@ -269,9 +283,9 @@ impl Engine {
             start += delivering.elapsed();
         }
         if observed {
-            self.observe(&step, ids)?;
+            self.observe(&batch, ids)?;
         }
-        self.tokens.extend(tokens);
+        self.sequence.end_batch(tokens);
 
         let (mut counted, after) = (std::mem::take(&mut self.offload.counters), self.usage());
         counted.tokens = tokens.len() as u64;
@@ -289,26 +303,29 @@ impl Engine {
     }
 
     /// Shows a finished step's routing to the trace and, if it was a prompt, to the policy.
-    fn observe(&mut self, step: &Step, ids: &[u32]) -> Result<()> {
+    fn observe(&mut self, batch: &Batch, ids: &[u32]) -> Result<()> {
         if self.recorder.is_on() {
-            self.network.complete_routing(&step.finished)?;
+            self.network.complete_routing(&batch.finished)?;
         }
         let (routing, layers) = (&self.network.routing, self.network.config.layers);
-        if step.phase == Phase::Prefill {
-            for token in 0..step.tokens.len() {
+        if batch.phase == Phase::Prefill {
+            for token in 0..batch.tokens.len() {
                 self.offload
                     .cache
                     .prefill(ids.get(token).copied(), (0..layers).map(|layer| routing.experts(token, layer)));
             }
         }
-        self.recorder.step(step.phase, step.tokens.len(), ids, routing)
+        self.recorder.step(batch.phase, batch.tokens.len(), ids, routing)
     }
 }
 
 /// The layers whose experts a GPU cannot compute.
 fn declined_layers(model: &Model, gpu: &mut dyn Backend) -> Vec<usize> {
     let mut declines = |layer: &usize| {
-        model.layers[*layer].experts().is_some_and(|store| !gpu.supports(&Op::Experts(Experts::sample(store.shape()))))
+        model.layers[*layer]
+            .routed
+            .as_ref()
+            .is_some_and(|routed| !gpu.supports(&Op::Experts(Experts::sample(routed.experts.shape))))
     };
     (0..model.layers.len()).filter(&mut declines).collect()
 }

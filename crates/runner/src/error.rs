@@ -52,6 +52,9 @@ pub enum Error {
     /// There is nothing to predict from.
     #[error("the prompt has no tokens")]
     EmptyPrompt,
+    /// A step failed part of the way through a recurrent model.
+    #[error("an earlier step failed and left the model's state undefined; truncate the sequence before extending it")]
+    StateLost,
     /// The trace could not be written.
     #[error("cannot write the trace: {0}")]
     Trace(std::io::Error),

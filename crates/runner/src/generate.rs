@@ -4,6 +4,9 @@ use candle_core::Tensor;
 
 use crate::{Engine, Result, Sampler};
 
+/// A template may end a prompt with this many tokens, such as an empty thought, that it drops from earlier turns.
+const REWRITTEN_TOKENS: usize = 4;
+
 /// Sampled tokens, until the context is full. The caller stops at an end token or a length.
 ///
 /// A token passes through the model only when the next is asked for, so the last of a reply costs nothing.
@@ -23,9 +26,18 @@ impl Engine {
     pub fn generate<'a>(&'a mut self, prompt: &[u32], sampler: &'a mut Sampler) -> Result<Generation<'a>> {
         let shared = self.tokens().iter().zip(prompt).take_while(|(held, new)| held == new).count();
         // The last token runs in any case, for its logits.
-        let reused = shared.min(prompt.len().saturating_sub(1));
-        self.truncate(reused);
-        let logits = self.prefill(&prompt[reused..])?;
+        let reused = self.truncate(shared.min(prompt.len().saturating_sub(1)));
+        self.check(&prompt[reused..])?;
+        // The next prompt is likely to part from this one where this one parted from the last, or near its end.
+        let forks = [shared, prompt.len().saturating_sub(REWRITTEN_TOKENS)];
+        for fork in forks.into_iter().filter(|&fork| fork < prompt.len()) {
+            if self.is_recurrent() && fork > self.tokens().len() {
+                self.prefill(&prompt[self.tokens().len()..fork])?;
+                self.snapshot()?;
+            }
+        }
+        let logits = self.prefill(&prompt[self.tokens().len()..])?;
+        self.snapshot()?;
         self.stats.reused += reused as u64;
         Ok(Generation { engine: self, sampler, next: Some(Next::Sample(logits)) })
     }

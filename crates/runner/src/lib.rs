@@ -27,6 +27,7 @@ mod plugins;
 mod recorder;
 mod routing;
 mod sampler;
+mod sequence;
 mod stats;
 mod timeline;
 

@@ -1,11 +1,15 @@
 //! Tiny random models for tests, written by candle in the published layouts, so that no Hotseat code has a hand in them.
 
+mod gguf;
+mod recorded;
+
 use std::collections::HashMap;
 use std::path::Path;
 
 use candle_core::{Device, Tensor};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+pub use recorded::RECORDED;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

@@ -1,6 +1,7 @@
 //! A GGUF file's keys and values.
 
 use std::collections::HashMap;
+use std::fmt;
 
 /// A value, with the widths of numbers forgotten: converters do not agree on them.
 #[derive(Clone, Debug, PartialEq)]
@@ -10,6 +11,18 @@ pub(crate) enum Value {
     Bool(bool),
     String(String),
     Array(Vec<Value>),
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Integer(value) => value.fmt(f),
+            Self::Float(value) => value.fmt(f),
+            Self::Bool(value) => value.fmt(f),
+            Self::String(value) => value.fmt(f),
+            Self::Array(values) => write!(f, "a list of {}", values.len()),
+        }
+    }
 }
 
 impl Value {

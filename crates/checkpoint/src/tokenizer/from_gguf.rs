@@ -7,6 +7,7 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, SplitDelimiterBehavior};
 
+use super::pre_tokenizer::PreTokenizer;
 use super::{Spelling, Tokenizer};
 use crate::gguf::{Metadata, Value};
 
@@ -15,17 +16,6 @@ type Built<T> = tokenizers::Result<T>;
 const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
-
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-const QWEN2: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// Pre-tokenizers by name, each as the patterns that cut the text in turn.
-const PRE_TOKENIZERS: [(&[&str], &[&str]); 3] = [
-    (&["gpt-2", "mpt", "olmo"], &[GPT2]),
-    (&["refact", "starcoder", "smollm"], &[r"\p{N}", GPT2]),
-    (&["qwen2", "deepseek-r1-qwen"], &[QWEN2]),
-];
 
 impl Tokenizer {
     pub(crate) fn from_gguf(metadata: &Metadata) -> Built<Self> {
@@ -46,20 +36,17 @@ impl Tokenizer {
         inner.add_tokens(added)?;
 
         let id_of = |name: &str| u32::try_from(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?).ok();
-        let wants_bos = metadata.boolean("tokenizer.ggml.add_bos_token").unwrap_or(spelling == Spelling::Pieces);
-        let ends = ["eos", "eot", "eom"].into_iter().filter_map(id_of).collect();
+        let usual = spelling == Spelling::Pieces || PreTokenizer::of(metadata)?.wants_bos;
+        let wants_bos = metadata.boolean("tokenizer.ggml.add_bos_token").unwrap_or(usual);
+        let listed = metadata.array("tokenizer.ggml.eos_token_ids").unwrap_or_default().iter();
+        let listed = listed.filter_map(|id| u32::try_from(id.integer()?).ok());
+        let ends = ["eos", "eot", "eom"].into_iter().filter_map(id_of).chain(listed).collect();
         Ok(Self::new(inner, spelling, id_of("bos").filter(|_| wants_bos), ends))
     }
 }
 
 fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Built<tokenizers::Tokenizer> {
-    let name = metadata.string("tokenizer.ggml.pre").unwrap_or("default");
-    let Some((_, patterns)) = PRE_TOKENIZERS.iter().find(|(names, _)| names.contains(&name)) else {
-        let known = PRE_TOKENIZERS.map(|(names, _)| names.join(", ")).join(", ");
-        return Err(
-            format!("its pre-tokenizer `{name}` is not supported (only {known}); use the model's safetensors").into()
-        );
-    };
+    let PreTokenizer { patterns, whole_pieces, .. } = PreTokenizer::of(metadata)?;
     let split =
         |pattern: &&str| Split::new(SplitPattern::Regex((*pattern).into()), SplitDelimiterBehavior::Isolated, false);
     let mut steps = patterns.iter().map(|pattern| Ok(split(pattern)?.into())).collect::<Built<Vec<_>>>()?;
@@ -68,8 +55,9 @@ fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Built<tokenizers::Token
     let merges = metadata.strings("tokenizer.ggml.merges").ok_or("its tokenizer has no merges")?;
     let merges =
         merges.iter().filter_map(|merge| merge.split_once(' ')).map(|(left, right)| (left.into(), right.into()));
-    let mut tokenizer =
-        tokenizers::Tokenizer::new(BPE::builder().vocab_and_merges(vocabulary, merges.collect()).build()?);
+    let mut tokenizer = tokenizers::Tokenizer::new(
+        BPE::builder().vocab_and_merges(vocabulary, merges.collect()).ignore_merges(*whole_pieces).build()?,
+    );
     tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
     Ok(tokenizer)
 }
@@ -132,6 +120,31 @@ mod tests {
         assert_eq!(decode(&gpt2, &[3, 6, 7, 0]), "12 a\n");
         assert_eq!(gpt2.end_tokens(), [0]);
         assert!(build("novel").err().unwrap().to_string().contains("`novel`"));
+    }
+
+    #[test]
+    fn pre_tokenizers_differ_in_digits_case_and_marks() {
+        use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+        const TEXT: &str = "aB's 1234e\u{301}中.x";
+        for (pre, want) in [
+            ("qwen2", "aB|'s| |1|2|3|4|e|\u{301}中|.x"),
+            ("qwen35", "aB|'s| |1|2|3|4|e\u{301}中|.x"),
+            ("llama-bpe", "aB|'s| |123|4|e|\u{301}中|.x"),
+            ("gpt-4o", "a|B's| |123|4|e\u{301}中|.x"),
+            ("tekken", "a|B|'s| |1|2|3|4|e\u{301}中|.x"),
+            ("deepseek-v3", "aB|'s| |123|4|e\u{301}|中|.x"),
+        ] {
+            let more = vec![("pre", Value::String(pre.into())), ("merges", strings(&[]))];
+            let tokenizer = Tokenizer::from_gguf(&metadata("gpt2", &["a"], &[], more)).unwrap();
+            let mut text = PreTokenizedString::from(TEXT);
+            tokenizer.inner.get_pre_tokenizer().unwrap().pre_tokenize(&mut text).unwrap();
+            let pieces = text.get_splits(OffsetReferential::Original, OffsetType::Byte);
+            assert_eq!(
+                pieces.iter().map(|&(_, (start, end), _)| &TEXT[start..end]).collect::<Vec<_>>().join("|"),
+                want,
+                "{pre}"
+            );
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Text to ids and back.
 
 mod from_gguf;
+mod pre_tokenizer;
 mod stream;
 
 use std::collections::HashMap;
@@ -12,7 +13,17 @@ use crate::folder::Folder;
 use crate::{Error, Result};
 
 /// Special tokens that end a turn, though many checkpoints declare only one of them.
-const TURN_ENDS: [&str; 4] = ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>"];
+const TURN_ENDS: [&str; 9] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
+    "<|observation|>",
+    "<｜end▁of▁sentence｜>",
+];
 
 /// How a vocabulary spells bytes.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,6 +57,8 @@ impl Tokenizer {
         ends.extend(
             TURN_ENDS.iter().filter_map(|text| inner.token_to_id(text)).filter(|id| added.get(id) == Some(&true)),
         );
+        ends.sort_unstable();
+        ends.dedup();
         Self { inner, spelling, added, bos, ends }
     }
 
@@ -65,9 +78,11 @@ impl Tokenizer {
         };
         let mut ends = Vec::from_iter(id_of("eos_token"));
         for file in ["config.json", "generation_config.json"] {
-            let declared = folder.json(file)?.unwrap_or_default()["eos_token_id"].clone();
-            let declared = declared.as_array().cloned().unwrap_or_else(|| vec![declared]);
-            ends.extend(declared.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+            let settings = folder.json(file)?.unwrap_or_default();
+            for declared in [&settings["eos_token_id"], &settings["text_config"]["eos_token_id"]] {
+                let declared = declared.as_array().map_or(std::slice::from_ref(declared), Vec::as_slice);
+                ends.extend(declared.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+            }
         }
         Ok(Self::new(inner, if byte_level { Spelling::ByteLevel } else { Spelling::Pieces }, bos, ends))
     }

@@ -1,94 +1,101 @@
-//! A model as shared blocks, its weights still in the checkpoint.
+//! A model as lists of steps, its weights still in the checkpoint. Reading one touches only headers and vectors.
 
+mod blocks;
 mod families;
 mod reader;
+mod step;
+mod weight;
 
-use std::ops::Range;
-
-use hotseat_backend_api::op::RopePairs;
-use hotseat_backend_api::{ExpertStore, Matrix};
+use hotseat_backend_api::op::KvCache;
 use hotseat_checkpoint::{Checkpoint, Config};
+use reader::Reader;
+pub(crate) use step::{Slot, Stage, Step};
+pub(crate) use weight::{Experts, Weight};
 
 use crate::Result;
-use reader::Reader;
 
 pub(crate) struct Model {
     pub(crate) config: Config,
-    pub(crate) embedding: Matrix,
+    pub(crate) embedding: Weight,
     pub(crate) layers: Vec<Layer>,
-    pub(crate) output_norm: Norm,
+    pub(crate) output_norm: Vec<f32>,
     /// Absent where the embedding serves.
-    pub(crate) output: Option<Matrix>,
+    pub(crate) output: Option<Weight>,
 }
 
-/// Each block reads the normalised residual stream, and adds to it.
+/// The steps that add to the residual stream, and what they refer to.
+#[derive(Default)]
 pub(crate) struct Layer {
-    pub(crate) attention_norm: Norm,
-    pub(crate) attention: Attention,
-    pub(crate) ffn_norm: Norm,
-    pub(crate) ffn: Ffn,
+    pub(crate) steps: Vec<Step>,
+    /// The steps that every token takes, since later tokens depend on them.
+    pub(crate) mixing: usize,
+    /// For each product, the matrices that multiply its input.
+    pub(crate) products: Vec<Vec<Weight>>,
+    pub(crate) vectors: Vec<Vec<f32>>,
+    pub(crate) memory: Memory,
+    pub(crate) routed: Option<Routed>,
 }
 
-/// An RMS norm over some columns of a row, `span` at a time.
-pub(crate) struct Norm {
-    pub(crate) columns: Range<usize>,
-    pub(crate) span: usize,
-    pub(crate) weight: Vec<f32>,
+/// What a layer remembers of earlier tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Memory {
+    #[default]
+    None,
+    /// Its length and types are the plan's to choose.
+    Kv(KvCache),
+    /// The floats of a convolution's state, and of a delta rule's.
+    Recurrent([usize; 2]),
 }
 
-pub(crate) struct Attention {
-    pub(crate) qkv: [Matrix; 3],
-    /// Applied to queries and keys before they are rotated.
-    pub(crate) qk_norms: Vec<Norm>,
-    pub(crate) pairs: RopePairs,
-    pub(crate) output: Matrix,
-}
-
-pub(crate) enum Ffn {
-    /// Gate, up and down.
-    Dense([Matrix; 3]),
-    Routed {
-        router: Matrix,
-        normalise: bool,
-        experts: ExpertStore,
-    },
+pub(crate) struct Routed {
+    pub(crate) experts: Experts,
+    pub(crate) scale: f32,
+    /// The steps that come before the experts. The rest do not depend on them, and run beside them.
+    pub(crate) after: usize,
 }
 
 impl Model {
     pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Self> {
-        let family = families::find(&checkpoint.architecture()?)?;
-        let mut reader = Reader::new(checkpoint)?;
-        let layers = (0..reader.config.layers).map(|layer| family(&mut reader.layer(layer))).collect::<Result<_>>()?;
-        reader.finish(layers)
+        Reader::new(checkpoint, families::find(&checkpoint.architecture()?)?)?.read()
     }
 
     pub(crate) fn vocabulary(&self) -> usize {
-        self.embedding.rows()
+        self.embedding.rows
     }
 
-    pub(crate) fn output(&self) -> &Matrix {
+    pub(crate) fn output(&self) -> &Weight {
         self.output.as_ref().unwrap_or(&self.embedding)
     }
 }
 
 impl Layer {
-    pub(crate) fn experts(&self) -> Option<&ExpertStore> {
-        if let Ffn::Routed { experts, .. } = &self.ffn { Some(experts) } else { None }
-    }
-
-    /// The width of a dense FFN's activation.
-    pub(crate) fn dense_width(&self) -> usize {
-        if let Ffn::Dense([gate, ..]) = &self.ffn { gate.rows() } else { 0 }
+    /// The size of one routed expert.
+    pub(crate) fn expert_bytes(&self) -> u64 {
+        self.routed.as_ref().map_or(0, |routed| routed.experts.shape.bytes() as u64)
     }
 
     /// The size of what every token reads: all but the routed experts.
-    pub(crate) fn dense_bytes(&self) -> usize {
-        let ffn = match &self.ffn {
-            Ffn::Dense(matrices) => &matrices[..],
-            Ffn::Routed { router, .. } => std::slice::from_ref(router),
-        };
-        let matrices = self.attention.qkv.iter().chain([&self.attention.output]).chain(ffn);
-        let norms = self.attention.qk_norms.iter().chain([&self.attention_norm, &self.ffn_norm]);
-        matrices.map(Matrix::tiled_bytes).chain(norms.map(|norm| size_of_val(&*norm.weight))).sum()
+    pub(crate) fn dense_bytes(&self) -> u64 {
+        let vectors = self.vectors.iter().map(|vector| size_of_val(&**vector) as u64);
+        self.products.iter().flatten().map(Weight::bytes).chain(vectors).sum()
+    }
+}
+
+impl Memory {
+    /// Its size once it has seen `tokens`.
+    pub(crate) fn bytes(mut self, tokens: usize) -> u64 {
+        match &mut self {
+            Self::None => 0,
+            Self::Kv(cache) => {
+                cache.context = tokens;
+                cache.bytes() as u64
+            }
+            Self::Recurrent(floats) => ((floats[0] + floats[1]) * size_of::<f32>()) as u64,
+        }
+    }
+
+    /// The bytes that a token reads after `depth` others.
+    pub(crate) fn bytes_read(self, depth: usize) -> u64 {
+        self.bytes(if let Self::Kv(cache) = self { depth - cache.first_seen(depth) } else { depth })
     }
 }

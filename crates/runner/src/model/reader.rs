@@ -1,71 +1,97 @@
-//! The blocks that families share, read from tensors under either format's names.
+//! Taking tensors under either format's names, and making steps of them.
 
-use hotseat_backend_api::op::RopePairs;
-use hotseat_backend_api::{ExpertStore, Matrix};
 use hotseat_checkpoint::{Checkpoint, Config, Format, Tensor, Weights};
 
-use super::{Attention, Ffn, Layer, Model, Norm};
+use super::families::Family;
+use super::{Layer, Model, Slot, Stage, Step, Weight};
 use crate::{Error, Result};
 
 /// A tensor's name in GGUF and in safetensors, without its layer's prefix and without `.weight`.
-type Names<'a> = (&'a str, &'a str);
-
-/// How queries and keys are normalised.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum QkNorm {
-    None,
-    EachHead,
-    AllHeads,
-}
-
-/// Where safetensors keep a layer's experts. GGUF has one way for all families.
-#[derive(Clone, Copy)]
-pub(super) enum ExpertNames {
-    /// `PREFIX.N.NAME` for gate, up and down.
-    Separate(&'static str, [&'static str; 3]),
-    /// One tensor with each expert's gate and then its up, and one with every down.
-    Fused([&'static str; 2]),
-}
+pub(super) type Names<'a> = (&'a str, &'a str);
 
 pub(super) struct Reader {
-    pub(super) config: Config,
-    format: Format,
+    family: &'static Family,
+    config: Config,
+    is_gguf: bool,
     weights: Weights,
+    /// What the language model's names start with in safetensors.
+    root: &'static str,
 }
 
-/// Reads the tensors whose names start with a prefix.
+/// Builds a layer from the tensors whose names start with a prefix.
 pub(super) struct Scope<'a> {
     reader: &'a mut Reader,
     prefix: String,
+    pub(super) index: usize,
+    pub(super) layer: Layer,
 }
 
 impl Reader {
-    pub(super) fn new(checkpoint: &Checkpoint) -> Result<Self> {
-        Ok(Self { config: checkpoint.config()?, format: checkpoint.format(), weights: checkpoint.weights()? })
+    pub(super) fn new(checkpoint: &Checkpoint, family: &'static Family) -> Result<Self> {
+        const MULTIMODAL_ROOT: &str = "model.language_model.";
+        let (config, weights) = (checkpoint.config()?, checkpoint.weights()?);
+        let root =
+            if weights.names().any(|name| name.starts_with(MULTIMODAL_ROOT)) { MULTIMODAL_ROOT } else { "model." };
+        Ok(Self { family, config, is_gguf: checkpoint.format() == Format::Gguf, weights, root })
     }
 
-    pub(super) fn layer(&mut self, layer: usize) -> Scope<'_> {
-        let prefix =
-            if self.format == Format::Gguf { format!("blk.{layer}.") } else { format!("model.layers.{layer}.") };
-        Scope { reader: self, prefix }
+    fn layer_prefix(&self) -> String {
+        if self.is_gguf { "blk.".into() } else { format!("{}layers.", self.root) }
     }
 
-    /// Reads the two ends of the model. A tensor that is then left over would have changed the result.
-    pub(super) fn finish(mut self, layers: Vec<Layer>) -> Result<Model> {
-        const EMBEDDING: Names = ("token_embd", "model.embed_tokens");
+    fn scope(&mut self, prefix: String, index: usize) -> Scope<'_> {
+        Scope { reader: self, prefix, index, layer: Layer::default() }
+    }
+
+    /// A tensor that is left over at the end would have changed the result.
+    pub(super) fn read(mut self) -> Result<Model> {
         const OUTPUT: Names = ("output", "lm_head");
-        let hidden = self.config.hidden;
-        let mut top = Scope { reader: &mut self, prefix: String::new() };
-        let shape = [top.dimension(EMBEDDING, 0), hidden];
-        let embedding = top.matrix(EMBEDDING, &shape)?;
-        let output = top.has(OUTPUT).then(|| top.matrix(OUTPUT, &shape)).transpose()?;
-        let output_norm = top.norm(("output_norm", "model.norm"))?;
-        if let Some(name) = self.weights.names().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
+        const ROPE_DIVISORS: Names = ("rope_freqs", "rope_freqs");
+        let (build, prefix, count) = (self.family.layer, self.layer_prefix(), self.config.layers);
+        let layer = |index| {
+            let mut scope = self.scope(format!("{prefix}{index}."), index);
+            build(&mut scope).map(|()| scope.layer)
+        };
+        let layers = (0..count).map(layer).collect::<Result<_>>()?;
+
+        let (hidden, [embedding, norm]) =
+            (self.config.hidden, ["embed_tokens", "norm"].map(|name| format!("{}{name}", self.root)));
+        let mut top = self.scope(String::new(), 0);
+        let shape = [top.dimension(("token_embd", &embedding), 0), hidden];
+        let embedding = top.weight(("token_embd", &embedding), &shape)?;
+        let output =
+            (top.has(OUTPUT) || top.config().tied == Some(false)).then(|| top.weight(OUTPUT, &shape)).transpose()?;
+        let output_norm = top.norm_weight(("output_norm", &norm), hidden)?;
+        if top.has(ROPE_DIVISORS) {
+            let divisors = top.values(ROPE_DIVISORS, &[top.config().rope.frequencies.len()])?;
+            self.config
+                .rope
+                .frequencies
+                .iter_mut()
+                .zip(divisors)
+                .for_each(|(frequency, by)| *frequency /= f64::from(by));
+        }
+        if let Some(name) = self.weights.names().find(|name| !self.is_skipped(name)) {
             return Err(Error::Unsupported(format!(
                 "the model has a tensor {name}, which Hotseat has no use for in this family"
             )));
         }
         Ok(Model { config: self.config, embedding, layers, output_norm, output })
+    }
+
+    /// Vision towers, and blocks for multi-token prediction, which may follow the last layer.
+    fn is_skipped(&self, name: &str) -> bool {
+        const OTHER_MODELS: [&str; 6] = ["model.visual.", "visual.", "v.", "mm.", "mtp.", "model.mtp."];
+        let prefix = self.layer_prefix();
+        let layer = name.strip_prefix(&prefix).and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+        let predicts = |layer: usize| {
+            let marked = |mark| self.weights.get(&format!("{prefix}{layer}.{mark}.weight")).is_some();
+            let declared = self.config.layers..self.config.layers + self.config.prediction_layers;
+            declared.contains(&layer) || layer >= declared.end && ["eh_proj", "nextn.eh_proj"].into_iter().any(marked)
+        };
+        OTHER_MODELS.iter().any(|start| name.starts_with(start))
+            || name.ends_with("rotary_emb.inv_freq")
+            || layer.is_some_and(predicts)
     }
 }
 
@@ -75,125 +101,123 @@ impl Scope<'_> {
     }
 
     pub(super) fn is_gguf(&self) -> bool {
-        self.reader.format == Format::Gguf
+        self.reader.is_gguf
     }
 
-    fn name(&self, (gguf, safetensors): Names) -> String {
-        format!("{}{}.weight", self.prefix, if self.is_gguf() { gguf } else { safetensors })
+    /// The full name with the first of the endings that exists, or else with the first.
+    fn name(&self, (gguf, safetensors): Names, endings: [&str; 2]) -> String {
+        let [usual, other] =
+            endings.map(|ending| format!("{}{}{ending}", self.prefix, if self.is_gguf() { gguf } else { safetensors }));
+        if self.reader.weights.get(&other).is_some() { other } else { usual }
     }
 
-    fn has(&self, names: Names) -> bool {
-        self.reader.weights.get(&self.name(names)).is_some()
+    fn peek(&self, names: Names) -> Option<&Tensor> {
+        self.reader.weights.get(&self.name(names, [".weight", ""]))
+    }
+
+    pub(super) fn has(&self, names: Names) -> bool {
+        self.peek(names).is_some()
     }
 
     /// A size that only a tensor's shape tells. If it is absent, reading the tensor will say so.
-    fn dimension(&self, names: Names, axis: usize) -> usize {
-        self.reader.weights.get(&self.name(names)).and_then(|tensor| tensor.shape().get(axis).copied()).unwrap_or(0)
+    pub(super) fn dimension(&self, names: Names, axis: usize) -> usize {
+        self.peek(names).and_then(|tensor| tensor.shape().get(axis).copied()).unwrap_or(0)
     }
 
     fn take(&mut self, names: Names) -> Result<Tensor> {
-        Ok(self.reader.weights.take(&self.name(names))?)
+        Ok(self.reader.weights.take(&self.name(names, [".weight", ""]))?)
     }
 
-    fn matrix(&mut self, names: Names, shape: &[usize]) -> Result<Matrix> {
-        Ok(self.take(names)?.matrix(shape)?)
+    pub(super) fn weight(&mut self, names: Names, shape: &[usize]) -> Result<Weight> {
+        Weight::new(self.take(names)?, shape)
     }
 
-    fn norm(&mut self, names: Names) -> Result<Norm> {
-        let hidden = self.config().hidden;
-        Ok(Norm { columns: 0..hidden, span: hidden, weight: self.take(names)?.vector(hidden)? })
+    pub(super) fn values(&mut self, names: Names, shape: &[usize]) -> Result<Vec<f32>> {
+        Ok(self.take(names)?.values(shape)?)
     }
 
-    /// Puts the usual norm before each block.
-    pub(super) fn pre_norm_layer(&mut self, attention: Attention, ffn: Ffn) -> Result<Layer> {
-        let attention_norm = self.norm(("attn_norm", "input_layernorm"))?;
-        Ok(Layer { attention_norm, attention, ffn_norm: self.norm(("ffn_norm", "post_attention_layernorm"))?, ffn })
+    /// The bias that goes with a weight, if it has one.
+    pub(super) fn bias(&mut self, names: Names, shape: &[usize]) -> Result<Option<Tensor>> {
+        let bias = self.reader.weights.take(&self.name(names, [".bias", "_bias"])).ok();
+        bias.iter().try_for_each(|bias| bias.check(shape))?;
+        Ok(bias)
     }
 
-    /// Grouped-query attention. For some families GGUF reorders query and key rows, so that `gguf_pairs` differs from
-    /// the halves that transformers rotates.
-    pub(super) fn attention(&mut self, qk_norm: QkNorm, gguf_pairs: RopePairs) -> Result<Attention> {
-        let &Config { hidden, heads, kv_heads, head_dim, .. } = self.config();
-        let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
-        let mut norm = |names, columns: std::ops::Range<usize>| -> Result<Norm> {
-            let span = if qk_norm == QkNorm::EachHead { head_dim } else { columns.len() };
-            Ok(Norm { weight: self.take(names)?.vector(span)?.repeat(columns.len() / span), columns, span })
-        };
-        let mut qk_norms = Vec::new();
-        if qk_norm != QkNorm::None {
-            let mut query = norm(("attn_q_norm", "self_attn.q_norm"), 0..queries)?;
-            let key = norm(("attn_k_norm", "self_attn.k_norm"), queries..queries + keys)?;
-            if query.span == key.span {
-                query.columns.end = key.columns.end;
-                query.weight.extend(key.weight);
-                qk_norms = vec![query];
-            } else {
-                qk_norms = vec![query, key];
+    pub(super) fn norm_weight(&mut self, names: Names, len: usize) -> Result<Vec<f32>> {
+        let offset = if self.reader.family.centred_norms && !self.is_gguf() { 1.0 } else { 0.0 };
+        Ok(self.values(names, &[len])?.into_iter().map(|weight| weight + offset).collect())
+    }
+
+    pub(super) fn push(&mut self, step: Step) {
+        self.layer.steps.push(step);
+        if matches!(step, Step::Attend { .. } | Step::Convolve { .. } | Step::DeltaRule { .. }) {
+            self.layer.mixing = self.layer.steps.len();
+        }
+    }
+
+    pub(super) fn vector(&mut self, values: Vec<f32>) -> usize {
+        self.layer.vectors.push(values);
+        self.layer.vectors.len() - 1
+    }
+
+    pub(super) fn normed(&self) -> Slot {
+        Stage::Normed.first(self.config().hidden)
+    }
+
+    pub(super) fn residual(&self) -> Slot {
+        Stage::Residual.first(self.config().hidden)
+    }
+
+    /// Normalises the residual stream for the block that comes next.
+    pub(super) fn norm(&mut self, names: Names) -> Result<()> {
+        let &Config { hidden: span, norm_epsilon: epsilon, .. } = self.config();
+        let weight = self.norm_weight(names, span).map(|weight| self.vector(weight))?;
+        self.push(Step::Norm { input: self.residual(), weight, span, epsilon, output: self.normed() });
+        Ok(())
+    }
+
+    pub(super) fn norm_in_place(&mut self, slot: Slot, weight: Vec<f32>, span: usize, epsilon: f32) {
+        let weight = self.vector(weight);
+        self.push(Step::Norm { input: slot, weight, span, epsilon, output: slot });
+    }
+
+    fn scale_into(&self, output: Slot) -> f32 {
+        if output.stage == Stage::Residual { self.config().residual_scale } else { 1.0 }
+    }
+
+    pub(super) fn product(&mut self, input: Slot, weights: Vec<Weight>, output: Slot) {
+        self.push(Step::Product { input, weights: self.layer.products.len(), scale: self.scale_into(output), output });
+        self.layer.products.push(weights);
+    }
+
+    /// Adds the biases of the weights, with these names and rows, whose products start the output.
+    pub(super) fn add_biases(&mut self, parts: &[(Names, usize)], output: Slot) -> Result<()> {
+        let (mut all, mut start, scale) = (Vec::new(), 0, self.scale_into(output));
+        for &(names, rows) in parts {
+            if let Some(bias) = self.bias(names, &[rows])? {
+                all.resize(start, 0.0);
+                all.extend(bias.values(&[rows])?.iter().map(|bias| bias * scale));
             }
+            start += rows;
         }
-        Ok(Attention {
-            qkv: [
-                self.matrix(("attn_q", "self_attn.q_proj"), &[queries, hidden])?,
-                self.matrix(("attn_k", "self_attn.k_proj"), &[keys, hidden])?,
-                self.matrix(("attn_v", "self_attn.v_proj"), &[keys, hidden])?,
-            ],
-            qk_norms,
-            pairs: if self.is_gguf() { gguf_pairs } else { RopePairs::Halves },
-            output: self.matrix(("attn_output", "self_attn.o_proj"), &[hidden, queries])?,
-        })
-    }
-
-    /// Routed experts, or a dense FFN in a layer that has one in their place.
-    pub(super) fn ffn(&mut self, router: &str, names: ExpertNames, normalise: bool) -> Result<Ffn> {
-        const DENSE: [Names; 3] =
-            [("ffn_gate", "mlp.gate_proj"), ("ffn_up", "mlp.up_proj"), ("ffn_down", "mlp.down_proj")];
-        if self.has(DENSE[0]) {
-            return self.gated(DENSE).map(Ffn::Dense);
+        if !all.is_empty() {
+            let ([output], bias) = (output.split([all.len()]), self.vector(all));
+            self.push(Step::Bias { bias, output });
         }
-        let &Config { hidden, experts, .. } = self.config();
-        let router = self.matrix(("ffn_gate_inp", router), &[experts, hidden])?;
-        let experts = match names {
-            _ if self.is_gguf() => self.stacked_experts()?,
-            ExpertNames::Fused(names) => self.fused_experts(names)?,
-            ExpertNames::Separate(prefix, names) => (0..experts)
-                .map(|expert| {
-                    self.gated(
-                        names.map(|name| format!("{prefix}.{expert}.{name}")).each_ref().map(|name| ("", &**name)),
-                    )
-                })
-                .collect::<Result<_>>()?,
-        };
-        Ok(Ffn::Routed { router, normalise, experts: ExpertStore::new(experts)? })
+        Ok(())
     }
 
-    fn gated(&mut self, [gate, up, down]: [Names; 3]) -> Result<[Matrix; 3]> {
-        let (hidden, width) = (self.config().hidden, self.dimension(gate, 0));
-        Ok([
-            self.matrix(gate, &[width, hidden])?,
-            self.matrix(up, &[width, hidden])?,
-            self.matrix(down, &[hidden, width])?,
-        ])
+    /// The products of the weights with these names and rows, side by side at the start of a stage, with any biases.
+    pub(super) fn linear(&mut self, input: Slot, parts: &[(Names, usize)], stage: Stage) -> Result<Slot> {
+        let weights =
+            parts.iter().map(|&(names, rows)| self.weight(names, &[rows, input.width])).collect::<Result<_>>()?;
+        let output = stage.first(parts.iter().map(|(_, rows)| rows).sum());
+        self.product(input, weights, output);
+        self.add_biases(parts, output).map(|()| output)
     }
 
-    /// Cuts a tensor of `[experts, parts × rows, cols]` into matrices, expert by expert.
-    fn unstack(&mut self, names: Names, parts: usize, [rows, cols]: [usize; 2]) -> Result<Vec<Matrix>> {
-        let experts = self.config().experts;
-        let all = self.matrix(names, &[experts, parts * rows, cols])?;
-        (0..experts * parts).map(|at| Ok(all.slice_rows(at * rows..(at + 1) * rows)?)).collect()
-    }
-
-    fn stacked_experts(&mut self) -> Result<Vec<[Matrix; 3]>> {
-        let (hidden, width) = (self.config().hidden, self.dimension(("ffn_down_exps", ""), 2));
-        let downs = self.unstack(("ffn_down_exps", ""), 1, [hidden, width])?;
-        let gates = self.unstack(("ffn_gate_exps", ""), 1, [width, hidden])?;
-        let ups = self.unstack(("ffn_up_exps", ""), 1, [width, hidden])?;
-        Ok(gates.into_iter().zip(ups).zip(downs).map(|((gate, up), down)| [gate, up, down]).collect())
-    }
-
-    fn fused_experts(&mut self, [gate_up, down]: [&str; 2]) -> Result<Vec<[Matrix; 3]>> {
-        let (hidden, width) = (self.config().hidden, self.dimension((down, down), 2));
-        let downs = self.unstack((down, down), 1, [hidden, width])?;
-        let pairs = self.unstack((gate_up, gate_up), 2, [width, hidden])?;
-        Ok(pairs.chunks(2).zip(downs).map(|(pair, down)| [pair[0].clone(), pair[1].clone(), down]).collect())
+    /// Ends a block.
+    pub(super) fn add_to_residual(&mut self, input: Slot, names: Names) -> Result<()> {
+        self.linear(input, &[(names, self.config().hidden)], Stage::Residual).map(drop)
     }
 }

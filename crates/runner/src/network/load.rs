@@ -1,12 +1,12 @@
 //! Putting a model's weights where the plan says.
 
 use hotseat_backend_api::op::State;
-use hotseat_backend_api::{ExpertStore, Matrix, MatrixId};
+use hotseat_backend_api::{ExpertStore, Matrix, MatrixId, View};
 
-use super::{Attention, Ffn, Layer, Network, Norm, Routed};
+use super::{Layer, Network, Routed};
 use crate::device::Device;
-use crate::model::{self, Model};
-use crate::plan::{HOST, Place, Plan};
+use crate::model::{self, Memory, Model, Weight};
+use crate::plan::{HOST, Plan};
 use crate::routing::Routing;
 use crate::{Error, Options, Result};
 
@@ -25,26 +25,21 @@ impl Network {
         options: &Options,
     ) -> Result<(Self, Vec<Option<ExpertStore>>)> {
         let mut loader = Loader { devices: &mut devices, plan, options };
-        let layers =
-            model.layers.into_iter().zip(&plan.placement.layers).map(|(layer, &place)| loader.layer(layer, place));
+        let layers = model.layers.iter().enumerate().map(|(index, layer)| loader.layer(index, layer));
         let (layers, stores) = layers.collect::<Result<(Vec<_>, Vec<_>)>>()?;
 
         let last = plan.placement.output;
-        let output_norm = loader.norm(last, model.output_norm)?;
-        let output = loader.prepare(last, std::slice::from_ref(model.output.as_ref().unwrap_or(&model.embedding)))?;
-        let output_id = devices[last].load_matrix(&output)?;
+        let output = loader.prepare(last, &[model.output().read()?])?;
+        let (output_norm, output_id) =
+            (devices[last].load_vector(&model.output_norm)?, devices[last].load_matrix(&output)?);
         // A tied embedding is looked up in the output's copy, so that the host does not hold it twice.
-        let embedding = if model.output.is_none() && last == HOST { output } else { model.embedding };
-
-        let config = model.config;
-        let frequency = |pair| config.rope_base.powf(-2.0 * pair as f64 / config.rotated_dims as f64);
+        let embedding = if model.output.is_none() && last == HOST { output } else { model.embedding.read()? };
         let network = Self {
-            frequencies: (0..config.rotated_dims / 2).map(frequency).collect(),
             routing: Routing::new(plan.buffers.micro_batch, plan.geometry.shape().clone()),
             staged: Vec::new(),
             output_device: last,
             output: [output_id],
-            config,
+            config: model.config,
             devices,
             embedding,
             layers,
@@ -55,45 +50,36 @@ impl Network {
 }
 
 impl Loader<'_> {
-    fn layer(&mut self, layer: model::Layer, place: Place) -> Result<(Layer, Option<ExpertStore>)> {
+    fn layer(&mut self, index: usize, layer: &model::Layer) -> Result<(Layer, Option<ExpertStore>)> {
         if self.options.interrupt.is_raised() {
             return Err(Error::Interrupted);
         }
-        let (device, attention) = (place.device, layer.attention);
-        let attention = Attention {
-            qkv: self.matrices(device, &attention.qkv)?,
-            qk_norms: attention.qk_norms.into_iter().map(|norm| self.norm(device, norm)).collect::<Result<_>>()?,
-            pairs: attention.pairs,
-            state: self.devices[device].backend.create_state(&State::KvCache(self.plan.kv))?,
-            output: self.matrices(device, &[attention.output])?,
-        };
-        let (ffn, store) = match layer.ffn {
-            model::Ffn::Dense([gate, up, down]) => {
-                let width = gate.rows();
-                (
-                    Ffn::Dense {
-                        width,
-                        gate_up: self.matrices(device, &[gate, up])?,
-                        down: self.matrices(device, &[down])?,
-                    },
-                    None,
-                )
-            }
-            model::Ffn::Routed { router, normalise, experts } => {
-                let experts = if self.tiles(place.experts) { experts.to_tiled()? } else { experts };
-                self.lock(place.experts, &experts.matrices(0)[0])?;
-                let pool = self.devices[place.experts].backend.load_experts(&experts)?;
-                let routed =
-                    Routed { router: self.matrices(device, &[router])?, normalise, shape: experts.shape(), pool };
-                (Ffn::Routed(routed), (place.experts == HOST).then_some(experts))
-            }
-        };
-        let (attention_norm, ffn_norm) = (self.norm(device, layer.attention_norm)?, self.norm(device, layer.ffn_norm)?);
-        Ok((Layer { place, attention_norm, attention, ffn_norm, ffn }, store))
-    }
+        let (place, mut steps) = (self.plan.placement.layers[index], layer.steps.clone());
+        let (mut routed, mut store) = (None, None);
+        if let Some(model::Routed { experts, scale, after }) = &layer.routed {
+            let experts = if self.tiles(place.experts) { experts.read()?.to_tiled()? } else { experts.read()? };
+            self.lock(place.experts, &experts.matrices(0)[0])?;
+            let pool = self.devices[place.experts].backend.load_experts(&experts)?;
+            routed = Some(Routed { shape: experts.shape(), pool, scale: *scale, beside: steps.split_off(*after) });
+            store = (place.experts == HOST).then_some(experts);
+        }
+        let products =
+            layer.products.iter().map(|weights| self.matrices(place.device, weights)).collect::<Result<_>>()?;
 
-    fn norm(&mut self, device: usize, norm: model::Norm) -> Result<Norm> {
-        Ok(Norm { weight: self.devices[device].load_vector(&norm.weight)?, columns: norm.columns, span: norm.span })
+        let device = &mut self.devices[place.device];
+        let vectors = layer.vectors.iter().map(|vector| device.load_vector(vector)).collect::<Result<_>>()?;
+        let (mut cache, mut recurrent) = (None, Vec::new());
+        match self.plan.memories[index] {
+            Memory::None => {}
+            Memory::Kv(shape) => cache = Some(device.backend.create_state(&State::KvCache(shape))?),
+            Memory::Recurrent(sizes) => {
+                for floats in sizes {
+                    recurrent.push(View::new(device.backend.create_buffer(floats)?, 1, floats));
+                }
+            }
+        }
+        let feeding = steps.split_off(layer.mixing);
+        Ok((Layer { index, place, mixing: steps, feeding, routed, products, vectors, cache, recurrent }, store))
     }
 
     /// What goes to a GPU passes through a tiled copy too, which lets go of the file's pages.
@@ -102,8 +88,8 @@ impl Loader<'_> {
     }
 
     /// Matrices that multiply the same input. Neighbours of one type become one, and so one kernel launch.
-    fn matrices(&mut self, device: usize, parts: &[Matrix]) -> Result<Vec<MatrixId>> {
-        let tiles = self.tiles(device);
+    fn matrices(&mut self, device: usize, weights: &[Weight]) -> Result<Vec<MatrixId>> {
+        let (tiles, parts) = (self.tiles(device), weights.iter().map(Weight::read).collect::<Result<Vec<_>>>()?);
         let load = |stack| self.prepare(device, stack).and_then(|matrix| self.devices[device].load_matrix(&matrix));
         parts.chunk_by(|above, below| tiles && above.stacks_with(below)).map(load).collect()
     }

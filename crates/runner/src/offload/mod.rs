@@ -51,12 +51,9 @@ impl Job<'_> {
     }
 
     /// Adds the experts that a table names to the residual stream.
-    fn run_cached(&self, gpu: &mut Device, pool: PoolId, table: Option<&[Option<u32>]>) -> Result<()> {
-        if let Some(slots) = table {
-            gpu.run(Op::Experts(self.experts(gpu, pool, gpu.stages(self.tokens).residual).in_slots(slots)))?;
-            gpu.backend.submit()?;
-        }
-        Ok(())
+    fn run_cached(&self, gpu: &mut Device, pool: PoolId, table: &[Option<u32>]) -> Result<()> {
+        gpu.run(Op::Experts(self.experts(gpu, pool, gpu.stages(self.tokens).residual).in_slots(table)))?;
+        Ok(gpu.backend.submit()?)
     }
 }
 
@@ -120,12 +117,18 @@ impl Offload {
         self.cache.slots().geometry().shape().pools[layer].is_some()
     }
 
-    /// Adds a layer's experts to the residual stream.
-    pub(crate) fn run(&mut self, job: &Job, devices: &mut [Device], routing: &mut Routing) -> Result<()> {
+    /// Adds a layer's experts to the residual stream. What `beside` queues runs while the CPU computes.
+    pub(crate) fn run(
+        &mut self,
+        job: &Job,
+        devices: &mut [Device],
+        routing: &mut Routing,
+        beside: impl FnOnce(&mut Device) -> Result<()>,
+    ) -> Result<()> {
         if let Ok([host, gpu]) = devices.get_disjoint_mut([HOST, job.place.device])
             && job.place.experts == HOST
         {
-            return self.run_split(job, host, gpu, routing);
+            return self.run_split(job, [host, gpu], routing, beside);
         }
         let device = &mut devices[job.place.device];
         if self.serves(job.layer) {
@@ -133,10 +136,17 @@ impl Offload {
             routing.set(job.layer, job.tokens, &self.staged)?;
             self.share_out(job, routing)?;
         }
+        beside(device)?;
         device.run(Op::Experts(job.experts(device, job.pool, device.stages(job.tokens).residual)))
     }
 
-    fn run_split(&mut self, job: &Job, host: &mut Device, gpu: &mut Device, routing: &mut Routing) -> Result<()> {
+    fn run_split(
+        &mut self,
+        job: &Job,
+        [host, gpu]: [&mut Device; 2],
+        routing: &mut Routing,
+        beside: impl FnOnce(&mut Device) -> Result<()>,
+    ) -> Result<()> {
         let (on_gpu, on_host) = (gpu.stages(job.tokens), host.stages(job.tokens));
         let chosen = gpu.routing(job.layer, job.tokens);
         gpu.read(&[chosen, on_gpu.normed], &mut self.staged)?;
@@ -144,8 +154,10 @@ impl Offload {
         self.share_out(job, routing)?;
 
         let pool = self.slots.as_ref().and_then(|slots| slots.layers[job.layer]);
-        if let Some(pool) = pool {
-            job.run_cached(gpu, pool.id, self.shares.hits.slots())?;
+        beside(gpu)?;
+        match pool.zip(self.shares.hits.slots()) {
+            Some((pool, hits)) => job.run_cached(gpu, pool.id, hits)?,
+            None => gpu.backend.submit()?,
         }
         if let Some(DeviceSlots { uploader, grant, .. }) = &mut self.slots {
             self.shares.uploads.drain(..).try_for_each(|upload| uploader.upload(upload))?;
@@ -176,9 +188,9 @@ impl Offload {
             gpu.run(Op::Add(Add::new(on_gpu.host_sum, on_gpu.residual)))?;
         }
 
-        if let (Some(slots), Some(pool), Some(_)) = (&mut self.slots, pool, self.shares.awaited.slots()) {
+        if let (Some(slots), Some(pool), Some(awaited)) = (&mut self.slots, pool, self.shares.awaited.slots()) {
             self.timeline.time(Track::Waits, "for an upload", || slots.uploader.finish(false))?;
-            job.run_cached(gpu, pool.id, self.shares.awaited.slots())?;
+            job.run_cached(gpu, pool.id, awaited)?;
         }
         Ok(())
     }

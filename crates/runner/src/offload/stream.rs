@@ -118,7 +118,7 @@ impl Streamer {
                 self.link.iter().for_each(Link::wait_until_idle);
                 Ok(())
             })?;
-            job.run_cached(gpu, self.pool, Some(&table))?;
+            job.run_cached(gpu, self.pool, &table)?;
             self.turn ^= 1;
         }
         Ok(())

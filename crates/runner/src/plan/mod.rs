@@ -3,13 +3,12 @@
 mod placement;
 mod summary;
 
-use hotseat_backend_api::op::KvCache;
 use hotseat_backend_api::{DeviceInfo, DeviceKind};
 use hotseat_cache_policies::{CacheSize, Geometry, MIB, ModelShape, OnMiss, Pool};
 pub(crate) use placement::{HOST, Place, Placement};
 
 use crate::device::BufferSizes;
-use crate::model::{Layer, Model};
+use crate::model::{Layer, Memory, Model};
 use crate::{CacheBudget, Error, LoadMode, Options, Result};
 
 const DEFAULT_CONTEXT: usize = 4096;
@@ -58,7 +57,8 @@ pub struct Plan {
     /// The host comes first.
     pub(crate) devices: Vec<DeviceInfo>,
     pub(crate) placement: Placement,
-    pub(crate) kv: KvCache,
+    context: usize,
+    pub(crate) memories: Vec<Memory>,
     pub(crate) buffers: BufferSizes,
     pub(crate) geometry: Geometry,
     pub(crate) on_miss: OnMiss,
@@ -87,17 +87,19 @@ impl Plan {
         let config = &model.config;
         let mut placement = Placement::new(config.layers, (devices.len() > 1).then_some(1), options);
         declined.iter().for_each(|&layer| placement.layers[layer].experts = HOST);
-        let context = context_length(model, options)?;
-        let mut kv = KvCache::new(config.heads, config.kv_heads, config.head_dim, context);
-        (kv.key_type, kv.value_type) = (options.key_type, options.value_type);
-        kv.check()?;
+        let context = match options.context {
+            None => config.trained_context.min(DEFAULT_CONTEXT),
+            Some(0) => config.trained_context,
+            Some(context) => context,
+        };
+        let memories = model.layers.iter().map(|layer| sized(layer.memory, context, options)).collect::<Result<_>>()?;
         let mut shape = cache_shape(model, &placement, devices.len() == 1);
         declined.iter().for_each(|&layer| shape.pools[layer] = None);
         let micro_batch = options.micro_batch.clamp(1, context);
         let streams = devices.len() > 1 && micro_batch >= options.stream_from.unwrap_or(LEAST_STREAMED_BATCH);
         let mut plan = Self {
             model: name.into(),
-            buffers: BufferSizes::new(model, &kv, micro_batch),
+            buffers: BufferSizes::new(model, micro_batch),
             stream: streams.then(|| StreamBuffer::for_layers(&shape)).flatten(),
             geometry: Geometry::new(&shape, CacheSize::Bytes(0)),
             on_miss: options.on_miss,
@@ -107,7 +109,8 @@ impl Plan {
             warnings: Vec::new(),
             devices,
             placement,
-            kv,
+            context,
+            memories,
         };
         if !declined.is_empty() {
             let (gpu, layers) = (&plan.devices[1].id, declined.len());
@@ -134,7 +137,7 @@ impl Plan {
 
     /// Positions in the KV cache.
     pub fn context(&self) -> usize {
-        self.kv.context
+        self.context
     }
 
     /// The layout of the expert cache.
@@ -149,7 +152,7 @@ impl Plan {
 
     /// The weights, keys and values that a token reads after `depth` others, in bytes.
     pub fn bytes_per_token(&self, depth: usize) -> u64 {
-        self.token_bytes + (self.kv.bytes() / self.kv.context * depth * self.placement.layers.len()) as u64
+        self.token_bytes + self.memories.iter().map(|memory| memory.bytes_read(depth)).sum::<u64>()
     }
 
     /// What will work, but probably not as the user meant.
@@ -167,17 +170,17 @@ impl Plan {
 
     fn footprint(&self, model: &Model, device: usize) -> Footprint {
         let mut footprint = Footprint { scratch: self.buffers.bytes() as u64, ..Footprint::default() };
-        for (layer, place) in model.layers.iter().zip(&self.placement.layers) {
+        for ((layer, place), memory) in model.layers.iter().zip(&self.placement.layers).zip(&self.memories) {
             if place.device == device {
-                footprint.weights += layer.dense_bytes() as u64;
-                footprint.kv += self.kv.bytes() as u64;
+                footprint.weights += layer.dense_bytes();
+                footprint.kv += memory.bytes(self.context);
             }
             if place.experts == device {
-                footprint.weights += expert_bytes(layer) * model.config.experts as u64;
+                footprint.weights += layer.expert_bytes() * model.config.experts as u64;
             }
         }
         if self.placement.output == device {
-            footprint.weights += model.output().tiled_bytes() as u64;
+            footprint.weights += model.output().bytes();
         }
         if device != HOST {
             footprint.scratch += self.stream.map_or(0, |stream| 2 * stream.half * stream.slot_bytes) as u64;
@@ -265,31 +268,26 @@ impl Plan {
     }
 }
 
-fn context_length(model: &Model, options: &Options) -> Result<usize> {
-    let (trained, window) = (model.config.trained_context, model.config.sliding_window.unwrap_or(usize::MAX));
-    match options.context {
-        None => Ok(trained.min(window).min(DEFAULT_CONTEXT)),
-        Some(0) => Ok(trained.min(window)),
-        Some(context) if context > window => Err(Error::Options(format!(
-            "the model's sliding window is not supported; use a context (-c) of {window} at most"
-        ))),
-        Some(context) => Ok(context),
+fn sized(mut memory: Memory, context: usize, options: &Options) -> Result<Memory> {
+    if let Memory::Kv(cache) = &mut memory {
+        (cache.context, cache.key_type, cache.value_type) = (context, options.key_type, options.value_type);
+        cache.check()?;
     }
-}
-
-fn expert_bytes(layer: &Layer) -> u64 {
-    layer.experts().map_or(0, |experts| experts.shape().bytes() as u64)
+    Ok(memory)
 }
 
 fn token_bytes(model: &Model) -> u64 {
-    let layer_bytes = |layer: &Layer| layer.dense_bytes() as u64 + model.config.top_k as u64 * expert_bytes(layer);
-    model.layers.iter().map(layer_bytes).sum::<u64>() + model.output().tiled_bytes() as u64
+    let layer_bytes = |layer: &Layer| layer.dense_bytes() + model.config.top_k as u64 * layer.expert_bytes();
+    model.layers.iter().map(layer_bytes).sum::<u64>() + model.output().bytes()
 }
 
 /// A layer may be cached if its experts are on the host and the rest is not, or if there is only the host.
 fn cache_shape(model: &Model, placement: &Placement, host_only: bool) -> ModelShape {
-    let mut shape =
-        ModelShape::new(model.config.experts, model.config.top_k, model.layers.iter().map(expert_bytes).collect());
+    let mut shape = ModelShape::new(
+        model.config.experts,
+        model.config.top_k,
+        model.layers.iter().map(Layer::expert_bytes).collect(),
+    );
     for (pool, place) in shape.pools.iter_mut().zip(&placement.layers) {
         *pool = pool.filter(|_| host_only || place.device != place.experts);
     }

@@ -25,14 +25,12 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (shape, layers) = (self.geometry.shape(), self.placement.layers.len());
-        write!(
-            f,
-            "model   {}: {layers} layers, top {} of {} experts, context {}",
-            self.model,
-            shape.top_k,
-            shape.experts,
-            self.context()
-        )?;
+        let experts = if shape.experts > 0 {
+            format!("top {} of {} experts", shape.top_k, shape.experts)
+        } else {
+            "dense".into()
+        };
+        write!(f, "model   {}: {layers} layers, {experts}, context {}", self.model, self.context())?;
         for (index, (device, footprint)) in self.devices.iter().zip(&self.footprints).enumerate().rev() {
             let caveat = if device.kind == DeviceKind::Software { " (software: its speed means nothing)" } else { "" };
             write!(f, "\n{:7} {}{caveat}", device.id, device.name)?;

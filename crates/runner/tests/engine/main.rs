@@ -2,6 +2,7 @@
 
 mod cache;
 mod failures;
+mod families;
 mod oracle;
 mod prefill;
 mod spy;

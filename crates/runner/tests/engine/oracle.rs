@@ -1,11 +1,10 @@
 //! Against candle-transformers, which shares no code with Hotseat.
 
-use candle_core::quantized::{GgmlDType, QTensor, gguf_file};
 use candle_core::{Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{mixtral, qwen3_moe};
 use hotseat_runner::LoadMode;
-use hotseat_test_models::{EXPERTS, HEAD_DIM, LAYERS, TOP_K};
+use hotseat_test_models::{EXPERTS, HEAD_DIM, LAYERS};
 
 use crate::*;
 
@@ -107,45 +106,8 @@ fn granite_is_mixtral_with_four_multipliers_and_fused_experts() {
 
 #[test]
 fn a_gguf_file_agrees() {
-    const RENAMED: [(&str, &str); 12] = [
-        ("model.embed_tokens", "token_embd"),
-        ("model.norm", "output_norm"),
-        ("lm_head", "output"),
-        ("model.layers", "blk"),
-        ("input_layernorm", "attn_norm"),
-        ("post_attention_layernorm", "ffn_norm"),
-        ("self_attn.o_proj", "attn_output"),
-        ("self_attn.", "attn_"),
-        ("_proj", ""),
-        ("mlp.gate.", "ffn_gate_inp."),
-        ("mlp.", "ffn_"),
-        ("_stacked", "_exps"),
-    ];
-    let mut model = TinyModel::qwen3_moe(1, true);
-    let want = oracle(&model);
-    for (layer, name) in (0..LAYERS).flat_map(|layer| ["gate_proj", "up_proj", "down_proj"].map(|name| (layer, name))) {
-        let stacked = take_stacked(&mut model, &format!("model.layers.{layer}.mlp"), name);
-        model.tensors.insert(format!("model.layers.{layer}.mlp.{name}_stacked.weight"), stacked);
-    }
-    let rename = |name: &String| RENAMED.iter().fold(name.clone(), |name, (from, to)| name.replace(from, to));
-    let tensors: Vec<_> =
-        model.tensors.iter().map(|(name, t)| (rename(name), QTensor::quantize(t, GgmlDType::F32).unwrap())).collect();
-    let size = |size: usize| gguf_file::Value::U32(size as u32);
-    let metadata = [
-        ("general.architecture", &gguf_file::Value::String("qwen3moe".into())),
-        ("qwen3moe.block_count", &size(LAYERS)),
-        ("qwen3moe.context_length", &size(512)),
-        ("qwen3moe.embedding_length", &size(64)),
-        ("qwen3moe.attention.head_count", &size(4)),
-        ("qwen3moe.attention.head_count_kv", &size(2)),
-        ("qwen3moe.attention.layer_norm_rms_epsilon", &gguf_file::Value::F32(1e-5)),
-        ("qwen3moe.rope.freq_base", &gguf_file::Value::F32(1e4)),
-        ("qwen3moe.expert_count", &size(EXPERTS)),
-        ("qwen3moe.expert_used_count", &size(TOP_K)),
-    ];
-    let mut file = tempfile::NamedTempFile::new().unwrap();
-    gguf_file::write(&mut file, &metadata, &tensors.iter().map(|(name, tensor)| (&**name, tensor)).collect::<Vec<_>>())
-        .unwrap();
+    let model = TinyModel::qwen3_moe(1, true);
+    let (want, file) = (oracle(&model), model.save_gguf());
     let mut engine = Engine::load(&Checkpoint::open(file.path()).unwrap(), &plugins(), &options("cpu", 7)).unwrap();
     assert_close(&score(&mut engine, &text()), &want, "GGUF");
 }

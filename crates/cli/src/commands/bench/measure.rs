@@ -58,6 +58,7 @@ impl Test {
         engine.truncate(0);
         if self.depth > 0 {
             engine.prefill(&text.stretch(0, self.depth, engine.vocabulary()))?;
+            engine.snapshot()?;
         }
         let repeat = |engine: &mut Engine, repetition: usize| -> Result<Vec<f64>> {
             let tokens = text.stretch(self.depth + repetition * self.tokens, self.tokens, engine.vocabulary());

@@ -1,14 +1,17 @@
 //! IBM's Granite MoE. Its four multipliers are part of the configuration.
 
-use hotseat_backend_api::op::RopePairs;
-
+use super::Family;
 use crate::Result;
-use crate::model::Layer;
-use crate::model::reader::{ExpertNames, QkNorm, Scope};
+use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture};
+use crate::model::reader::Scope;
 
-pub(super) fn layer(scope: &mut Scope) -> Result<Layer> {
-    let attention = scope.attention(QkNorm::None, RopePairs::Adjacent)?;
-    let experts = ExpertNames::Fused(["block_sparse_moe.input_linear", "block_sparse_moe.output_linear"]);
-    let ffn = scope.ffn("block_sparse_moe.router.layer", experts, true)?;
-    scope.pre_norm_layer(attention, ffn)
+pub(super) const FAMILY: Family =
+    Family { names: &["granitemoe"], gguf_names: &["granitemoe"], centred_norms: false, layer };
+
+fn layer(scope: &mut Scope) -> Result<()> {
+    scope.norm(MIXER_NORM)?;
+    scope.attention(Attention { reordered_in_gguf: true, ..Attention::default() })?;
+    scope.norm(FFN_NORM)?;
+    let fused = ["block_sparse_moe.input_linear", "block_sparse_moe.output_linear"];
+    scope.ffn(Mixture { router: "block_sparse_moe.router.layer", fused, ..Mixture::default() })
 }

@@ -1,28 +1,43 @@
 //! The model families, one to a file. Each says which shared blocks make one of its layers.
 
+mod deepseek;
+mod gpt_oss;
 mod granite_moe;
-mod mixtral;
+mod llama;
 mod olmoe;
-mod qwen3_moe;
+mod qwen2;
+mod qwen3;
+mod qwen3_5;
 
-use super::Layer;
 use super::reader::Scope;
 use crate::{Error, Result};
 
-type Family = fn(&mut Scope) -> Result<Layer>;
+pub(super) struct Family {
+    /// Its `model_type`s in transformers.
+    names: &'static [&'static str],
+    gguf_names: &'static [&'static str],
+    /// Whether safetensors hold each norm's weights less 1.
+    pub(super) centred_norms: bool,
+    pub(super) layer: fn(&mut Scope) -> Result<()>,
+}
 
-/// Each family under the name that transformers gives it, and then any other that GGUF does.
-const FAMILIES: &[(&[&str], Family)] = &[
-    (&["granitemoe"], granite_moe::layer),
-    (&["mixtral", "llama"], mixtral::layer),
-    (&["olmoe"], olmoe::layer),
-    (&["qwen3_moe", "qwen3moe"], qwen3_moe::layer),
+const FAMILIES: &[Family] = &[
+    deepseek::FAMILY,
+    gpt_oss::FAMILY,
+    granite_moe::FAMILY,
+    llama::FAMILY,
+    olmoe::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_5::FAMILY,
 ];
 
-pub(super) fn find(architecture: &str) -> Result<Family> {
-    let found = FAMILIES.iter().find(|(names, _)| names.contains(&architecture));
-    found.map(|&(_, family)| family).ok_or_else(|| {
-        let known: Vec<_> = FAMILIES.iter().map(|(names, _)| names[0]).collect();
+pub(super) fn find(architecture: &str) -> Result<&'static Family> {
+    let found = FAMILIES
+        .iter()
+        .find(|family| family.names.contains(&architecture) || family.gguf_names.contains(&architecture));
+    found.ok_or_else(|| {
+        let known: Vec<_> = FAMILIES.iter().map(|family| family.names.join(", ")).collect();
         Error::Unsupported(format!("the model family `{architecture}` is not supported, only {}", known.join(", ")))
     })
 }

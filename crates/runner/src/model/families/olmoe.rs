@@ -1,14 +1,15 @@
 //! OLMoE: queries and keys are normalised across all heads.
 
-use hotseat_backend_api::op::RopePairs;
-
+use super::Family;
 use crate::Result;
-use crate::model::Layer;
-use crate::model::reader::{ExpertNames, QkNorm, Scope};
+use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture, QkNorm};
+use crate::model::reader::Scope;
 
-pub(super) fn layer(scope: &mut Scope) -> Result<Layer> {
-    let attention = scope.attention(QkNorm::AllHeads, RopePairs::Halves)?;
-    let experts = ExpertNames::Separate("mlp.experts", ["gate_proj", "up_proj", "down_proj"]);
-    let ffn = scope.ffn("mlp.gate", experts, scope.config().normalise_top_k.unwrap_or(false))?;
-    scope.pre_norm_layer(attention, ffn)
+pub(super) const FAMILY: Family = Family { names: &["olmoe"], gguf_names: &["olmoe"], centred_norms: false, layer };
+
+fn layer(scope: &mut Scope) -> Result<()> {
+    scope.norm(MIXER_NORM)?;
+    scope.attention(Attention { qk_norm: QkNorm::AllHeads, ..Attention::default() })?;
+    scope.norm(FFN_NORM)?;
+    scope.ffn(Mixture { normalise: false, ..Mixture::default() })
 }

@@ -1,0 +1,121 @@
+//! Looking a setting up under either format's names.
+
+use serde_json::Value as Json;
+
+use super::Parsed;
+use crate::gguf::{Metadata, Value};
+
+/// A setting's key in GGUF (after the architecture's prefix), and its spellings in `config.json`.
+pub(super) type Names = (&'static str, &'static [&'static str]);
+
+/// Above any real width, context or count of experts.
+const LARGEST_SIZE: u64 = 1 << 24;
+
+pub(super) enum Settings<'a> {
+    Gguf { metadata: &'a Metadata, architecture: &'a str },
+    Json { json: &'a Json, architecture: &'a str },
+}
+
+fn value_of(json: &Json) -> Value {
+    match json {
+        Json::Bool(value) => Value::Bool(*value),
+        Json::String(value) => Value::String(value.clone()),
+        Json::Array(values) => Value::Array(values.iter().map(value_of).collect()),
+        Json::Number(number) => {
+            number.as_i64().map_or(Value::Float(number.as_f64().unwrap_or(f64::NAN)), Value::Integer)
+        }
+        Json::Null | Json::Object(_) => Value::String(json.to_string()),
+    }
+}
+
+impl Settings<'_> {
+    pub(super) fn architecture(&self) -> &str {
+        let (Self::Gguf { architecture, .. } | Self::Json { architecture, .. }) = self;
+        architecture
+    }
+
+    pub(super) fn is_gguf(&self) -> bool {
+        matches!(self, Self::Gguf { .. })
+    }
+
+    /// A setting, and the name under which it was found or is missing.
+    fn find(&self, (key, spellings): Names) -> (String, Option<Value>) {
+        match self {
+            Self::Gguf { metadata, architecture } => {
+                let key = format!("{architecture}.{key}");
+                let value = metadata.0.get(&key).cloned();
+                (key, value)
+            }
+            Self::Json { json, .. } => {
+                let at = |spelling: &str| {
+                    spelling.split('.').try_fold(*json, |json, key| json.get(key)).filter(|v| !v.is_null())
+                };
+                let (name, value) = spellings.iter().find_map(|&spelling| Some((spelling, at(spelling)?))).unzip();
+                (
+                    format!("{} in config.json", name.or(spellings.first().copied()).unwrap_or_default()),
+                    value.map(value_of),
+                )
+            }
+        }
+    }
+
+    pub(super) fn optional<T>(&self, names: Names, convert: impl Fn(&Value) -> Option<T>) -> Parsed<Option<T>> {
+        let (name, value) = self.find(names);
+        value.map(|value| convert(&value).ok_or_else(|| format!("{name} cannot be {value}"))).transpose()
+    }
+
+    fn required<T>(&self, names: Names, default: Option<T>, convert: impl Fn(&Value) -> Option<T>) -> Parsed<T> {
+        self.optional(names, convert)?.or(default).ok_or_else(|| format!("it has no {}", self.find(names).0))
+    }
+
+    /// A number of things that is 0 where it is absent.
+    pub(super) fn count(&self, names: Names) -> Parsed<usize> {
+        self.required(names, Some(0), |value| value.integer().filter(|&n| n <= LARGEST_SIZE).map(|n| n as usize))
+    }
+
+    pub(super) fn size(&self, names: Names, default: Option<usize>) -> Parsed<usize> {
+        self.required(names, default, |value| {
+            value.integer().filter(|n| (1..=LARGEST_SIZE).contains(n)).map(|n| n as usize)
+        })
+    }
+
+    pub(super) fn factor(&self, names: Names, default: Option<f64>) -> Parsed<f64> {
+        self.required(names, default, |value| value.float().filter(|factor| factor.is_finite() && *factor > 0.0))
+    }
+
+    /// A factor that is absent where it is zero.
+    pub(super) fn optional_factor(&self, names: Names) -> Parsed<Option<f64>> {
+        let factor =
+            self.optional(names, |value| value.float().filter(|factor| factor.is_finite() && *factor >= 0.0))?;
+        Ok(factor.filter(|&factor| factor > 0.0))
+    }
+
+    pub(super) fn flag(&self, names: Names) -> Parsed<Option<bool>> {
+        self.optional(names, Value::boolean)
+    }
+
+    /// A setting's value as it is written, which must be one of those `supported`.
+    pub(super) fn choice(&self, names: Names, supported: &[&'static str]) -> Parsed<Option<&'static str>> {
+        let (name, value) = self.find(names);
+        value.map(|value| one_of(&name, &value, supported)).transpose()
+    }
+
+    /// The same for each value of a list.
+    pub(super) fn choices(&self, names: Names, supported: &[&'static str]) -> Parsed<Option<Vec<&'static str>>> {
+        match self.find(names) {
+            (_, None) => Ok(None),
+            (name, Some(Value::Array(values))) => {
+                values.iter().map(|value| one_of(&name, value, supported)).collect::<Parsed<_>>().map(Some)
+            }
+            (name, Some(value)) => Err(format!("{name} cannot be {value}")),
+        }
+    }
+}
+
+fn one_of(name: &str, value: &Value, supported: &[&'static str]) -> Parsed<&'static str> {
+    let text = value.to_string();
+    supported.iter().copied().find(|&known| known == text).ok_or_else(|| match supported {
+        [] => format!("{name} is `{text}`, which is not supported"),
+        _ => format!("{name} is `{text}`, which is not supported, only {}", supported.join(", ")),
+    })
+}

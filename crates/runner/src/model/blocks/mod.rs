@@ -1,0 +1,18 @@
+//! The blocks that families share. Each reads the normalised residual stream, and adds to the stream itself.
+
+mod attention;
+mod delta_net;
+mod experts;
+mod ffn;
+mod latent;
+
+pub(super) use attention::{Attention, QkNorm};
+pub(super) use experts::Mixture;
+
+use super::reader::Names;
+
+pub(super) const MIXER_NORM: Names = ("attn_norm", "input_layernorm");
+pub(super) const FFN_NORM: Names = ("ffn_norm", "post_attention_layernorm");
+/// What GGUF calls that same norm in newer families.
+pub(super) const POST_ATTENTION_NORM: Names = ("post_attention_norm", FFN_NORM.1);
+const ATTENTION_OUTPUT: Names = ("attn_output", "self_attn.o_proj");

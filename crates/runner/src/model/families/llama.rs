@@ -1,0 +1,17 @@
+//! Llama, and Mixtral, which is Llama with experts.
+
+use super::Family;
+use crate::Result;
+use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture};
+use crate::model::reader::Scope;
+
+pub(super) const FAMILY: Family =
+    Family { names: &["llama", "mixtral"], gguf_names: &["llama"], centred_norms: false, layer };
+
+fn layer(scope: &mut Scope) -> Result<()> {
+    scope.norm(MIXER_NORM)?;
+    scope.attention(Attention { reordered_in_gguf: true, ..Attention::default() })?;
+    scope.norm(FFN_NORM)?;
+    let separate = ("block_sparse_moe.experts", ["w1", "w3", "w2"]);
+    scope.ffn(Mixture { router: "block_sparse_moe.gate", separate, ..Mixture::default() })
+}

@@ -1,0 +1,24 @@
+//! Qwen3.5: gated delta nets, with gated attention in every few layers.
+
+use super::Family;
+use crate::Result;
+use crate::model::blocks::{Attention, MIXER_NORM, Mixture, POST_ATTENTION_NORM, QkNorm};
+use crate::model::reader::Scope;
+
+pub(super) const FAMILY: Family = Family {
+    names: &["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"],
+    gguf_names: &["qwen35", "qwen35moe"],
+    centred_norms: true,
+    layer,
+};
+
+fn layer(scope: &mut Scope) -> Result<()> {
+    scope.norm(MIXER_NORM)?;
+    if scope.is_recurrent() {
+        scope.delta_net()?;
+    } else {
+        scope.attention(Attention { qk_norm: QkNorm::EachHead, gated: true, ..Attention::default() })?;
+    }
+    scope.norm(POST_ATTENTION_NORM)?;
+    scope.ffn(Mixture::default())
+}

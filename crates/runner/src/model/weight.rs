@@ -1,0 +1,98 @@
+//! Weights whose sizes are known, and that are read only when they are loaded.
+
+use std::sync::Arc;
+
+use hotseat_backend_api::{DType, ExpertShape, ExpertStore, HostMemory, Layout, Matrix, tiling};
+use hotseat_checkpoint::Tensor;
+
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub(crate) struct Weight {
+    pub(super) dtype: DType,
+    pub(crate) rows: usize,
+    pub(super) cols: usize,
+    make: Arc<dyn Fn() -> Result<Matrix>>,
+}
+
+/// A layer's routed experts.
+pub(crate) struct Experts {
+    pub(crate) shape: ExpertShape,
+    pub(super) make: Box<dyn Fn() -> Result<ExpertStore>>,
+}
+
+impl Experts {
+    pub(crate) fn read(&self) -> Result<ExpertStore> {
+        (self.make)()
+    }
+}
+
+impl Weight {
+    /// A tensor of this shape, as rows of its last dimension.
+    pub(super) fn new(tensor: Tensor, shape: &[usize]) -> Result<Self> {
+        tensor.check(shape)?;
+        let (dtype, shape, (&cols, outer)) = (tensor.dtype(), shape.to_vec(), shape.split_last().unwrap_or((&1, &[])));
+        if !cols.is_multiple_of(dtype.block_weights()) {
+            let (name, block) = (tensor.name(), dtype.block_weights());
+            return Err(Error::Unsupported(format!(
+                "the rows of {name} have {cols} weights, and {dtype} needs a multiple of {block}"
+            )));
+        }
+        Ok(Self { dtype, rows: outer.iter().product(), cols, make: Arc::new(move || Ok(tensor.matrix(&shape)?)) })
+    }
+
+    pub(crate) fn read(&self) -> Result<Matrix> {
+        (self.make)()
+    }
+
+    /// Its size when loaded.
+    pub(crate) fn bytes(&self) -> u64 {
+        (self.rows.div_ceil(tiling::TILE_ROWS) * tiling::tile_bytes(self.dtype, self.cols)) as u64
+    }
+
+    fn then(&self, change: impl Fn(Matrix) -> hotseat_backend_api::Result<Matrix> + 'static) -> Self {
+        let source = self.clone();
+        Self { make: Arc::new(move || Ok(change(source.read()?)?)), ..*self }
+    }
+
+    /// A copy in which each of `rows` rows comes from its `source`. Rows are quantised apart, so it is exact.
+    pub(super) fn gather(&self, rows: usize, source: impl Fn(usize) -> usize + 'static) -> Self {
+        let size = self.dtype.row_bytes(self.cols);
+        let gather = move |matrix: Matrix| {
+            let mut memory = HostMemory::for_weights(rows * size)?;
+            for (row, out) in memory.chunks_exact_mut(size).enumerate() {
+                out.copy_from_slice(&matrix.bytes()[source(row) * size..][..size]);
+            }
+            matrix.bytes().release();
+            Matrix::new(matrix.dtype(), rows, matrix.cols(), Layout::Rows, memory.freeze()?)
+        };
+        Self { rows, ..self.then(gather) }
+    }
+
+    /// For rows that come in repeating parts of these lengths, one weight for each part.
+    pub(super) fn deinterleave(&self, [first, second]: [usize; 2]) -> [Self; 2] {
+        let period = first + second;
+        let part = |(start, len): (usize, usize)| {
+            self.gather(self.rows / period * len, move |row| row / len * period + start + row % len)
+        };
+        [(0, first), (first, second)].map(part)
+    }
+
+    /// Makes it block-diagonal.
+    pub(super) fn in_heads(&self, heads: usize) -> Self {
+        self.then(move |matrix| matrix.in_heads(heads))
+    }
+
+    /// Transposes each head's part. Blocks do not survive that, so quantised weights become half precision.
+    pub(super) fn transpose_heads(&self, heads: usize) -> Self {
+        let (dtype, rows, cols) =
+            (if self.dtype.is_float() { self.dtype } else { DType::F16 }, self.rows / heads, self.cols);
+        let transpose = move |matrix: Matrix| {
+            let values = matrix.to_f32();
+            let head =
+                |values: &[f32]| (0..rows * cols).map(|at| values[at % rows * cols + at / rows]).collect::<Vec<_>>();
+            Matrix::from_f32(dtype, rows, &values.chunks(rows * cols).flat_map(head).collect::<Vec<_>>())
+        };
+        Self { dtype, rows: heads * cols, cols: rows, ..self.then(transpose) }
+    }
+}

@@ -1,0 +1,117 @@
+//! Every family against the logits that transformers gave for it.
+
+use candle_core::Tensor;
+use hotseat_runner::LoadMode;
+use hotseat_test_models::RECORDED;
+
+use crate::*;
+
+fn recorded_part(mut logits: Logits, want: &Logits) -> Logits {
+    logits.iter_mut().for_each(|row| row.truncate(want[0].len()));
+    logits
+}
+
+#[track_caller]
+fn assert_agrees(path: &std::path::Path, want: &Logits, options: &Options, family: &str) {
+    let mut engine = Engine::load(&Checkpoint::open(path).unwrap(), &plugins(), options).unwrap();
+    let mut got = score(&mut engine, &text()[..30]);
+    got.extend(text()[30..].iter().map(|&token| engine.decode(token).unwrap().to_vec1().unwrap()));
+    assert_close(&recorded_part(got, want), want, (family, options));
+}
+
+#[test]
+fn safetensors_agree_on_the_cpu() {
+    for family in RECORDED {
+        let (model, want) = TinyModel::recorded(family);
+        for (micro_batch, load_mode) in [(64, LoadMode::Copied), (7, LoadMode::Mapped)] {
+            let mut options = options("cpu", micro_batch);
+            options.load_mode = load_mode;
+            assert_agrees(model.save().path(), &want, &options, family);
+        }
+    }
+}
+
+#[test]
+fn gguf_files_agree() {
+    // GGUF cannot say which of Qwen2's layers slide.
+    for family in RECORDED.into_iter().filter(|&family| family != "qwen2") {
+        let (model, want) = TinyModel::recorded(family);
+        assert_agrees(model.save_gguf().path(), &want, &options("cpu", 16), family);
+    }
+}
+
+#[test]
+fn every_gpu_agrees_with_experts_resident_and_cached() {
+    for (gpu, family) in gpus().iter().flat_map(|gpu| RECORDED.map(|family| (gpu, family))) {
+        let (model, want) = TinyModel::recorded(family);
+        let mut options = cached(gpu, 5, "lru");
+        (options.micro_batch, options.gpu_layers, options.cpu_expert_layers) = (16, Some(99), Some(2));
+        assert_agrees(model.save().path(), &want, &options, family);
+    }
+}
+
+#[test]
+fn vision_towers_and_prediction_blocks_are_skipped() {
+    let (mut model, want) = TinyModel::recorded("qwen3_5_moe_text");
+    let spare = model.tensors["model.norm.weight"].clone();
+    model.tensors =
+        model.tensors.drain().map(|(name, tensor)| (name.replace("model.", "model.language_model."), tensor)).collect();
+    model.tensors.extend(["model.visual.merger.weight", "mtp.fc.weight"].map(|name| (name.into(), spare.clone())));
+    model.config = serde_json::json!({"model_type": "qwen3_5_moe", "text_config": model.config, "vision_config": {}});
+    assert_agrees(model.save().path(), &want, &options("cpu", 16), "multimodal");
+
+    let (mut model, want) = TinyModel::recorded("deepseek_v3");
+    model.tensors.insert("model.layers.3.input_layernorm.weight".into(), spare);
+    assert!(try_load(&model, &plugins(), &options("cpu", 16)).err().unwrap().to_string().contains("model.layers.3"));
+    model.config["num_nextn_predict_layers"] = 1.into();
+    assert_agrees(model.save().path(), &want, &options("cpu", 16), "with a prediction block");
+}
+
+#[test]
+fn packed_mxfp4_experts_are_the_floats_that_they_stand_for() {
+    const LEVELS: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    let (mut floats, _) = TinyModel::recorded("gpt_oss");
+    let mut packed = floats.clone();
+    for (name, tensor) in floats.tensors.iter_mut().filter(|(name, _)| name.ends_with("gate_up_proj")) {
+        let ((experts, cols, rows), device) = (tensor.dims3().unwrap(), &candle_core::Device::Cpu);
+        let (code, exponent) = (|at: usize| (at * at / 3 + at / 7) % 16, |block: usize| 121 + block % 3);
+        let value = |at| {
+            LEVELS[code(at) % 8] * if code(at) < 8 { 1.0 } else { -1.0 } * 2f32.powi(exponent(at / 32) as i32 - 127)
+        };
+        let count = experts * rows * cols;
+        let bytes = (0..count / 2).map(|at| (code(2 * at) | code(2 * at + 1) << 4) as u8).collect();
+        let scales = (0..count / 32).map(|block| exponent(block) as u8).collect();
+        *tensor =
+            Tensor::from_vec((0..count).map(value).collect(), (experts, rows, cols), device).unwrap().t().unwrap();
+        packed.tensors.remove(name);
+        packed
+            .tensors
+            .insert(format!("{name}_blocks"), Tensor::from_vec(bytes, (experts, rows, cols / 32, 16), device).unwrap());
+        packed
+            .tensors
+            .insert(format!("{name}_scales"), Tensor::from_vec(scales, (experts, rows, cols / 32), device).unwrap());
+    }
+    let [floats, packed] = [floats, packed].map(|model| model.save());
+    let read = |folder: &tempfile::TempDir| {
+        let mut weights = Checkpoint::open(folder.path()).unwrap().weights().unwrap();
+        weights.take("model.layers.1.mlp.experts.gate_up_proj").unwrap().values(&[6, 80, 64]).unwrap()
+    };
+    assert_eq!(read(&packed), read(&floats));
+}
+
+#[test]
+fn a_recurrent_model_goes_back_to_a_snapshot() {
+    let (model, want) = TinyModel::recorded("qwen3_5_moe_text");
+    for device in gpus().into_iter().chain(["cpu".into()]) {
+        let (mut engine, mut sampler) = (load(&model, &options(&device, 16)), Sampler::new(Sampling::default(), 3));
+        let mut reused = |engine: &mut Engine, shared: usize, own: &[u32]| {
+            engine.generate(&[&text()[..shared], own].concat(), &mut sampler).unwrap().take(3).for_each(drop);
+            engine.take_stats().timings().cache_n
+        };
+        // A prompt that ends otherwise, one that goes on, and two that part early at the same place.
+        let turns: [(usize, &[u32]); 5] = [(20, &[1, 2, 1, 2]), (25, &[]), (30, &[]), (10, &[1; 9]), (10, &[2; 9])];
+        assert_eq!(turns.map(|(shared, own)| reused(&mut engine, shared, own)), [0, 20, 25, 0, 10], "{device}");
+        assert_eq!(engine.truncate(12), 10);
+        assert_close(&recorded_part(score(&mut engine, &text()[10..]), &want), &want[10..], &device);
+    }
+}

@@ -1,0 +1,181 @@
+//! The same models in llama.cpp's layout: other names and keys, stacked experts, and some rows reordered.
+
+use std::collections::BTreeMap;
+
+use candle_core::quantized::gguf_file::{self, Value};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{Device, Result, Tensor};
+use tempfile::NamedTempFile;
+
+use crate::TinyModel;
+
+/// Applied in turn.
+const RENAMED: &str = "model.embed_tokens=token_embd model.norm=output_norm lm_head=output model.layers=blk \
+    input_layernorm=attn_norm self_attn.o_proj=attn_output self_attn.sinks=attn_sinks.weight self_attn.=attn_ \
+    _proj_with_mqa=_mqa a_layernorm=a_norm linear_attn.in_proj_qkv=attn_qkv linear_attn.in_proj_z=attn_gate \
+    linear_attn.=ssm_ in_proj_a=alpha in_proj_b=beta A_log=a dt_bias=dt.bias _proj= \
+    mlp.gate.e_score_correction_bias=exp_probs_b.bias shared_expert_gate=gate_inp_shexp mlp.=ffn_";
+
+/// Each key of GGUF's, and its place in `config.json`.
+const KEYS: &str = "block_count=num_hidden_layers context_length=max_position_embeddings embedding_length=hidden_size \
+    attention.head_count=num_attention_heads attention.head_count_kv=num_key_value_heads attention.key_length=head_dim \
+    attention.layer_norm_rms_epsilon=rms_norm_eps rope.freq_base=rope_theta expert_count=num_experts \
+    expert_count=num_local_experts expert_count=n_routed_experts expert_used_count=num_experts_per_tok \
+    expert_group_count=n_group expert_group_used_count=topk_group expert_weights_scale=routed_scaling_factor \
+    attention.kv_lora_rank=kv_lora_rank attention.value_length_mla=v_head_dim rope.dimension_count=qk_rope_head_dim \
+    ssm.conv_kernel=linear_conv_kernel_dim ssm.state_size=linear_key_head_dim ssm.group_count=linear_num_key_heads \
+    ssm.time_step_rank=linear_num_value_heads rope.scaling.type=rope_scaling/rope_type \
+    rope.scaling.factor=rope_scaling/factor \
+    rope.scaling.original_context_length=rope_scaling/original_max_position_embeddings";
+
+fn pairs(table: &str) -> impl Iterator<Item = (&str, &str)> {
+    table.split_whitespace().filter_map(|pair| pair.split_once('='))
+}
+
+/// Makes rows that were `[outer, inner, len]` into `[inner, outer, len]`, within each of `blocks`.
+fn swap_rows(tensor: &Tensor, [blocks, outer, inner]: [usize; 3]) -> Result<Tensor> {
+    tensor.reshape((blocks, outer, inner, ()))?.transpose(1, 2)?.reshape(tensor.shape())
+}
+
+impl TinyModel {
+    /// Writes a GGUF file without a tokenizer.
+    pub fn save_gguf(&self) -> NamedTempFile {
+        let mut tensors = BTreeMap::<String, Vec<Tensor>>::new();
+        // In the order of their experts, of which there are fewer than ten.
+        for (name, tensor) in self.tensors.iter().collect::<BTreeMap<_, _>>() {
+            for (name, tensor) in self.convert(name, tensor.clone()).unwrap() {
+                tensors.entry(self.rename(&name)).or_default().push(tensor);
+            }
+        }
+        tensors.extend(self.rope_divisors().map(|divisors| ("rope_freqs.weight".into(), vec![divisors])));
+        let store = |parts: &Vec<Tensor>| {
+            let whole = if parts.len() > 1 { Tensor::stack(parts, 0) } else { parts[0].contiguous() };
+            QTensor::quantize(&whole.unwrap(), GgmlDType::F32).unwrap()
+        };
+        let (stored, metadata): (Vec<_>, _) = (tensors.values().map(store).collect(), self.metadata());
+        let metadata: Vec<_> = metadata.iter().map(|(key, value)| (&**key, value)).collect();
+        let mut file = NamedTempFile::new().unwrap();
+        gguf_file::write(&mut file, &metadata, &tensors.keys().map(String::as_str).zip(&stored).collect::<Vec<_>>())
+            .unwrap();
+        file
+    }
+
+    fn size(&self, key: &str) -> usize {
+        self.config[key].as_u64().unwrap_or(0) as usize
+    }
+
+    fn architecture(&self) -> String {
+        match self.config["model_type"].as_str().unwrap() {
+            "deepseek_v3" | "glm4_moe_lite" => "deepseek2".into(),
+            "gpt_oss" => "gpt-oss".into(),
+            other => other.replace("_text", "").replace('_', ""),
+        }
+    }
+
+    fn rename(&self, name: &str) -> String {
+        let newer = self.architecture() == "gpt-oss" || self.architecture().starts_with("qwen35");
+        let name = name.replace("post_attention_layernorm", if newer { "post_attention_norm" } else { "ffn_norm" });
+        let name = match name.split('.').collect::<Vec<_>>()[..] {
+            [_, _, layer, "mlp", "experts", .., part, end] => format!("blk.{layer}.ffn_{part}_exps.{end}"),
+            [_, _, layer, "mlp", "shared_expert" | "shared_experts", part, end] => {
+                format!("blk.{layer}.ffn_{part}_shexp.{end}")
+            }
+            [_, _, layer, "mlp", "gate" | "router", end @ ("weight" | "bias")] => {
+                format!("blk.{layer}.ffn_gate_inp.{end}")
+            }
+            _ => name,
+        };
+        pairs(RENAMED).fold(name, |name, (from, to)| name.replace(from, to))
+    }
+
+    fn convert(&self, name: &str, mut tensor: Tensor) -> Result<Vec<(String, Tensor)>> {
+        let heads = self.size("num_attention_heads");
+        if let Some((prefix, part)) = name.split_once("experts.").filter(|(_, part)| !part.contains('.')) {
+            let (end, tensor) = if part.ends_with("bias") { ("bias", tensor) } else { ("weight", tensor.t()?) };
+            let named = |part: &str, tensor| (format!("{prefix}experts.{part}.{end}"), tensor);
+            let rows = tensor.dim(1)? as u32;
+            let alternate =
+                |first| tensor.contiguous()?.index_select(&Tensor::arange_step(first, rows, 2, &Device::Cpu)?, 1);
+            return Ok(match part.starts_with("down") {
+                true => vec![named("down", tensor)],
+                false => vec![named("gate", alternate(0)?), named("up", alternate(1)?)],
+            });
+        } else if name.contains("kv_b_proj") {
+            let (plain, tensor) = (self.size("qk_nope_head_dim"), tensor.reshape((heads, (), tensor.dim(1)?))?);
+            let (keys, values) = (tensor.narrow(1, 0, plain)?.t()?, tensor.narrow(1, plain, self.size("v_head_dim"))?);
+            return Ok(vec![(name.replace("kv_b", "k_b"), keys), (name.replace("kv_b", "v_b"), values)]);
+        } else if let Some((_, part)) = name.split_once("linear_attn.") {
+            tensor = self.value_heads_in_turns(part, tensor)?;
+        } else if self.architecture().starts_with("qwen35") && name.contains("norm") {
+            tensor = (tensor + 1.0)?;
+        } else if self.architecture() == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
+            let head_dim = self.size("hidden_size") / heads;
+            tensor = swap_rows(&tensor, [tensor.dim(0)? / head_dim, 2, head_dim / 2])?;
+        }
+        Ok(vec![(name.into(), tensor)])
+    }
+
+    fn value_heads_in_turns(&self, part: &str, tensor: Tensor) -> Result<Tensor> {
+        let keys = self.size("linear_num_key_heads");
+        let turn = |tensor: &Tensor| swap_rows(tensor, [1, keys, self.size("linear_num_value_heads") / keys]);
+        match part.trim_end_matches(".weight") {
+            "norm" => Ok(tensor),
+            "A_log" => turn(&tensor.exp()?.neg()?),
+            "out_proj" => turn(&tensor.t()?)?.t(),
+            "conv1d" | "in_proj_qkv" => {
+                let (tensor, before) = (tensor.flatten_from(1)?, 2 * keys * self.size("linear_key_head_dim"));
+                Tensor::cat(
+                    &[tensor.narrow(0, 0, before)?, turn(&tensor.narrow(0, before, tensor.dim(0)? - before)?)?],
+                    0,
+                )
+            }
+            _ => turn(&tensor),
+        }
+    }
+
+    /// Llama 3's scaling, as the factor by which each pair is slowed.
+    fn rope_divisors(&self) -> Option<Tensor> {
+        let scaling = Some(&self.config["rope_scaling"]).filter(|scaling| scaling["rope_type"] == "llama3")?;
+        let [factor, low, high, original] =
+            ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"]
+                .map(|key| scaling[key].as_f64().unwrap());
+        let (base, pairs) =
+            (self.config["rope_theta"].as_f64()?, self.size("hidden_size") / self.size("num_attention_heads") / 2);
+        let divisor = |pair: usize| {
+            let wavelength = std::f64::consts::TAU * base.powf(pair as f64 / pairs as f64);
+            let smooth = ((original / wavelength - low) / (high - low)).clamp(0.0, 1.0);
+            (1.0 / ((1.0 - smooth) / factor + smooth)) as f32
+        };
+        Tensor::from_iter((0..pairs).map(divisor), &Device::Cpu).ok()
+    }
+
+    fn metadata(&self) -> Vec<(String, Value)> {
+        let (architecture, size) = (self.architecture(), |size: usize| Value::U32(size as u32));
+        let copied = pairs(KEYS).filter(|(key, _)| !key.starts_with("rope.scaling") || self.rope_divisors().is_none());
+        let mut keys = Vec::from_iter(copied.filter_map(|(key, place)| {
+            let value = self.config.pointer(&format!("/{place}"))?;
+            let number =
+                value.as_u64().map(|whole| size(whole as usize)).or(value.as_f64().map(|real| Value::F32(real as f32)));
+            Some((key, number.or(value.as_str().map(|text| Value::String(text.into())))?))
+        }));
+        match &*architecture {
+            "gpt-oss" => keys.push(("attention.sliding_window", size(self.size("sliding_window")))),
+            "qwen35" | "qwen35moe" => keys.extend([
+                ("rope.dimension_count", size(self.size("head_dim") / 4)),
+                ("ssm.inner_size", size(self.size("linear_num_value_heads") * self.size("linear_value_head_dim"))),
+            ]),
+            "deepseek2" => keys.extend([
+                ("attention.key_length_mla", size(self.size("qk_nope_head_dim") + self.size("qk_rope_head_dim"))),
+                ("expert_gating_func", size(2)),
+                ("expert_weights_norm", Value::Bool(true)),
+                (
+                    "rope.scaling.yarn_log_multiplier",
+                    Value::F32(0.1 * self.config["rope_scaling"]["mscale_all_dim"].as_f64().unwrap_or(0.0) as f32),
+                ),
+            ]),
+            _ => {}
+        }
+        let keys = keys.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
+        keys.chain([("general.architecture".into(), Value::String(architecture.clone()))]).collect()
+    }
+}
