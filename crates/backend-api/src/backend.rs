@@ -46,12 +46,27 @@ pub struct DeviceInfo {
     pub memory: Option<u64>,
     /// How much of that was free when it was listed, if the driver tells.
     pub free_memory: Option<u64>,
+    /// Its driver and that driver's version, if it tells.
+    pub driver: String,
+    /// Its PCI address, such as `0000:01:00.0`, by which two back ends know the same card.
+    pub bus: Option<String>,
+    /// Its maker's PCI id.
+    pub vendor: Option<u32>,
 }
 
 impl DeviceInfo {
     /// A device whose memory is unknown.
     pub fn new(id: impl Into<String>, name: impl Into<String>, kind: DeviceKind) -> Self {
-        Self { id: id.into(), name: name.into(), kind, memory: None, free_memory: None }
+        Self {
+            id: id.into(),
+            name: name.into(),
+            kind,
+            memory: None,
+            free_memory: None,
+            driver: String::new(),
+            bus: None,
+            vendor: None,
+        }
     }
 
     /// The error with which this device declines something.

@@ -26,7 +26,10 @@ impl Plugin for CpuPlugin {
         let mut device = DeviceInfo::new("cpu", processor_name(), DeviceKind::Cpu);
         let bytes =
             |key| system_field("/proc/meminfo", key)?.strip_suffix(" kB")?.parse().ok().map(|kib: u64| kib << 10);
-        (device.memory, device.free_memory) = (bytes("MemTotal"), bytes("MemAvailable"));
+        let limit =
+            std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|limit| limit.trim().parse().ok());
+        [device.memory, device.free_memory] =
+            ["MemTotal", "MemAvailable"].map(|key| Some(bytes(key)?.min(limit.unwrap_or(u64::MAX))));
         vec![device]
     }
 

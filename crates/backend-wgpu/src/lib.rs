@@ -84,6 +84,8 @@ impl Plugin for WgpuPlugin {
             let info = adapter.get_info();
             let mut device = DeviceInfo::new(id, format!("{}, {}", info.name, info.backend), kind_of(adapter));
             (device.memory, device.free_memory) = vulkan::total_and_free(adapter);
+            (device.driver, device.vendor) = (format!("{} {}", info.driver, info.driver_info), Some(info.vendor));
+            device.bus = Some(info.device_pci_bus_id).filter(|bus| !bus.is_empty());
             device
         };
         self.adapters().map(describe).collect()

@@ -5,11 +5,12 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use hotseat_backend_api::{DType, HostBytes};
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
 use serde_json::Value;
 
 use crate::reorder::NIBBLE_BYTES;
-use crate::tensor::{Storage, map_weights, unsupported_type};
+use crate::tensor::{Storage, WeightFile, map_weights, unsupported_type};
 use crate::{Error, Result, Tensor, Weights};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
@@ -49,17 +50,27 @@ impl Folder {
     }
 
     pub(crate) fn weights(&self) -> Result<Weights> {
+        let open = |name: String| match self.0.join(&name) {
+            path if path.exists() => Ok((map_weights(&path)?, path)),
+            _ => Err(self.lacks(&name)),
+        };
+        self.weights_in(self.weight_files()?.into_iter().map(open))
+    }
+
+    pub(crate) fn weights_in(&self, files: impl IntoIterator<Item = Result<(WeightFile, PathBuf)>>) -> Result<Weights> {
         let (mut weights, mut raw) = (Weights::default(), RawTensors::new());
-        for name in self.weight_files()? {
-            let path = self.0.join(&name);
-            if !path.exists() {
-                return Err(self.lacks(&name));
-            }
-            read_safetensors(&path, &map_weights(&path)?, &mut weights, &mut raw)?;
+        for file in files {
+            let (file, path) = file?;
+            read_safetensors(&path, &file, &mut weights, &mut raw)?;
             weights.files.push(path);
         }
         normalise(weights, &raw).map_err(|problem| Error::invalid(&self.0, problem))
     }
+}
+
+/// Where the header ends, for a file that starts so.
+pub(crate) fn header_end(start: &[u8]) -> Option<usize> {
+    usize::try_from(u64::from_le_bytes(*start.first_chunk()?)).ok()?.checked_add(size_of::<u64>())
 }
 
 /// Tensors of plain bytes, with their shapes.
@@ -92,19 +103,22 @@ fn normalise(mut weights: Weights, raw: &RawTensors) -> Result<Weights, String> 
     Ok(weights)
 }
 
-fn read_safetensors(path: &Path, file: &HostBytes, weights: &mut Weights, raw: &mut RawTensors) -> Result<()> {
-    let (header_len, header) = SafeTensors::read_metadata(file).map_err(|error| match error {
-        SafeTensorError::MetadataIncompleteBuffer
-        | SafeTensorError::InvalidHeaderLength
-        | SafeTensorError::HeaderTooSmall => {
-            Error::invalid(path, "the file is truncated, or longer than its header says; download it again")
-        }
-        error => Error::invalid(path, format!("not a valid safetensors file: {error}")),
-    })?;
-    let data = size_of::<u64>() + header_len;
+fn read_safetensors(path: &Path, file: &WeightFile, weights: &mut Weights, raw: &mut RawTensors) -> Result<()> {
+    const LONGEST_HEADER: usize = 100 << 20;
+    let invalid =
+        |problem: &dyn std::fmt::Display| Error::invalid(path, format!("not a valid safetensors file: {problem}"));
+    let truncated = || Error::invalid(path, "the file is truncated, or longer than its header says; download it again");
+    let data = header_end(&file.bytes).ok_or_else(truncated)?;
+    if data > LONGEST_HEADER {
+        return Err(invalid(&format!("it claims a header of {data} bytes")));
+    }
+    let header = file.bytes.get(size_of::<u64>()..data).ok_or_else(truncated)?;
+    let header: Metadata = serde_json::from_slice(header).map_err(|error| invalid(&error))?;
+    if header.data_len() != file.len - data {
+        return Err(truncated());
+    }
     for (name, info) in header.tensors() {
-        let bytes = file.slice(data + info.data_offsets.0..data + info.data_offsets.1);
-        let bytes = bytes.ok_or_else(|| Error::invalid(path, format!("the file is truncated within {name}")))?;
+        let bytes = file.part(data + info.data_offsets.0..data + info.data_offsets.1).ok_or_else(truncated)?;
         let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,

@@ -70,6 +70,12 @@ impl Checkpoint {
         Ok(Self { name, path: folder.into(), source: Source::Folder(Folder(folder.into())), weights: None })
     }
 
+    /// Enough of a model to plan for it, by its path or hub name. Of one that is not here only the headers are
+    /// fetched, and it cannot be run.
+    pub fn outline(name: &str, progress: &Progress) -> Result<Self> {
+        hub::outline(name, progress)
+    }
+
     /// Random weights in the shape of a real model, for timing without a download: `qwen3-30b-a3b[:layers=N]`.
     pub fn synthetic(specification: &str) -> Result<Self> {
         let (metadata, weights) = synthetic::generate(specification)?;
@@ -118,6 +124,15 @@ impl Checkpoint {
         self.weights = Some(quantize::quantized(&self.weights()?, quantization, &cache_folder()?, progress)?);
         self.name = format!("{} {quantization}", self.name);
         Ok(())
+    }
+
+    /// An outline of what [`quantize`](Self::quantize) would make, without the work.
+    pub fn into_quantized_outline(self, quantization: Quantization) -> Result<Self> {
+        let mut weights = self.weights()?.into_outline();
+        for tensor in weights.tensors.values_mut() {
+            tensor.dtype = quantization.target(tensor).map_or(tensor.dtype, |(dtype, _)| dtype);
+        }
+        Ok(Self { name: format!("{} {quantization}", self.name), weights: Some(weights), ..self })
     }
 
     /// Its tokenizer.

@@ -37,7 +37,7 @@ impl fmt::Display for Quantization {
 impl Quantization {
     /// Norms, biases and gates stay as they are: they are small, and an error in a router changes which experts run.
     /// So does latent attention's `kv_b`, half of which is used transposed.
-    fn target(self, tensor: &Tensor) -> Option<(DType, GgmlDType)> {
+    pub(crate) fn target(self, tensor: &Tensor) -> Option<(DType, GgmlDType)> {
         const KEPT: [&str; 12] = [
             "gate",
             "router",

@@ -28,6 +28,8 @@ pub(crate) enum Storage {
     Nibbles {
         exponents: HostBytes,
     },
+    /// Only its header has been read.
+    Absent,
 }
 
 impl Tensor {
@@ -58,11 +60,13 @@ impl Tensor {
         matrix.map_err(|error| self.error(error.to_string()))
     }
 
-    /// Checks its dimensions, and decodes it.
+    /// Checks its dimensions, and decodes it. In an outline it is zeros.
     pub fn values(&self, shape: &[usize]) -> Result<Vec<f32>> {
         self.check(shape)?;
         let mut values = vec![0.0; shape.iter().product()];
-        self.dtype.dequantize(&self.rows()?, &mut values);
+        if !matches!(self.storage, Storage::Absent) {
+            self.dtype.dequantize(&self.rows()?, &mut values);
+        }
         Ok(values)
     }
 
@@ -70,6 +74,7 @@ impl Tensor {
         match (&self.storage, &self.shape[..]) {
             (Storage::Transposed, &[.., rows, cols]) => reorder::transpose(&self.bytes, self.dtype, [cols, rows]),
             (Storage::Nibbles { exponents }, _) => reorder::join_mxfp4(&self.bytes, exponents),
+            (Storage::Absent, _) => Err(self.error("this is only an outline of the model, which cannot be run".into())),
             _ => Ok(self.bytes.clone()),
         }
     }
@@ -113,8 +118,30 @@ impl Weights {
         self.tensors.keys().map(String::as_str)
     }
 
+    pub(crate) fn into_outline(mut self) -> Self {
+        self.tensors.values_mut().for_each(|tensor| tensor.storage = Storage::Absent);
+        self
+    }
+
     pub(crate) fn insert(&mut self, tensor: Tensor) {
         self.tensors.insert(tensor.name.clone(), tensor);
+    }
+}
+
+/// A file of weights, or just the start of one.
+pub(crate) struct WeightFile {
+    pub(crate) bytes: HostBytes,
+    pub(crate) len: usize,
+}
+
+impl WeightFile {
+    pub(crate) fn whole(bytes: HostBytes) -> Self {
+        Self { len: bytes.len(), bytes }
+    }
+
+    /// The bytes of a tensor, which are none where only the start was read, unless they lie beyond the file's end.
+    pub(crate) fn part(&self, range: std::ops::Range<usize>) -> Option<HostBytes> {
+        self.bytes.slice(if self.bytes.len() < self.len && range.end <= self.len { 0..0 } else { range })
     }
 }
 
@@ -124,7 +151,7 @@ pub(crate) fn unsupported_type(tensor: &str, stored_as: &str) -> String {
 }
 
 /// Maps a file of weights, and recognises what a failed download leaves in its place.
-pub(crate) fn map_weights(path: &Path) -> Result<HostBytes> {
+pub(crate) fn map_weights(path: &Path) -> Result<WeightFile> {
     let bytes = File::open(path).and_then(|file| HostBytes::map(&file)).map_err(Error::io(path))?;
     let start = bytes[..bytes.len().min(64)].trim_ascii_start().to_ascii_lowercase();
     let problem = if bytes.is_empty() {
@@ -134,7 +161,7 @@ pub(crate) fn map_weights(path: &Path) -> Result<HostBytes> {
     } else if start.starts_with(b"version https://git-lfs") {
         "this is a Git LFS pointer, not a model; run `git lfs pull`"
     } else {
-        return Ok(bytes);
+        return Ok(WeightFile::whole(bytes));
     };
     Err(Error::invalid(path, problem))
 }

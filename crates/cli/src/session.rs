@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use hotseat_cache_policies::{Allowance, MIB};
 use hotseat_checkpoint::Checkpoint;
-use hotseat_runner::{Engine, Interrupt, Options};
+use hotseat_runner::{DevicePeak, Engine, Interrupt, Options, Plan};
 use serde_json::json;
 
 use crate::args::EngineArgs;
@@ -79,7 +79,7 @@ fn load_and_run<T>(
     if let Some(path) = &args.trace {
         engine.record(traces::create(path)?)?;
     }
-    introduce(&engine, options);
+    introduce(&engine);
     let outcome = work(&mut engine);
     summarise(&engine);
     let saved = stats.map_or(Ok(()), |file| save_stats(&engine, file));
@@ -91,14 +91,18 @@ fn load_and_run<T>(
     outcome.and_then(|value| saved.map(|()| value))
 }
 
-fn introduce(engine: &Engine, options: &Options) {
+fn introduce(engine: &Engine) {
     note!("{}", engine.plan());
     if engine.plan().cache().slots() > 0 {
         let uploads = match engine.allowance() {
             Allowance::BytesPerToken(bytes) => format!("{:.2} MiB a token", bytes as f64 / MIB),
             _ => "unlimited".into(),
         };
-        note!("        policy {}, on a miss {}, background uploads {uploads}", engine.policy(), options.on_miss);
+        note!(
+            "        policy {}, on a miss {}, background uploads {uploads}",
+            engine.policy(),
+            engine.plan().on_miss()
+        );
     }
     if let Some(tokens) = engine.streams_from() {
         note!("stream  the busiest experts go to the GPU in micro-batches of {tokens} tokens or more");
@@ -116,6 +120,10 @@ fn summarise(engine: &Engine) {
             note!("{phase:7} {tokens} tokens at {speed:.1} tok/s");
         }
     }
+    for peak in engine.device_peaks() {
+        let driver = peak.driver_bytes.map(|bytes| format!("; its driver counts {:.0} MiB", bytes as f64 / MIB));
+        note!("peak    {:.0} MiB on {}{}", peak.bytes as f64 / MIB, peak.id, driver.unwrap_or_default());
+    }
     let (decode, caveat) = (stats.decode, if engine.plan().is_simulated() { " (simulated)" } else { "" });
     if let Some(rate) = decode.hit_rate().filter(|_| engine.plan().cache().slots() > 0 || decode.uploads > 0) {
         let uploaded = format!("{} uploads of {:.1} MiB in all", decode.uploads, decode.upload_bytes as f64 / MIB);
@@ -123,13 +131,23 @@ fn summarise(engine: &Engine) {
     }
 }
 
+pub(crate) fn device_ids(plan: &Plan) -> String {
+    plan.devices().iter().map(|device| &*device.id).collect::<Vec<_>>().join(",")
+}
+
+pub(crate) fn device_names(plan: &Plan) -> String {
+    plan.devices().iter().map(|device| &*device.name).collect::<Vec<_>>().join(" + ")
+}
+
 fn save_stats(engine: &Engine, mut file: Output) -> Result<()> {
-    let (stats, device) = (engine.stats(), engine.plan().device());
+    let (stats, peaks, mib) = (engine.stats(), engine.device_peaks(), |bytes: u64| bytes as f64 / MIB);
+    let each = |peak: &DevicePeak| json!({"id": peak.id, "peak_mib": mib(peak.bytes), "driver_peak_mib": peak.driver_bytes.map(mib)});
     let report = json!({
-        "device": device.id,
-        "device_name": device.name,
-        "device_peak_mib": engine.device_peak_bytes() as f64 / MIB,
-        "driver_peak_mib": engine.driver_bytes().map(|bytes| bytes as f64 / MIB),
+        "device": device_ids(engine.plan()),
+        "device_name": device_names(engine.plan()),
+        "device_peak_mib": mib(engine.device_peak_bytes()),
+        "driver_peak_mib": peaks.iter().map(|peak| peak.driver_bytes).reduce(|a, b| Some(a? + b?)).flatten().map(mib),
+        "devices": peaks.iter().map(each).collect::<Vec<_>>(),
         "policy": engine.policy().to_string(),
         "simulated": engine.plan().is_simulated(),
         "decode": stats.decode,

@@ -63,7 +63,8 @@ pub(crate) struct BufferSizes {
 }
 
 impl BufferSizes {
-    pub(crate) fn new(model: &Model, micro_batch: usize) -> Self {
+    /// For one token.
+    pub(crate) fn new(model: &Model) -> Self {
         let config = &model.config;
         let outputs = || model.layers.iter().flat_map(|layer| &layer.steps).filter_map(Step::output);
         let width_of =
@@ -78,14 +79,28 @@ impl BufferSizes {
             host_sum: config.hidden,
         };
         Self {
-            micro_batch,
-            logit_rows: (LOGIT_FLOATS / model.vocabulary()).clamp(1, micro_batch),
+            micro_batch: 1,
+            logit_rows: 1,
             widths,
             layers: config.layers,
             top_k: config.top_k,
             vocabulary: model.vocabulary(),
             expert_floats: config.hidden + 4 * expert_width,
         }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn like(hidden: usize, scratch: usize, layers: usize, top_k: usize) -> Self {
+        let widths = Stages { residual: hidden, normed: hidden, rotation: 64, scratch: [scratch; 3], host_sum: hidden };
+        Self { micro_batch: 1, logit_rows: 1, widths, layers, top_k, vocabulary: 150_000, expert_floats: 2 * hidden }
+    }
+
+    pub(crate) fn for_batch(self, micro_batch: usize) -> Self {
+        Self { micro_batch, logit_rows: (LOGIT_FLOATS / self.vocabulary).clamp(1, micro_batch), ..self }
+    }
+
+    pub(crate) fn hidden(&self) -> usize {
+        self.widths.residual
     }
 
     /// These buffers, and an allowance for a back end's own.

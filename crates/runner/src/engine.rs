@@ -4,14 +4,13 @@ use std::ops::Range;
 use std::time::Instant;
 
 use candle_core::Tensor;
-use hotseat_backend_api::op::Experts;
-use hotseat_backend_api::{Backend, Op, OpenOptions, Usage};
+use hotseat_backend_api::Usage;
 use hotseat_cache_policies::trace::{Choices, Control};
 use hotseat_cache_policies::{Allowance, Input, PolicyChoice, Registry};
 use hotseat_checkpoint::Checkpoint;
 
 use crate::device::Device;
-use crate::model::Model;
+use crate::load::Planned;
 use crate::network::{Batch, Network, Phase};
 use crate::offload::Offload;
 use crate::plan::HOST;
@@ -23,6 +22,18 @@ use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats, Timeline};
 
 /// Enough that a GPU takes its batched kernels.
 const WARM_UP_TOKENS: usize = 8;
+
+/// The most memory that an engine has held on a GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DevicePeak {
+    /// The GPU's id.
+    pub id: String,
+    /// By the back end's own count.
+    pub bytes: u64,
+    /// By the driver's, where it gives one. It is read now, which is the peak since an engine frees nothing.
+    pub driver_bytes: Option<u64>,
+}
 
 /// A loaded model, with its KV cache and its expert cache.
 pub struct Engine {
@@ -42,19 +53,9 @@ pub struct Engine {
 impl Engine {
     /// Plans, opens the devices, and puts the weights on them.
     pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
-        let choices = plugins.choose(options.device.as_deref())?;
-        let mut model = Model::read(checkpoint)?;
-        if let Some(trace) = &options.routing {
-            model.config.top_k = trace.header().shape.top_k.min(model.config.experts);
-        }
         let policy = options.policy.clone().map_or_else(|| Registry::builtin().resolve("default"), Ok)?;
         policy.check_without(Input::Future)?;
-        let mut open = OpenOptions::default();
-        open.threads = options.threads;
-        let mut backends = choices.iter().map(|choice| choice.open(&open)).collect::<Result<Vec<_>>>()?;
-        let infos = backends.iter().map(|backend| backend.device().clone()).collect();
-        let declined = backends.get_mut(1).map(|gpu| declined_layers(&model, &mut **gpu)).unwrap_or_default();
-        let mut plan = Plan::new(checkpoint.name(), &model, infos, &declined, options)?;
+        let Planned { model, mut plan, mut backends } = Planned::new(checkpoint, plugins, options, false)?;
         for gpu in backends[1..].iter_mut().filter(|_| options.timeline.is_recording()) {
             let warning =
                 format!("{} has no timestamps, so the time line shows only the waits for it", gpu.device().id);
@@ -118,9 +119,13 @@ impl Engine {
         self.check(tokens)?;
         let micro_batch = self.plan.buffers.micro_batch;
         let (earlier, last) = tokens.split_at((tokens.len() - 1) / micro_batch * micro_batch);
-        earlier
-            .chunks(micro_batch)
-            .try_for_each(|batch| self.step::<Error>(Phase::Prefill, batch, 0..0, &mut |_| Ok(())))?;
+        if self.is_observed() || self.forced.is_some() || self.plan.devices.len() == 1 {
+            earlier
+                .chunks(micro_batch)
+                .try_for_each(|batch| self.step::<Error>(Phase::Prefill, batch, 0..0, &mut |_| Ok(())))?;
+        } else if !earlier.is_empty() {
+            self.pipeline(earlier)?;
+        }
         self.last_logits(Phase::Prefill, last)
     }
 
@@ -189,17 +194,22 @@ impl Engine {
         std::mem::take(&mut self.stats)
     }
 
-    /// The most device memory held at once, in bytes.
+    /// The most memory held at once on each GPU.
+    pub fn device_peaks(&self) -> Vec<DevicePeak> {
+        let peak = |Device { backend, .. }: &Device| DevicePeak {
+            id: backend.device().id.clone(),
+            bytes: backend.usage().peak_bytes,
+            driver_bytes: backend.driver_bytes(),
+        };
+        self.network.devices[1..].iter().map(peak).collect()
+    }
+
+    /// The same on all of them together, in bytes.
     pub fn device_peak_bytes(&self) -> u64 {
         self.usage().peak_bytes
     }
 
-    /// The device memory that the driver says this engine holds, if it says. An engine frees none while it lives.
-    pub fn driver_bytes(&self) -> Option<u64> {
-        self.network.devices[1..].iter().map(|device| device.backend.driver_bytes()).reduce(|a, b| Some(a? + b?))?
-    }
-
-    /// The micro-batch from which prefill streams experts to the GPU, if it ever does.
+    /// The micro-batch from which prefill streams experts to a GPU, if it ever does.
     pub fn streams_from(&self) -> Option<usize> {
         self.offload.streams_from()
     }
@@ -271,7 +281,7 @@ impl Engine {
         if phase == Phase::Decode {
             self.offload.cache.begin_token(ids.first().copied());
         }
-        let observed = self.recorder.is_on() || self.plan.cache().slots() > 0;
+        let observed = self.is_observed();
         let finished = if observed { 0..tokens.len() } else { wanted.clone() };
         let batch = Batch { phase, tokens, position: self.tokens().len(), finished, forced: forced_ids.is_some() };
         self.sequence.begin_batch(&mut self.network)?;
@@ -286,20 +296,50 @@ impl Engine {
             self.observe(&batch, ids)?;
         }
         self.sequence.end_batch(tokens);
+        if let Some(allowance) = (phase == Phase::Decode).then(|| self.offload.govern()).flatten() {
+            self.recorder.control(&Control::Allowance(allowance))?;
+        }
+        self.account(phase, tokens.len(), start, before);
+        Ok(())
+    }
 
+    /// Whether anything looks at a prompt's routing, which is held for one micro-batch at a time.
+    fn is_observed(&self) -> bool {
+        self.recorder.is_on() || self.plan.cache().slots() > 0
+    }
+
+    /// Runs whole micro-batches whose logits nobody wants.
+    fn pipeline(&mut self, tokens: &[u32]) -> Result<()> {
+        let (start, before, position, size) =
+            (Instant::now(), self.usage(), self.tokens().len(), self.plan.micro_batch());
+        let batches = (position..).step_by(size).zip(tokens.chunks(size)).take_while(|_| !self.interrupt.is_raised());
+        let batches = batches.map(|(position, tokens)| Batch {
+            phase: Phase::Prefill,
+            tokens,
+            position,
+            finished: 0..0,
+            forced: false,
+        });
+        self.sequence.begin_batch(&mut self.network)?;
+        let done = size * self.network.pipeline(batches, &mut self.offload)?;
+        self.sequence.end_batch(&tokens[..done]);
+        self.account(Phase::Prefill, done, start, before);
+        if done < tokens.len() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    fn account(&mut self, phase: Phase, tokens: usize, start: Instant, before: Usage) {
         let (mut counted, after) = (std::mem::take(&mut self.offload.counters), self.usage());
-        counted.tokens = tokens.len() as u64;
+        counted.tokens = tokens as u64;
         (counted.device_syncs, counted.device_allocations) =
             (after.syncs - before.syncs, after.allocations - before.allocations);
         let (name, counters, time) = match phase {
-            Phase::WarmUp => return Ok(()),
+            Phase::WarmUp => return,
             Phase::Prefill => ("prefill", &mut self.stats.prefill, &mut self.stats.prefill_time),
             Phase::Decode => ("decode", &mut self.stats.decode, &mut self.stats.decode_time),
         };
         self.timeline.add(Track::Steps, name, start..Instant::now());
         *counters += counted;
         *time += start.elapsed();
-        Ok(())
     }
 
     /// Shows a finished step's routing to the trace and, if it was a prompt, to the policy.
@@ -317,15 +357,4 @@ impl Engine {
         }
         self.recorder.step(batch.phase, batch.tokens.len(), ids, routing)
     }
-}
-
-/// The layers whose experts a GPU cannot compute.
-fn declined_layers(model: &Model, gpu: &mut dyn Backend) -> Vec<usize> {
-    let mut declines = |layer: &usize| {
-        model.layers[*layer]
-            .routed
-            .as_ref()
-            .is_some_and(|routed| !gpu.supports(&Op::Experts(Experts::sample(routed.experts.shape))))
-    };
-    (0..model.layers.len()).filter(&mut declines).collect()
 }

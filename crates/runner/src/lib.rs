@@ -14,10 +14,12 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod calibration;
 mod device;
 mod engine;
 mod error;
 mod generate;
+mod load;
 mod model;
 mod network;
 mod offload;
@@ -31,11 +33,12 @@ mod sequence;
 mod stats;
 mod timeline;
 
-pub use engine::Engine;
+pub use calibration::{Calibration, Speeds};
+pub use engine::{DevicePeak, Engine};
 pub use error::{Error, Result};
 pub use generate::Generation;
 pub use options::{CacheBudget, Interrupt, LoadMode, Options, Uploads};
-pub use plan::Plan;
+pub use plan::{Alternative, MemoryBudget, Plan};
 pub use plugins::Plugins;
 pub use sampler::{Sampler, Sampling};
 pub use stats::{Counters, Stats, Timings};

@@ -7,7 +7,7 @@ use hotseat_backend_api::DType;
 use hotseat_cache_policies::trace::Trace;
 use hotseat_cache_policies::{OnMiss, PolicyChoice};
 
-use crate::Timeline;
+use crate::{Calibration, Timeline};
 
 /// Device memory for cached experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub enum CacheBudget {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Uploads {
-    /// What the link can carry while the CPU computes.
+    /// What the link can carry while the CPU computes, and less while uploads do not pay.
     #[default]
     Auto,
     /// Every admission.
@@ -66,25 +66,30 @@ impl Interrupt {
     }
 }
 
-/// How to place and run a model. With the defaults, attention runs on the best GPU, experts on the CPU, and the
-/// GPU's spare memory caches them.
+/// How to place and run a model. What is left open is chosen for the fastest predicted decoding.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// A device's id; by default the best real GPU, or else the CPU.
+    /// A device's id, or a comma list of GPUs; by default the best real GPU, or else the CPU.
     pub device: Option<String>,
+    /// Each GPU's share of the layers; by default in proportion to their memory.
+    pub split: Vec<f64>,
+    /// Regular expressions over GGUF's tensor names, each with a device's id. The first that matches places a tensor.
+    pub tensor_overrides: Vec<(String, String)>,
+    /// Where the devices' speeds come from.
+    pub calibration: Calibration,
     /// Layers on the GPU, counted from the output, which is the first of them.
     pub gpu_layers: Option<usize>,
     /// The first this many layers keep their experts on the CPU.
     pub cpu_expert_layers: Option<usize>,
-    /// The device memory that may be used; by default what is free, less a margin.
+    /// The memory that may be used on each GPU; by default what is free, less a margin.
     pub device_bytes: Option<u64>,
-    /// By default [`CacheBudget::Auto`], or no cache if layers or experts are placed by hand.
+    /// By default [`CacheBudget::Auto`] where that wins, and no cache if anything is placed by hand.
     pub cache: Option<CacheBudget>,
     /// Who stays in the cache; by default the registry's `default`.
     pub policy: Option<PolicyChoice>,
-    /// Who computes a miss.
-    pub on_miss: OnMiss,
+    /// Who computes a miss; by default the CPU, with a share uploaded where the link is wide enough to pay.
+    pub on_miss: Option<OnMiss>,
     /// The ration on background uploads.
     pub uploads: Uploads,
     /// In a micro-batch of at least this many tokens, the busiest absent experts are streamed to the GPU. By default
@@ -94,10 +99,10 @@ pub struct Options {
     pub deterministic: bool,
     /// Slows uploads to this many bytes a second.
     pub link_limit: Option<f64>,
-    /// Positions in the KV cache, 0 for all that the model was trained on; by default at most 4,096.
+    /// Positions in the KV cache, 0 for all that the model was trained on; by default at most 4,096, and less to fit.
     pub context: Option<usize>,
-    /// The most tokens in one step.
-    pub micro_batch: usize,
+    /// The most tokens in one step; by default 512, or what suits the link and the memory.
+    pub micro_batch: Option<usize>,
     /// Busy CPU threads; by default one for each core that the process may use.
     pub threads: Option<usize>,
     /// How keys are stored.
@@ -122,18 +127,21 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             device: None,
+            split: Vec::new(),
+            tensor_overrides: Vec::new(),
+            calibration: Calibration::Kept,
             gpu_layers: None,
             cpu_expert_layers: None,
             device_bytes: None,
             cache: None,
             policy: None,
-            on_miss: OnMiss::Cpu,
+            on_miss: None,
             uploads: Uploads::Auto,
             stream_from: None,
             deterministic: false,
             link_limit: None,
             context: None,
-            micro_batch: 512,
+            micro_batch: None,
             threads: None,
             key_type: DType::F16,
             value_type: DType::F16,

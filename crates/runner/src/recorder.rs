@@ -46,7 +46,7 @@ impl Engine {
         let unplaced = hotseat_cache_policies::ModelShape::new(shape.experts, shape.top_k, shape.expert_bytes.clone());
         let mut header = Header::new(plan.model(), unplaced);
         if plan.cache().slots() > 0 {
-            (header.shape, header.allowance, header.on_miss) = (shape.clone(), self.allowance(), plan.on_miss);
+            (header.shape, header.allowance, header.on_miss) = (shape.clone(), self.allowance(), plan.on_miss());
             (header.policy, header.profile) =
                 (Some(self.policy().to_string()), self.policy().profile().map(Into::into));
         }

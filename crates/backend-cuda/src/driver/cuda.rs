@@ -30,6 +30,13 @@ fn describe(ordinal: i32) -> std::result::Result<DeviceInfo, DriverError> {
     let (mut device, (free, total)) =
         (DeviceInfo::new(format!("cuda{ordinal}"), context.name()?, kind), context.mem_get_info()?);
     (device.memory, device.free_memory) = (Some(total as u64), Some(free as u64));
+    let domain = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
+    let bus = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
+    let slot = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?;
+    let mut version = 0;
+    // SAFETY: the driver writes one integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    (device.driver, device.bus) = (format!("CUDA {version}"), Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.0")));
     Ok(device)
 }
 

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use hotseat_backend_api::DType;
 pub(crate) use metadata::{Metadata, Value};
+pub(crate) use read::{is_cut_short, parse};
 pub(crate) use write::{ALIGNMENT, header};
 
 use crate::tensor::map_weights;
@@ -37,7 +38,7 @@ pub(crate) fn open(path: &Path) -> Result<(Metadata, Weights)> {
     let mut weights = Weights::default();
     let mut read = |path: &Path| {
         weights.files.push(path.into());
-        read::parse(&map_weights(path)?, &mut weights).map_err(|problem| Error::invalid(path, problem))
+        parse(&map_weights(path)?, &mut weights).map_err(|problem| Error::invalid(path, problem))
     };
     let mut metadata = read(path)?;
     let shards = metadata.integer("split.count").unwrap_or(1);
@@ -91,7 +92,7 @@ mod tests {
 
     fn parse(bytes: &[u8]) -> Result<(Metadata, Weights), String> {
         let mut weights = Weights::default();
-        Ok((read::parse(&HostBytes::copy_of(bytes).unwrap(), &mut weights)?, weights))
+        Ok((read::parse(&crate::tensor::WeightFile::whole(HostBytes::copy_of(bytes).unwrap()), &mut weights)?, weights))
     }
 
     #[test]

@@ -1,9 +1,7 @@
 //! The parser. No allocation is sized by a count that the file has not yet backed with bytes.
 
-use hotseat_backend_api::HostBytes;
-
 use super::{ALIGNMENT, MAGIC, Metadata, Value, dtype_of};
-use crate::tensor::unsupported_type;
+use crate::tensor::{WeightFile, unsupported_type};
 use crate::{Tensor, Weights};
 
 type Parsed<T> = Result<T, String>;
@@ -16,6 +14,10 @@ const MOST_NESTING: u32 = 4;
 
 fn truncated(within: &str) -> String {
     format!("the file is truncated within {within}; download it again")
+}
+
+pub(crate) fn is_cut_short(problem: &str) -> bool {
+    problem == truncated("its header")
 }
 
 struct Cursor<'a> {
@@ -92,21 +94,21 @@ struct Entry {
 }
 
 impl Entry {
-    fn resolve(self, file: &HostBytes, data: u64) -> Parsed<Tensor> {
+    fn resolve(self, file: &WeightFile, data: u64) -> Parsed<Tensor> {
         let Self { name, shape, type_number, offset } = self;
         let dtype = dtype_of(type_number).map_err(|stored_as| unsupported_type(&name, &stored_as))?;
         let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len));
         let len = count.and_then(|count| dtype.bytes_for(count));
         let len = len.ok_or_else(|| format!("the header is damaged: tensor {name} cannot be {shape:?} of {dtype}"))?;
         let start = usize::try_from(data.saturating_add(offset)).unwrap_or(usize::MAX);
-        let bytes = file.slice(start..start.saturating_add(len)).ok_or_else(|| truncated(&name))?;
+        let bytes = file.part(start..start.saturating_add(len)).ok_or_else(|| truncated(&name))?;
         Ok(Tensor::new(name, shape, dtype, bytes))
     }
 }
 
 /// Adds the file's tensors to `weights`, and returns its metadata.
-pub(super) fn parse(file: &HostBytes, weights: &mut Weights) -> Parsed<Metadata> {
-    let rest = file.strip_prefix(MAGIC).ok_or("not a GGUF file; name one, or a folder of safetensors")?;
+pub(crate) fn parse(file: &WeightFile, weights: &mut Weights) -> Parsed<Metadata> {
+    let rest = file.bytes.strip_prefix(MAGIC).ok_or("not a GGUF file; name one, or a folder of safetensors")?;
     let mut cursor = Cursor { rest, values_left: MOST_VALUES };
     match cursor.u32()? {
         2 | 3 => {}
@@ -122,7 +124,7 @@ pub(super) fn parse(file: &HostBytes, weights: &mut Weights) -> Parsed<Metadata>
     let entries = (0..tensors).map(|_| cursor.tensor_entry()).collect::<Parsed<Vec<_>>>()?;
 
     let alignment = metadata.integer("general.alignment").unwrap_or(ALIGNMENT as u64);
-    let data = ((file.len() - cursor.rest.len()) as u64).checked_next_multiple_of(alignment);
+    let data = ((file.bytes.len() - cursor.rest.len()) as u64).checked_next_multiple_of(alignment);
     let data = data.ok_or_else(|| format!("the header is damaged: its alignment is {alignment}"))?;
     for entry in entries {
         weights.insert(entry.resolve(file, data)?);

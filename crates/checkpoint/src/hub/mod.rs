@@ -3,6 +3,7 @@
 //! Every file is checked against the hub's size and hash before its first use. A receipt then records what was checked,
 //! so later runs need neither the network nor another pass over the weights.
 
+mod outline;
 mod verify;
 
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+pub(crate) use outline::outline;
 use verify::{Receipt, matches_hash};
 pub(crate) use verify::{Stamp, hex};
 
@@ -31,25 +33,39 @@ pub enum Need {
 
 /// The path that [`Checkpoint::open`](crate::Checkpoint::open) takes, for a path or a hub name `owner/repo[:QUANT]`.
 pub fn locate(name: &str, need: Need, progress: &Progress) -> Result<PathBuf> {
+    let (mut fetch, receipt) = match find(name, need, progress)? {
+        Found::Here(path) => return Ok(path),
+        Found::OnHub(fetch, receipt) => (fetch, receipt),
+    };
+    let path = fetch.model(need).map_err(|problem| Error::Unavailable { name: name.into(), problem })?;
+    // Without a receipt the files are only checked again, so a read-only cache folder is no reason to stop.
+    _ = Receipt::write(&receipt, &path, &fetch.fetched);
+    Ok(path)
+}
+
+enum Found<'a> {
+    Here(PathBuf),
+    /// With the path of the receipt that it lacks.
+    OnHub(Box<Fetch<'a>>, PathBuf),
+}
+
+fn find<'a>(name: &'a str, need: Need, progress: &'a Progress) -> Result<Found<'a>> {
     let unavailable = |problem| Error::Unavailable { name: name.into(), problem };
     if Path::new(name).exists() {
-        return Ok(name.into());
+        return Ok(Found::Here(name.into()));
     }
     let (repo, quant) = name.split_once(':').map_or((name, None), |(repo, quant)| (repo, Some(quant)));
     let Some((owner, model)) = split_repo(repo) else { return Err(unavailable("no such file or folder".into())) };
-
     let receipt = Receipt::path_for(name, need, &hf_hub::resolve_cache_dir())?;
     if let Some(path) = Receipt::still_valid(&receipt) {
-        return Ok(path);
+        return Ok(Found::Here(path));
     }
     let offline =
         std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
     let repo = HFClientSync::new().map_err(|error| unavailable(explain(&error)))?.model(owner, model);
-    let mut fetch = Fetch { repo, offline, progress, listing: Vec::new(), fetched: Vec::new() };
-    let path = fetch.model(quant, need).map_err(unavailable)?;
-    // Without a receipt the files are only checked again, so a read-only cache folder is no reason to stop.
-    _ = Receipt::write(&receipt, &path, &fetch.fetched);
-    Ok(path)
+    let mut fetch = Fetch { repo, quant, offline, progress, listing: Vec::new(), fetched: Vec::new() };
+    fetch.listing = fetch.list().map_err(|error| unavailable(explain(&error)))?;
+    Ok(Found::OnHub(Box::new(fetch), receipt))
 }
 
 /// Tells `owner/repo` from a mistyped path.
@@ -82,6 +98,7 @@ fn explain(error: &HFError) -> String {
 
 struct Fetch<'a> {
     repo: HFRepositorySync<RepoTypeModel>,
+    quant: Option<&'a str>,
     offline: bool,
     progress: &'a Progress,
     /// Each file's name and size.
@@ -90,15 +107,32 @@ struct Fetch<'a> {
 }
 
 impl Fetch<'_> {
-    fn model(&mut self, quant: Option<&str>, need: Need) -> Result<PathBuf, String> {
-        self.listing = self.list().map_err(|error| explain(&error))?;
+    fn size(&self, name: &str) -> Result<u64, String> {
+        self.listing.iter().find(|(listed, _)| listed == name).map(|&(_, size)| size).ok_or(format!("it has no {name}"))
+    }
+
+    /// The files of the GGUF model that is meant, or none if the safetensors are.
+    fn gguf_files(&self) -> Result<Vec<String>, String> {
         let names: Vec<String> = self.listing.iter().map(|(name, _)| name.clone()).collect();
-        let has = |wanted: &str| names.iter().any(|name| name == wanted);
-        if quant.is_some() || !has("config.json") || !names.iter().any(|name| name.ends_with(".safetensors")) {
-            choose_gguf(&names, quant.unwrap_or("Q4_K_M"))?.into_iter().try_for_each(|name| self.file(name))?;
-            return Ok(self.fetched[0].clone());
+        if self.quant.is_none()
+            && self.size("config.json").is_ok()
+            && names.iter().any(|name| name.ends_with(".safetensors"))
+        {
+            return Ok(Vec::new());
         }
-        TEXT_FILES.into_iter().chain([INDEX]).filter(|name| has(name)).try_for_each(|name| self.file(name))?;
+        let mut files: Vec<String> =
+            choose_gguf(&names, self.quant.unwrap_or("Q4_K_M"))?.into_iter().map(Into::into).collect();
+        files.sort();
+        Ok(files)
+    }
+
+    fn model(&mut self, need: Need) -> Result<PathBuf, String> {
+        self.gguf_files()?.iter().try_for_each(|name| self.file(name))?;
+        if let Some(first) = self.fetched.first() {
+            return Ok(first.clone());
+        }
+        let present: Vec<&str> = TEXT_FILES.into_iter().chain([INDEX]).filter(|name| self.size(name).is_ok()).collect();
+        present.into_iter().try_for_each(|name| self.file(name))?;
         let folder = Folder(self.fetched[0].with_file_name(""));
         if need == Need::Everything {
             folder.weight_files().map_err(|error| error.to_string())?.iter().try_for_each(|name| self.file(name))?;
@@ -121,7 +155,7 @@ impl Fetch<'_> {
 
     /// Downloads a file unless it is cached, and once more if it then fails its check.
     fn file(&mut self, name: &str) -> Result<(), String> {
-        let &(_, size) = self.listing.iter().find(|(listed, _)| listed == name).ok_or(format!("it has no {name}"))?;
+        let size = self.size(name)?;
         // The first file goes by the branch's name, and fixes the revision of the others.
         let commit = self.fetched.first().and_then(|path| snapshot_of(path)?.file_name()?.to_str().map(str::to_owned));
         for force in [false, true].into_iter().filter(|&force| !(force && self.offline)) {

@@ -6,7 +6,7 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
+use minijinja::{Environment, ErrorKind, Value};
 use serde::Serialize;
 
 use crate::folder::Folder;
@@ -42,6 +42,12 @@ fn failure(error: minijinja::Error) -> Error {
     Error::Template(error.to_string())
 }
 
+/// transformers marks the assistant's text with a block of its own, which changes nothing in the result.
+fn without_generation_tags(source: &str) -> String {
+    let tag = regex::Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("the pattern is valid");
+    tag.replace_all(source, "${1}${2}with${3}").into_owned()
+}
+
 impl ChatTemplate {
     fn new(source: &str, token: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let mut environment = Environment::new();
@@ -49,6 +55,8 @@ impl ChatTemplate {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson::tojson);
+        // In Python, None is not.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         for name in ["tools", "documents"] {
             environment.add_global(name, ());
         }
@@ -62,7 +70,7 @@ impl ChatTemplate {
         for name in ["bos", "eos"] {
             environment.add_global(format!("{name}_token"), token(name).unwrap_or_default());
         }
-        environment.add_template_owned(NAME, source.to_owned()).map_err(failure)?;
+        environment.add_template_owned(NAME, without_generation_tags(source)).map_err(failure)?;
         Ok(Self(environment))
     }
 
@@ -106,6 +114,14 @@ mod tests {
         let source = "{{ bos_token }}\n  {% for m in messages %}\n{{ m.role.upper() }}:{{ m['content'].strip() }}\n  {% endfor %}\n\
                       {% if add_generation_prompt %}{{ strftime_now('%%') }}{% endif %}";
         assert_eq!(render(source).unwrap(), "<bos>\nUSER:<hi>\n%");
+    }
+
+    #[test]
+    fn none_is_not_iterable_and_generation_tags_are_plain_blocks() {
+        assert_eq!(
+            render("{% if tools is iterable %}a{% endif %} {%- generation -%} b {%- endgeneration %}").unwrap(),
+            "b"
+        );
     }
 
     /// The expected texts are Python's.

@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use hotseat_backend_api::DType;
 use hotseat_cache_policies::{Input, MIB, OnMiss, PolicyChoice};
 use hotseat_checkpoint::{Checkpoint, Need, Quantization};
-use hotseat_runner::{CacheBudget, LoadMode, Options, Timeline, Uploads};
+use hotseat_runner::{CacheBudget, Calibration, LoadMode, Options, Timeline, Uploads};
 
 use super::WrongUsage;
 use crate::traces::TraceFile;
@@ -83,9 +83,18 @@ pub(crate) struct EngineArgs {
     #[arg(long)]
     mlock: bool,
 
-    /// [-dev] auto, cpu or a GPU's id, such as wgpu0 or cuda0. A software adapter is used only when named
+    /// [-dev] auto, cpu, or GPUs such as wgpu0 or cuda0,wgpu1. A software adapter is used only when named
     #[arg(long, help_heading = "Placement", default_value = "auto")]
     device: String,
+    /// [-ts] Each GPU's share of the layers, as in 3,1 [default: by their memory]
+    #[arg(long, help_heading = "Placement", value_name = "SHARES", value_parser = shares)]
+    tensor_split: Option<Shares>,
+    /// [-ot] Place tensors by their GGUF names, as in 'blk\.[0-9]\..*exps=CPU'. It may be repeated
+    #[arg(long, help_heading = "Placement", value_name = "REGEX=DEVICE", value_parser = overrides)]
+    override_tensor: Vec<Overrides>,
+    /// Measure the devices again, as after a change of hardware or a busy first run
+    #[arg(long, help_heading = "Placement")]
+    recalibrate: bool,
     /// [-ngl] Layers on the GPU: a number, all or auto
     #[arg(long, help_heading = "Placement", alias = "gpu-layers", value_name = "N", value_parser = gpu_layers)]
     n_gpu_layers: Option<Automatic<usize>>,
@@ -95,7 +104,7 @@ pub(crate) struct EngineArgs {
     /// [-ncmoe] Keep the experts of the first N layers on the CPU
     #[arg(long, help_heading = "Placement", value_name = "N")]
     n_cpu_moe: Option<usize>,
-    /// Device memory that may be used [default: what is free, less a margin]
+    /// Memory that may be used on each GPU [default: what is free, less a margin]
     #[arg(long, help_heading = "Placement", value_name = "MIB", value_parser = mebibytes)]
     vram_mib: Option<u64>,
     /// Stream the busiest absent experts to the GPU in micro-batches of at least N tokens [default: by measured speeds]
@@ -114,7 +123,7 @@ pub(crate) struct EngineArgs {
     /// A trace whose expert frequencies a policy such as `pinned` starts from
     #[arg(long, help_heading = "Expert cache", value_name = "TRACE")]
     pub(crate) profile: Option<PathBuf>,
-    /// Who computes a miss: cpu, upload (the GPU, after waiting for it) or split[:SHARE] [default: cpu]
+    /// Who computes a miss: cpu, upload (the GPU, after waiting for it) or split[:SHARE] [default: by the link]
     #[arg(long, help_heading = "Expert cache", value_name = "MODE", value_parser = on_miss)]
     pub(crate) on_miss: Option<OnMiss>,
     /// Background uploads for each decoded token: a size, auto or unlimited [default: auto]
@@ -133,9 +142,9 @@ pub(crate) struct EngineArgs {
     /// A bound on the micro-batch
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 24))]
     batch_size: Option<usize>,
-    /// [-ub] The most tokens in one step
-    #[arg(long, help_heading = "Engine", value_name = "N", default_value = "512", value_parser = within(1, 1 << 15))]
-    ubatch_size: usize,
+    /// [-ub] The most tokens in one step [default: 512, or what suits link and memory]
+    #[arg(long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 15))]
+    ubatch_size: Option<usize>,
     /// Busy CPU threads [default: one for each core that the process may use]
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = -1..=1024)]
     pub(crate) threads: Option<i64>,
@@ -165,6 +174,26 @@ pub(crate) struct EngineArgs {
 /// `None` leaves the choice to the engine.
 #[derive(Clone, Copy)]
 struct Automatic<T>(Option<T>);
+
+type Shares = Box<[f64]>;
+type Overrides = Box<[(String, String)]>;
+
+fn shares(text: &str) -> Result<Shares, &'static str> {
+    let share = |part: &str| part.trim().parse().ok().filter(|share| (0.0..=1e9).contains(share));
+    text.split([',', '/']).map(share).collect::<Option<_>>().ok_or("give a number for each GPU, as in 3,1")
+}
+
+/// Rules are parted by a comma or a semicolon after a device, since a pattern may have commas of its own.
+fn overrides(text: &str) -> Result<Overrides, &'static str> {
+    let (mut rules, mut rest) = (Vec::new(), text);
+    while !rest.is_empty() {
+        let (pattern, after) = rest.split_once('=').ok_or("give REGEX=DEVICE, as in exps=CPU")?;
+        let device;
+        (device, rest) = after.split_once([',', ';']).unwrap_or((after, ""));
+        rules.push((pattern.to_owned(), device.trim().to_owned()));
+    }
+    Ok(rules.into())
+}
 
 fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
@@ -213,14 +242,29 @@ impl EngineArgs {
     /// Fetches the model if need be, and quantises it if asked.
     pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = self.model.open(Need::Everything)?;
-        if let Some(quantize) = self.quantize {
-            let quantization = match quantize {
-                Quantize::Q8_0 => Quantization::Q8_0,
-                Quantize::Q4K => Quantization::Q4K,
-            };
+        if let Some(quantization) = self.quantization() {
             checkpoint.quantize(quantization, &console::file_progress())?;
         }
         Ok(checkpoint)
+    }
+
+    /// The same model's headers.
+    pub(crate) fn outline(&self) -> Result<Checkpoint> {
+        let path = self.model.path();
+        let outline = path
+            .to_str()
+            .map_or_else(|| Checkpoint::open(path), |name| Checkpoint::outline(name, &console::file_progress()))?;
+        Ok(match self.quantization() {
+            Some(quantization) => outline.into_quantized_outline(quantization)?,
+            None => outline,
+        })
+    }
+
+    fn quantization(&self) -> Option<Quantization> {
+        self.quantize.map(|quantize| match quantize {
+            Quantize::Q8_0 => Quantization::Q8_0,
+            Quantize::Q4K => Quantization::Q4K,
+        })
     }
 
     /// Resolves policies, and gives each the profile if there is one.
@@ -254,14 +298,18 @@ impl EngineArgs {
         let policy = self.policies(app, [&*self.cache_policy])?.remove(0);
         policy.check_without(Input::Future).map_err(WrongUsage::from)?;
         options.policy = Some(policy);
-        options.on_miss = self.on_miss.unwrap_or_default();
+        options.on_miss = self.on_miss;
+        options.split = self.tensor_split.as_deref().unwrap_or_default().to_vec();
+        options.tensor_overrides = self.override_tensor.concat();
+        options.calibration = if self.recalibrate { Calibration::Fresh } else { Calibration::Kept };
         options.uploads = self.upload_mib.unwrap_or_default();
         options.stream_from = self.no_op_offload.then_some(usize::MAX).or(self.stream_from);
         options.timeline = self.timeline.as_ref().map(|_| Timeline::recording()).unwrap_or_default();
         options.deterministic = self.deterministic;
         options.link_limit = self.link_limit;
         options.context = self.ctx_size;
-        options.micro_batch = self.ubatch_size.min(self.batch_size.unwrap_or(usize::MAX));
+        options.micro_batch =
+            self.batch_size.map(|bound| self.ubatch_size.unwrap_or(512).min(bound)).or(self.ubatch_size);
         options.threads = self.threads.filter(|&threads| threads > 0).map(|threads| threads as usize);
         (options.key_type, options.value_type) = (kv_type(self.cache_type_k), kv_type(self.cache_type_v));
         options.load_mode = match self.load_mode {

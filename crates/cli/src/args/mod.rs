@@ -10,12 +10,13 @@ use std::str::FromStr;
 use clap::{CommandFactory, Parser, Subcommand};
 pub(crate) use engine::{EngineArgs, ModelArgs, gigabytes_per_second, mebibytes};
 
-use crate::commands::{bench, compare, devices, run, score, template, tokenize};
+use crate::commands::{bench, compare, devices, plan, run, score, template, tokenize};
 
 const EXAMPLES: &str = "\
 Examples:
   hotseat run -p \"What is the capital of France?\"
   hotseat run -m model.gguf -ngl 99 -cmoe --moe-cache-mib 4096 --cache-policy slru
+  hotseat plan -m owner/repo:Q4_K_M
   hotseat compare --report report.html
   hotseat bench --synthetic qwen3-30b-a3b:layers=8 -dev wgpu0";
 
@@ -35,9 +36,11 @@ pub(crate) enum Command {
     Compare(Box<compare::Args>),
     /// Time prefill and decode; a comma list in any option makes a sweep
     Bench(bench::Args),
+    /// Show what would go where, and the predicted speed, without loading weights
+    Plan(plan::Args),
     /// Print a text's perplexity
     Score(score::Args),
-    /// List the devices
+    /// List the devices, with their measured speeds
     Devices(devices::Args),
     /// Print a file's token ids
     Tokenize(tokenize::Args),
@@ -111,7 +114,7 @@ mod tests {
         let Command::Run(args) = *command else { panic!("the command is run") };
         let options = args.engine.options(&crate::App::default()).unwrap();
         assert_eq!((options.gpu_layers, options.cpu_expert_layers), (Some(usize::MAX), Some(usize::MAX)));
-        assert_eq!((options.micro_batch, args.prompt.as_deref()), (32, Some("-ngl")));
+        assert_eq!((options.micro_batch, args.prompt.as_deref()), (Some(32), Some("-ngl")));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-const SHORT_OPTIONS: [(&str, &str); 10] = [
+const SHORT_OPTIONS: [(&str, &str); 12] = [
     ("-cmoe", "cpu-moe"),
     ("-ctk", "cache-type-k"),
     ("-ctv", "cache-type-v"),
@@ -12,7 +12,9 @@ const SHORT_OPTIONS: [(&str, &str); 10] = [
     ("-hf", "model"),
     ("-ncmoe", "n-cpu-moe"),
     ("-ngl", "n-gpu-layers"),
+    ("-ot", "override-tensor"),
     ("-sys", "system-prompt"),
+    ("-ts", "tensor-split"),
     ("-ub", "ubatch-size"),
 ];
 

@@ -3,6 +3,7 @@
 pub(crate) mod bench;
 pub(crate) mod compare;
 pub(crate) mod devices;
+pub(crate) mod plan;
 pub(crate) mod run;
 pub(crate) mod score;
 pub(crate) mod template;
@@ -20,6 +21,7 @@ pub(crate) fn run(app: &App, invocation: Invocation) -> Result<()> {
             Command::Run(args) => run::run(app, &args),
             Command::Bench(args) => bench::run(app, &[(Vec::new(), args)]),
             Command::Compare(args) => compare::run(app, &args),
+            Command::Plan(args) => plan::run(app, &args),
             Command::Score(args) => score::run(app, &args),
             Command::Devices(args) => devices::run(app, &args),
             Command::Template(args) => template::run(&args),

@@ -136,6 +136,23 @@ fn tokenize_and_devices_print_json() {
 }
 
 #[test]
+fn a_plan_is_what_runs_and_speeds_are_measured_once() {
+    let bench = Bench::new();
+    let plan = bench.json("plan -m . -dev cpu -t 1 -c 64 --quantize q8_0 -o json");
+    // Three layers of keys and values, for two heads of 16 halves.
+    assert_eq!(plan["memory"][0]["kv_mib"], (3 * 2 * 64 * 2 * 16 * 2) as f64 / 1048576.0);
+    assert!(
+        plan["placements"][0]["predicted_decode_ts"].as_f64() > Some(0.0) && !bench.path("cache/quantized").exists()
+    );
+    assert_eq!(bench.json("plan -m . -dev cpu -t 1 -c 64 --quantize q8_0 -o json")["placements"], plan["placements"]);
+    assert_ne!(
+        bench.json("plan -m . -dev cpu -t 1 -c 64 --quantize q8_0 -o json --recalibrate")["placements"],
+        plan["placements"]
+    );
+    bench.assert_refused("plan -m . -dev cpu -ot exps", 2, "REGEX=DEVICE");
+}
+
+#[test]
 fn template_prints_the_prompt_and_nothing_more() {
     let bench = Bench::new();
     bench.write("request", r#"{"messages": [{"role": "user", "content": "hi"}]}"#);

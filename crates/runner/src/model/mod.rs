@@ -32,6 +32,8 @@ pub(crate) struct Layer {
     /// For each product, the matrices that multiply its input.
     pub(crate) products: Vec<Vec<Weight>>,
     pub(crate) vectors: Vec<Vec<f32>>,
+    /// The sizes of the dense matrices, under their GGUF names.
+    pub(crate) tensors: Vec<(String, u64)>,
     pub(crate) memory: Memory,
     pub(crate) routed: Option<Routed>,
 }

@@ -129,7 +129,11 @@ impl Scope<'_> {
     }
 
     pub(super) fn weight(&mut self, names: Names, shape: &[usize]) -> Result<Weight> {
-        Weight::new(self.take(names)?, shape)
+        let weight = Weight::new(self.take(names)?, shape)?;
+        if !names.0.is_empty() && !names.0.ends_with("_exps") {
+            self.layer.tensors.push((names.0.into(), weight.bytes()));
+        }
+        Ok(weight)
     }
 
     pub(super) fn values(&mut self, names: Names, shape: &[usize]) -> Result<Vec<f32>> {

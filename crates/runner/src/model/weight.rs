@@ -9,9 +9,9 @@ use crate::{Error, Result};
 
 #[derive(Clone)]
 pub(crate) struct Weight {
-    pub(super) dtype: DType,
+    pub(crate) dtype: DType,
     pub(crate) rows: usize,
-    pub(super) cols: usize,
+    pub(crate) cols: usize,
     make: Arc<dyn Fn() -> Result<Matrix>>,
 }
 

@@ -28,14 +28,16 @@ impl Network {
         let layers = model.layers.iter().enumerate().map(|(index, layer)| loader.layer(index, layer));
         let (layers, stores) = layers.collect::<Result<(Vec<_>, Vec<_>)>>()?;
 
-        let last = plan.placement.output;
+        let last = plan.layout.placement.output;
         let output = loader.prepare(last, &[model.output().read()?])?;
         let (output_norm, output_id) =
             (devices[last].load_vector(&model.output_norm)?, devices[last].load_matrix(&output)?);
         // A tied embedding is looked up in the output's copy, so that the host does not hold it twice.
         let embedding = if model.output.is_none() && last == HOST { output } else { model.embedding.read()? };
+        let stretches = layers.chunk_by(|a, b| a.place.device == b.place.device);
         let network = Self {
-            routing: Routing::new(plan.buffers.micro_batch, plan.geometry.shape().clone()),
+            stretches: stretches.map(|layers| layers[0].index..layers[0].index + layers.len()).collect(),
+            routing: Routing::new(plan.buffers.micro_batch, plan.layout.geometry.shape().clone()),
             staged: Vec::new(),
             output_device: last,
             output: [output_id],
@@ -54,7 +56,7 @@ impl Loader<'_> {
         if self.options.interrupt.is_raised() {
             return Err(Error::Interrupted);
         }
-        let (place, mut steps) = (self.plan.placement.layers[index], layer.steps.clone());
+        let (place, mut steps) = (self.plan.layout.placement.layers[index], layer.steps.clone());
         let (mut routed, mut store) = (None, None);
         if let Some(model::Routed { experts, scale, after }) = &layer.routed {
             let experts = if self.tiles(place.experts) { experts.read()?.to_tiled()? } else { experts.read()? };
@@ -69,9 +71,12 @@ impl Loader<'_> {
         let device = &mut self.devices[place.device];
         let vectors = layer.vectors.iter().map(|vector| device.load_vector(vector)).collect::<Result<_>>()?;
         let (mut cache, mut recurrent) = (None, Vec::new());
-        match self.plan.memories[index] {
+        match self.plan.outline.layers[index].memory {
             Memory::None => {}
-            Memory::Kv(shape) => cache = Some(device.backend.create_state(&State::KvCache(shape))?),
+            Memory::Kv(mut shape) => {
+                shape.context = self.plan.context();
+                cache = Some(device.backend.create_state(&State::KvCache(shape))?);
+            }
             Memory::Recurrent(sizes) => {
                 for floats in sizes {
                     recurrent.push(View::new(device.backend.create_buffer(floats)?, 1, floats));

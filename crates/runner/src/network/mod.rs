@@ -3,6 +3,7 @@
 mod layer;
 mod load;
 
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use hotseat_backend_api::{Matrix, MatrixId, Op, View, op};
@@ -43,6 +44,8 @@ pub(crate) struct Network {
     embedding: Matrix,
 
     layers: Vec<Layer>,
+    /// The runs of layers that share a device.
+    stretches: Vec<Range<usize>>,
     output_device: usize,
     output_norm: View,
     output: [MatrixId; 1],
@@ -56,22 +59,56 @@ impl Network {
 
     /// Queues every layer. The finished tokens' residual stream ends on the output's device.
     pub(crate) fn forward(&mut self, batch: &Batch, offload: &mut Offload) -> Result<()> {
-        let all = 0..batch.tokens.len();
-        let mut at = self.layers[0].place.device;
-        self.embed(batch, at)?;
-        self.write_rotation(batch)?;
-        for index in 0..self.layers.len() {
-            at = self.move_residual(at, self.layers[index].place.device, &all)?;
+        (0..self.stretches.len()).try_for_each(|stretch| self.run_stretch(stretch, batch, offload))?;
+        let last = self.layers[self.layers.len() - 1].place.device;
+        if batch.finished.is_empty() { Ok(()) } else { self.move_residual(last, self.output_device, &batch.finished) }
+    }
+
+    /// Gives each device its next batch as soon as the following device has taken the last, and counts the batches.
+    pub(crate) fn pipeline<'a>(
+        &mut self,
+        batches: impl Iterator<Item = Batch<'a>>,
+        offload: &mut Offload,
+    ) -> Result<usize> {
+        let (mut batches, mut count) = (batches.fuse(), 0);
+        // A device has one set of buffers, so if it has two stretches only one batch may be under way.
+        let devices: BTreeSet<usize> =
+            self.stretches.iter().map(|layers| self.layers[layers.start].place.device).collect();
+        if devices.len() < self.stretches.len() {
+            return batches.try_fold(0, |count, batch| self.forward(&batch, offload).map(|()| count + 1));
+        }
+        let mut under_way: VecDeque<Option<Batch>> = self.stretches.iter().map(|_| None).collect();
+        loop {
+            count += usize::from(under_way.pop_back().flatten().is_some());
+            under_way.push_front(batches.next());
+            if under_way.iter().all(Option::is_none) {
+                return Ok(count);
+            }
+            for (stretch, batch) in under_way.iter().enumerate().rev() {
+                batch.iter().try_for_each(|batch| self.run_stretch(stretch, batch, offload))?;
+            }
+        }
+    }
+
+    fn run_stretch(&mut self, stretch: usize, batch: &Batch, offload: &mut Offload) -> Result<()> {
+        let (layers, all) = (self.stretches[stretch].clone(), 0..batch.tokens.len());
+        let at = self.layers[layers.start].place.device;
+        match layers.start {
+            0 => self.embed(batch, at)?,
+            first => self.move_residual(self.layers[first - 1].place.device, at, &all)?,
+        }
+        self.write_rotation(batch, at)?;
+        for index in layers {
             let kept = if index + 1 == self.layers.len() { &batch.finished } else { &all };
             let (layer, device) = (&self.layers[index], &mut self.devices[at]);
             layer.run(&layer.mixing, device, &all, batch.position)?;
-            if kept.is_empty() {
-                return Ok(device.backend.submit()?);
+            if !kept.is_empty() {
+                layer.run(&layer.feeding, device, kept, batch.position)?;
+                self.run_experts(index, batch, kept, offload)?;
             }
-            layer.run(&layer.feeding, device, kept, batch.position)?;
-            self.run_experts(index, batch, kept, offload)?;
         }
-        self.move_residual(at, self.output_device, &batch.finished).map(drop)
+        // Otherwise a read comes next, and submits.
+        if batch.finished.is_empty() { Ok(self.devices[at].backend.submit()?) } else { Ok(()) }
     }
 
     fn run_experts(&mut self, index: usize, batch: &Batch, tokens: &Range<usize>, offload: &mut Offload) -> Result<()> {
@@ -160,7 +197,7 @@ impl Network {
     }
 
     /// Angles are taken in double precision here, since a GPU's sine is poor far from zero.
-    fn write_rotation(&mut self, batch: &Batch) -> Result<()> {
+    fn write_rotation(&mut self, batch: &Batch, device: usize) -> Result<()> {
         let Rope { frequencies, magnitude, .. } = &self.config.rope;
         let pairs = frequencies.len();
         self.staged.resize(batch.tokens.len() * 2 * pairs, 0.0);
@@ -170,20 +207,16 @@ impl Network {
                 (row[pair], row[pairs + pair]) = ((magnitude * cos) as f32, (magnitude * sin) as f32);
             }
         }
-        for (index, device) in self.devices.iter_mut().enumerate() {
-            if self.layers.iter().any(|layer| layer.place.device == index) {
-                device.write(device.stages(&(0..batch.tokens.len())).rotation, &self.staged)?;
-            }
-        }
-        Ok(())
+        let device = &mut self.devices[device];
+        device.write(device.stages(&(0..batch.tokens.len())).rotation, &self.staged)
     }
 
-    fn move_residual(&mut self, from: usize, to: usize, tokens: &Range<usize>) -> Result<usize> {
+    fn move_residual(&mut self, from: usize, to: usize, tokens: &Range<usize>) -> Result<()> {
         if from != to {
             let [source, target] = [from, to].map(|device| self.devices[device].stages(tokens).residual);
             self.devices[from].read(&[source], &mut self.staged)?;
             self.devices[to].write(target, &self.staged)?;
         }
-        Ok(to)
+        Ok(())
     }
 }

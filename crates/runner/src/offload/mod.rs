@@ -3,6 +3,7 @@
 //! For a layer whose experts live on the host, the GPU is waited for once. Its hits are then submitted, and run while
 //! the CPU computes the misses and the uploader fills slots.
 
+mod governor;
 mod link;
 mod shares;
 mod slots;
@@ -10,10 +11,11 @@ mod stream;
 mod uploader;
 
 use std::ops::Range;
+use std::time::Instant;
 
 use hotseat_backend_api::op::{Add, Experts};
 use hotseat_backend_api::{ExpertShape, ExpertStore, Op, PoolId, View};
-use hotseat_cache_policies::{Cache, OnMiss, PolicyChoice};
+use hotseat_cache_policies::{Allowance, Cache, OnMiss, PolicyChoice};
 pub(crate) use link::Link;
 use shares::Shares;
 use slots::DeviceSlots;
@@ -63,7 +65,8 @@ pub(crate) struct Offload {
     pub(crate) counters: Counters,
     /// Absent if there is no cache, or it is only simulated.
     slots: Option<DeviceSlots>,
-    streamer: Option<Streamer>,
+    /// For each device.
+    streamers: Vec<Option<Streamer>>,
     timeline: Timeline,
     on_miss: OnMiss,
     deterministic: bool,
@@ -79,26 +82,32 @@ impl Offload {
         policy: &PolicyChoice,
         options: &Options,
     ) -> Result<Self> {
-        let mut cache = Cache::new(plan.geometry.clone(), policy)?;
+        let mut cache = Cache::new(plan.cache().clone(), policy)?;
         let link = options.link_limit.map(Link::new);
-        if plan.stream.is_some() || plan.device_pools().next().is_some() {
-            let uploaded: Vec<_> =
-                plan.geometry.shape().cached_layers().filter_map(|layer| stores[layer].as_ref()).collect();
-            devices[1..].iter_mut().for_each(|gpu| gpu.backend.prepare_uploads(&uploaded));
+        for (index, gpu) in devices.iter_mut().enumerate().skip(1) {
+            if plan.layout.streams[index].is_some() || plan.layout.device_pools().any(|(_, home, _)| home == index) {
+                gpu.backend.prepare_uploads(&Vec::from_iter(
+                    plan.layout.cached_layers(index).filter_map(|layer| stores[layer].as_ref()),
+                ));
+            }
         }
-        let streamer = Streamer::new(plan, devices, &stores, link.clone(), options)?;
+        let streamers = devices
+            .iter_mut()
+            .enumerate()
+            .map(|device| Streamer::new(plan, device, &stores, link.clone(), options))
+            .collect::<Result<_>>()?;
         let (slots, allowance) = slots::create(plan, devices, stores, link, options)?;
         cache.set_allowance(allowance);
-        cache.set_on_miss(options.on_miss);
+        cache.set_on_miss(plan.on_miss());
         Ok(Self {
             cache,
             counters: Counters::default(),
             slots,
-            streamer,
+            streamers,
             timeline: options.timeline.clone(),
-            on_miss: options.on_miss,
+            on_miss: plan.on_miss(),
             deterministic: options.deterministic,
-            shares: Shares::new(plan.geometry.shape().experts),
+            shares: Shares::new(plan.cache().shape().experts),
             staged: Vec::new(),
         })
     }
@@ -109,7 +118,15 @@ impl Offload {
     }
 
     pub(crate) fn streams_from(&self) -> Option<usize> {
-        self.streamer.as_ref().map(|streamer| streamer.from_batch)
+        self.streamers.iter().flatten().map(|streamer| streamer.from_batch).min()
+    }
+
+    /// Ends a decode step, and returns the allowance if it changes.
+    pub(crate) fn govern(&mut self) -> Option<Allowance> {
+        let DeviceSlots { governor, uploader, .. } = self.slots.as_mut()?;
+        let allowance = Allowance::BytesPerToken(governor.as_mut()?.end_token(uploader.background_time())?);
+        self.cache.set_allowance(allowance);
+        Some(allowance)
     }
 
     /// Whether a layer's experts are counted, and may be cached.
@@ -174,7 +191,8 @@ impl Offload {
             host.run(Op::Experts(job.experts(host, job.pool, on_host.host_sum).in_slots(experts)))?;
             host.read(&[on_host.host_sum], &mut self.staged)
         };
-        match self.streamer.as_mut().filter(|_| !self.shares.streamed.is_empty()) {
+        let start = Instant::now();
+        match self.streamers[job.place.device].as_mut().filter(|_| !self.shares.streamed.is_empty()) {
             None => compute_misses()?,
             Some(streamer) => std::thread::scope(|scope| {
                 let streaming = scope.spawn(|| streamer.run(job, gpu, &self.shares.streamed));
@@ -182,6 +200,11 @@ impl Offload {
                 let streamed = self.timeline.time(Track::Waits, "for streamed experts", || streaming.join());
                 computed.and(streamed.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             })?,
+        }
+        if let (Phase::Decode, Some(DeviceSlots { governor: Some(governor), .. })) = (job.phase, &mut self.slots) {
+            governor.window.computing += start.elapsed();
+            governor.window.hit_bytes += (self.shares.hits.len * job.shape.bytes()) as u64;
+            governor.window.host_bytes += (self.shares.host.len * job.shape.bytes()) as u64;
         }
         if self.shares.host.slots().is_some() {
             gpu.write(on_gpu.host_sum, &self.staged)?;

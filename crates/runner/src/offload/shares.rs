@@ -13,23 +13,24 @@ use crate::timeline::Track;
 /// The slot of each expert that one device is to compute.
 pub(super) struct Table {
     slots: Vec<Option<u32>>,
-    any: bool,
+    pub(super) len: usize,
 }
 
 impl Table {
     fn set(&mut self, expert: u16, slot: usize) {
-        (self.slots[usize::from(expert)], self.any) = (Some(slot as u32), true);
+        self.slots[usize::from(expert)] = Some(slot as u32);
+        self.len += 1;
     }
 
     fn clear(&mut self) {
-        if std::mem::take(&mut self.any) {
+        if std::mem::take(&mut self.len) > 0 {
             self.slots.fill(None);
         }
     }
 
     /// The table, unless it is empty.
     pub(super) fn slots(&self) -> Option<&[Option<u32>]> {
-        self.any.then_some(&self.slots)
+        (self.len > 0).then_some(&self.slots)
     }
 }
 
@@ -48,7 +49,7 @@ pub(super) struct Shares {
 
 impl Shares {
     pub(super) fn new(experts: usize) -> Self {
-        let table = || Table { slots: vec![None; experts], any: false };
+        let table = || Table { slots: vec![None; experts], len: 0 };
         Self {
             hits: table(),
             host: table(),
@@ -82,7 +83,7 @@ impl Offload {
         }
         self.look_up(job.layer)?;
         let mut on_gpu = 0;
-        match (job.phase, &self.streamer) {
+        match (job.phase, &self.streamers[job.place.device]) {
             (Phase::Decode, _) => on_gpu = self.admit(job.layer, routing),
             // Any slot will do to compile the kernels.
             (Phase::WarmUp, _) => self.shares.hits.set(self.shares.used[0], 0),

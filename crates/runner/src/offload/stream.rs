@@ -4,12 +4,8 @@
 //! cross it once, through a double buffer: one half fills while the GPU computes from the other, and the CPU takes the
 //! experts with the fewest tokens meanwhile. The cache's own slots are not touched.
 
-use std::time::Instant;
+use hotseat_backend_api::{ExpertStore, PoolId, SlotWriter};
 
-use hotseat_backend_api::op::Experts;
-use hotseat_backend_api::{DeviceKind, ExpertStore, Op, PoolId, SlotWriter};
-
-use super::slots::{NOMINAL_LINK, measure_link};
 use super::{Job, Link};
 use crate::device::Device;
 use crate::plan::{HOST, LEAST_STREAMED_BATCH, Plan, StreamBuffer};
@@ -30,9 +26,6 @@ struct Costs {
 }
 
 impl Costs {
-    /// For a run that measures nothing.
-    const NOMINAL: Self = Self { link: 1.0 / NOMINAL_LINK, cpu: 1.0 / 400e9, gpu: 1.0 / 8e12 };
-
     /// How many experts to stream, given each one's tokens in descending order, so that both sides finish soonest.
     fn balance(&self, tokens: impl Iterator<Item = usize> + Clone) -> usize {
         let on_cpu = |tokens: usize| tokens.max(MEMORY_BOUND_TOKENS) as f64 * self.cpu;
@@ -63,33 +56,27 @@ pub(super) struct Streamer {
 }
 
 impl Streamer {
-    /// `None` where streaming is not planned, or would not pay.
+    /// `None` where streaming is not planned.
     pub(super) fn new(
         plan: &Plan,
-        devices: &mut [Device],
+        (index, gpu): (usize, &mut Device),
         stores: &[Option<ExpertStore>],
         link: Option<Link>,
         options: &Options,
     ) -> Result<Option<Self>> {
-        let shape = plan.geometry.shape();
-        let sample = shape
-            .cached_layers()
-            .find_map(|layer| Some((plan.placement.layers[layer].device, stores[layer].as_ref()?)));
-        let (Some(StreamBuffer { half, slot_bytes }), Some((gpu, store))) = (plan.stream, sample) else {
+        let (Some(StreamBuffer { half, slot_bytes }), Some(layer)) =
+            (plan.layout.streams[index], plan.layout.cached_layers(index).next())
+        else {
             return Ok(None);
         };
-        if options.stream_from.is_none() && plan.devices[gpu].kind == DeviceKind::Software {
-            return Ok(None);
-        }
-        let (pool, mut writer) = devices[gpu].backend.create_slots(2 * half, slot_bytes)?;
-        let mut costs = Costs::NOMINAL;
-        if options.stream_from.is_none() && !options.deterministic {
-            let all = devices[HOST].backend.load_experts(store)?;
-            costs.link = measure_link(&mut *writer, store)?.recip();
-            costs.cpu = time_experts(&mut devices[HOST], all, store.experts(), store, plan)?;
-            costs.gpu = time_experts(&mut devices[gpu], pool, 2 * half, store, plan)?;
-        }
-        costs.link = costs.link.max(options.link_limit.map_or(0.0, f64::recip));
+        let (pool, writer) = gpu.backend.create_slots(2 * half, slot_bytes)?;
+        let (shape, expert, speeds) = (plan.cache().shape(), plan.outline.layers[layer].expert, &plan.speeds[index]);
+        let work = expert.work / expert.bytes as f64;
+        let costs = Costs {
+            link: speeds.contended_link.recip(),
+            cpu: work / plan.speeds[HOST].batch,
+            gpu: work / speeds.batch,
+        };
         let worthwhile = costs.link / costs.cpu / SKEW * shape.experts as f64 / shape.top_k as f64;
         let from_batch = options.stream_from.unwrap_or((worthwhile.ceil() as usize).max(LEAST_STREAMED_BATCH));
         let (stores, timeline) = (stores.to_vec(), options.timeline.clone());
@@ -123,31 +110,6 @@ impl Streamer {
         }
         Ok(())
     }
-}
-
-/// Seconds for a byte of an expert to meet one token. A batch too short to time is followed by a larger one.
-fn time_experts(device: &mut Device, pool: PoolId, slots: usize, store: &ExpertStore, plan: &Plan) -> Result<f64> {
-    const LONG_ENOUGH: f64 = 2e-3;
-    let (top_k, mut cost) = (plan.geometry.shape().top_k, 0.0);
-    let table: Vec<_> = (0..store.experts()).map(|expert| Some((expert % slots) as u32)).collect();
-    // The first round only compiles and allocates.
-    for (round, most_tokens) in [32, 32, 512, 512].into_iter().enumerate() {
-        let tokens = 0..plan.buffers.micro_batch.min(most_tokens);
-        let (stages, routing) = (device.stages(&tokens), device.routing(0, &tokens));
-        let row: Vec<f32> = (0..top_k).map(|expert| expert as f32).chain(vec![0.0; top_k]).collect();
-        device.write(routing, &row.repeat(tokens.len()))?;
-        let start = Instant::now();
-        device.run(Op::Experts(
-            Experts::new(pool, store.shape(), stages.normed, routing, stages.host_sum, 0.0).in_slots(&table),
-        ))?;
-        device.read(&[routing.slice_rows(0..1)], &mut Vec::new())?;
-        let seconds = start.elapsed().as_secs_f64();
-        cost = seconds / (tokens.len() * top_k * store.shape().bytes()) as f64;
-        if round == 1 && seconds > LONG_ENOUGH {
-            break;
-        }
-    }
-    Ok(cost)
 }
 
 #[cfg(test)]

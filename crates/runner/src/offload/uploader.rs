@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Receiver, Sender};
 use hotseat_backend_api::{Error, ExpertStore, Result, SlotWriter};
@@ -63,6 +63,8 @@ struct Shared {
     pending: AtomicU64,
     bytes: AtomicU64,
     nanoseconds: AtomicU64,
+    /// Those of them that no token waited for.
+    background_nanoseconds: AtomicU64,
 }
 
 pub(super) struct Uploader {
@@ -129,6 +131,10 @@ impl Uploader {
     pub(super) fn speed(&self) -> Option<f64> {
         let (bytes, nanoseconds) = (self.shared.bytes.load(Relaxed), self.shared.nanoseconds.load(Relaxed));
         (nanoseconds > 0).then(|| bytes as f64 * 1e9 / nanoseconds as f64)
+    }
+
+    pub(super) fn background_time(&self) -> Duration {
+        Duration::from_nanos(self.shared.background_nanoseconds.load(Relaxed))
     }
 
     fn send(&mut self, message: Message) -> Result<()> {
@@ -224,8 +230,12 @@ impl Worker {
             let name = ["awaited miss", "prefetch", "admission"][upload.need as usize];
             self.timeline.add(Track::Uploads, name, start..Instant::now());
             self.shared.bytes.fetch_add(len as u64, Relaxed);
-            self.shared.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
-            self.credit = self.credit.saturating_sub(if upload.need == Need::Now { 0 } else { len });
+            let nanoseconds = start.elapsed().as_nanos() as u64;
+            self.shared.nanoseconds.fetch_add(nanoseconds, Relaxed);
+            if upload.need != Need::Now {
+                self.shared.background_nanoseconds.fetch_add(nanoseconds, Relaxed);
+                self.credit = self.credit.saturating_sub(len);
+            }
             *sent += len;
             if *sent < bytes.len() {
                 return Ok(());

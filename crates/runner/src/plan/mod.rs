@@ -1,73 +1,80 @@
 //! Every decision that is made before loading. The engine allocates from the plan, and decides nothing itself.
+//!
+//! Planning is a pure function of a model's outline, the devices' descriptions and the options.
 
+mod choose;
+mod layout;
+mod outline;
+mod overrides;
 mod placement;
+mod predict;
+mod report;
 mod summary;
+#[cfg(test)]
+mod tests;
+mod warnings;
 
-use hotseat_backend_api::{DeviceInfo, DeviceKind};
-use hotseat_cache_policies::{CacheSize, Geometry, MIB, ModelShape, OnMiss, Pool};
-pub(crate) use placement::{HOST, Place, Placement};
+use hotseat_backend_api::DeviceInfo;
+use hotseat_cache_policies::{Geometry, MIB, OnMiss};
+use layout::{Budget, Layout};
+pub(crate) use layout::{LEAST_STREAMED_BATCH, StreamBuffer};
+pub(crate) use outline::Outline;
+use overrides::Overrides;
+use placement::Cut;
+pub(crate) use placement::{HOST, Place};
+pub use report::{Alternative, MemoryBudget};
 
 use crate::device::BufferSizes;
-use crate::model::{Layer, Memory, Model};
-use crate::{CacheBudget, Error, LoadMode, Options, Result};
+use crate::model::Memory;
+use crate::{Error, LoadMode, Options, Result, Speeds};
 
-const DEFAULT_CONTEXT: usize = 4096;
-/// Left free on a GPU for its driver and the desktop. A driver that runs out spills to RAM without a word.
-const MARGIN: u64 = 768 << 20;
-/// What an automatic cache may take where the driver does not tell what is free.
-const BLIND_CACHE: u64 = 512 << 20;
-
-pub(crate) const LEAST_STREAMED_BATCH: usize = 16;
-
-/// The double buffer through which prefill streams experts.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct StreamBuffer {
-    /// Slots in each half.
-    pub(crate) half: usize,
-    pub(crate) slot_bytes: usize,
+/// A device, as far as planning goes.
+#[derive(Clone, Debug)]
+pub(crate) struct Described {
+    pub(crate) info: DeviceInfo,
+    pub(crate) speeds: Speeds,
+    /// The layers whose experts it cannot compute, which then stay on the host and are not cached.
+    pub(crate) declined: Vec<usize>,
 }
 
-impl StreamBuffer {
-    fn for_layers(shape: &ModelShape) -> Option<Self> {
-        /// Enough for one launch to fill a GPU.
-        const HALF_BYTES: usize = 24 << 20;
-        let slot_bytes = shape.cached_layers().map(|layer| shape.expert_bytes[layer] as usize).max()?;
-        Some(Self { half: (HALF_BYTES / slot_bytes).min(shape.experts / 4).max(1), slot_bytes })
-    }
-}
-
-/// What a device will hold, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-struct Footprint {
-    weights: u64,
-    kv: u64,
-    scratch: u64,
-}
-
-impl Footprint {
-    fn total(self) -> u64 {
-        self.weights + self.kv + self.scratch
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Strategy {
+    Cpu,
+    Layers,
+    CpuMoe,
+    NCpuMoe,
+    Cache,
+    AsGiven,
 }
 
 /// What goes where. It displays as a few lines for a user.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    model: String,
+    pub(crate) outline: Outline,
     /// The host comes first.
     pub(crate) devices: Vec<DeviceInfo>,
-    pub(crate) placement: Placement,
+    pub(crate) speeds: Vec<Speeds>,
+    budgets: Vec<Budget>,
+    pub(crate) layout: Layout,
     context: usize,
-    pub(crate) memories: Vec<Memory>,
     pub(crate) buffers: BufferSizes,
-    pub(crate) geometry: Geometry,
-    pub(crate) on_miss: OnMiss,
-    pub(crate) stream: Option<StreamBuffer>,
     /// Whether the host's weights are copied into the tiled layout.
     pub(crate) repack: bool,
-    footprints: Vec<Footprint>,
-    token_bytes: u64,
+    alternatives: Vec<Alternative>,
     pub(crate) warnings: Vec<String>,
+}
+
+struct Planner<'a> {
+    outline: &'a Outline,
+    devices: &'a [Described],
+    options: &'a Options,
+    speeds: Vec<Speeds>,
+    budgets: Vec<Budget>,
+    /// Each GPU's share of the layers.
+    shares: Vec<f64>,
+    overrides: Overrides,
+    context: usize,
+    micro_batch: usize,
 }
 
 fn mib(bytes: u64) -> String {
@@ -75,64 +82,156 @@ fn mib(bytes: u64) -> String {
     format!("{mib:.*} MiB", if mib < 10.0 { 2 } else { 0 })
 }
 
-impl Plan {
-    /// The GPU has `declined` the experts of some layers, which then stay on the host and are not cached.
-    pub(crate) fn new(
-        name: &str,
-        model: &Model,
-        devices: Vec<DeviceInfo>,
-        declined: &[usize],
-        options: &Options,
-    ) -> Result<Self> {
-        let config = &model.config;
-        let mut placement = Placement::new(config.layers, (devices.len() > 1).then_some(1), options);
-        declined.iter().for_each(|&layer| placement.layers[layer].experts = HOST);
+impl<'a> Planner<'a> {
+    fn new(outline: &'a Outline, devices: &'a [Described], options: &'a Options) -> Result<Self> {
+        let users = |id: &str| devices.iter().filter(|device| device.info.id == id).count() as u64;
+        let budgets: Vec<_> = devices
+            .iter()
+            .map(|device| Budget::new(&device.info, options.device_bytes, users(&device.info.id)))
+            .collect();
+        let shares = match &options.split[..] {
+            given if given.is_empty() || devices.len() == 1 => {
+                budgets[1..].iter().map(|budget| budget.usable.max(1) as f64).collect()
+            }
+            given
+                if given.len() + 1 == devices.len()
+                    && given.iter().all(|&share| share >= 0.0)
+                    && given.iter().sum::<f64>().is_normal() =>
+            {
+                given.to_vec()
+            }
+            given => {
+                return Err(Error::Options(format!(
+                    "-ts is {given:?}, but it needs a share for each of the {} GPU(s) that -dev names",
+                    devices.len() - 1
+                )));
+            }
+        };
         let context = match options.context {
-            None => config.trained_context.min(DEFAULT_CONTEXT),
-            Some(0) => config.trained_context,
+            None => outline.trained_context.min(choose::DEFAULT_CONTEXT),
+            Some(0) => outline.trained_context,
             Some(context) => context,
         };
-        let memories = model.layers.iter().map(|layer| sized(layer.memory, context, options)).collect::<Result<_>>()?;
-        let mut shape = cache_shape(model, &placement, devices.len() == 1);
-        declined.iter().for_each(|&layer| shape.pools[layer] = None);
-        let micro_batch = options.micro_batch.clamp(1, context);
-        let streams = devices.len() > 1 && micro_batch >= options.stream_from.unwrap_or(LEAST_STREAMED_BATCH);
-        let mut plan = Self {
-            model: name.into(),
-            buffers: BufferSizes::new(model, micro_batch),
-            stream: streams.then(|| StreamBuffer::for_layers(&shape)).flatten(),
-            geometry: Geometry::new(&shape, CacheSize::Bytes(0)),
-            on_miss: options.on_miss,
-            repack: true,
-            footprints: Vec::new(),
-            token_bytes: token_bytes(model),
-            warnings: Vec::new(),
+        let mut planner = Self {
+            speeds: devices
+                .iter()
+                .map(|device| device.speeds.limited(options.link_limit.unwrap_or(f64::MAX)))
+                .collect(),
+            overrides: Overrides::new(&options.tensor_overrides, outline, devices)?,
+            micro_batch: options.micro_batch.unwrap_or(choose::DEFAULT_MICRO_BATCH).clamp(1, context),
+            outline,
             devices,
-            placement,
+            options,
+            budgets,
+            shares,
             context,
-            memories,
         };
-        if !declined.is_empty() {
-            let (gpu, layers) = (&plan.devices[1].id, declined.len());
-            plan.warnings
-                .push(format!("{gpu} has no kernel for the experts of {layers} layers, so they stay on the CPU"));
+        planner.settle_sizes();
+        Ok(planner)
+    }
+
+    /// The winner, and a warning if it is not what the user would expect.
+    fn choose(&mut self, candidates: &[(Strategy, Layout)]) -> Result<((Strategy, Layout), Option<String>)> {
+        let (cpu, on_gpus) = (&candidates[0], &candidates[1..]);
+        let given = self.as_given()?.map(|layout| (Strategy::AsGiven, layout));
+        let mut chosen = given.as_ref().or(self.fastest(on_gpus.iter()));
+        let Some(gpu) = self.devices.get(1).map(|gpu| &gpu.info.id) else {
+            return Ok((chosen.unwrap_or(cpu).clone(), None));
+        };
+        let is_named = self.options.device.is_some() || given.is_some();
+        let gain =
+            |planner: &Self, (_, layout): &(_, Layout)| planner.decode_speed(&cpu.1) / planner.decode_speed(layout);
+        let Some(best) = chosen else {
+            let refusal = self.refusal(Cut { gpu_layers: 1, cpu_expert_layers: usize::MAX });
+            return if is_named {
+                Err(refusal)
+            } else {
+                Ok((cpu.clone(), Some(format!("the GPU is not used: {refusal}"))))
+            };
+        };
+        if gain(self, best) <= 1.0 {
+            return Ok((best.clone(), None));
+        } else if !is_named {
+            return Ok((
+                cpu.clone(),
+                Some(format!(
+                    "{gpu} is not used, since the CPU is predicted to be {:.1} times as fast; -dev {gpu} uses it",
+                    gain(self, best)
+                )),
+            ));
+        } else if given.is_none() {
+            // The least use of a slow GPU would be the fastest, but it was asked for: fill it as if it were fast.
+            let measured = std::mem::replace(
+                &mut self.speeds,
+                self.devices.iter().map(|device| Speeds::nominal(&device.info)).collect(),
+            );
+            chosen = self.fastest(on_gpus.iter().filter(|(strategy, _)| *strategy != Strategy::Layers));
+            self.speeds = measured;
         }
-        plan.footprints = (0..plan.devices.len()).map(|device| plan.footprint(model, device)).collect();
-        let cache_bytes = plan.fit_cache(options)?;
-        plan.geometry = Geometry::new(&shape, CacheSize::Bytes(cache_bytes));
-        plan.choose_load_mode(options);
-        plan.warn(model, options, cache_bytes);
-        Ok(plan)
+        let chosen = chosen.unwrap_or(best);
+        Ok((
+            chosen.clone(),
+            Some(format!(
+                "the CPU alone (-dev cpu) is predicted to decode {:.1} times as fast as this",
+                gain(self, chosen)
+            )),
+        ))
+    }
+}
+
+impl Plan {
+    pub(crate) fn choose(mut outline: Outline, devices: &[Described], options: &Options) -> Result<Self> {
+        for layer in &mut outline.layers {
+            if let Memory::Kv(cache) = &mut layer.memory {
+                (cache.key_type, cache.value_type) = (options.key_type, options.value_type);
+                cache.check()?;
+            }
+        }
+        let mut planner = Planner::new(&outline, devices, options)?;
+        let strategies = [Strategy::Cpu, Strategy::Layers, Strategy::CpuMoe, Strategy::NCpuMoe, Strategy::Cache];
+        let mut candidates: Vec<_> =
+            strategies.into_iter().filter_map(|strategy| Some((strategy, planner.fill(strategy)?))).collect();
+        let ((strategy, mut layout), remark) = planner.choose(&candidates)?;
+        candidates.extend((strategy == Strategy::AsGiven).then(|| (strategy, layout.clone())));
+        let alternatives =
+            candidates.iter().map(|(own, layout)| planner.alternative(*own, layout, *own == strategy)).collect();
+        if strategy == Strategy::Cpu && devices.len() > 1 {
+            planner = Planner::new(&outline, &devices[..1], options)?;
+            layout = planner.layout(layout.cut, 0, OnMiss::Cpu);
+        }
+
+        let (needed, host) = (layout.footprints[HOST], &devices[HOST].info);
+        if options.load_mode == LoadMode::Copied && host.memory.is_some_and(|all| needed.weights > all) {
+            let sizes = format!(
+                "the CPU's weights take {}, and there is {} of RAM",
+                mib(needed.weights),
+                mib(host.memory.unwrap_or(0))
+            );
+            return Err(Error::Options(format!("{sizes}; use --load-mode mmap, or a smaller file")));
+        }
+        Ok(Self {
+            repack: options.load_mode == LoadMode::Copied
+                || (options.load_mode == LoadMode::Auto && needed.weights < planner.budgets[HOST].usable),
+            warnings: planner.warnings(&layout).into_iter().chain(remark).collect(),
+            devices: planner.devices.iter().map(|device| device.info.clone()).collect(),
+            buffers: outline.buffers.for_batch(planner.micro_batch),
+            context: planner.context,
+            speeds: planner.speeds,
+            budgets: planner.budgets,
+            outline,
+            layout,
+            alternatives,
+        })
     }
 
     /// What the model is called.
     pub fn model(&self) -> &str {
-        &self.model
+        &self.outline.name
     }
 
-    /// The GPU, or the CPU if there is none.
-    pub fn device(&self) -> &DeviceInfo {
-        &self.devices[self.devices.len() - 1]
+    /// The GPUs, or the CPU if there is none.
+    pub fn devices(&self) -> &[DeviceInfo] {
+        &self.devices[usize::from(self.devices.len() > 1)..]
     }
 
     /// Positions in the KV cache.
@@ -140,156 +239,41 @@ impl Plan {
         self.context
     }
 
+    /// The most tokens in one step.
+    pub fn micro_batch(&self) -> usize {
+        self.buffers.micro_batch
+    }
+
     /// The layout of the expert cache.
     pub fn cache(&self) -> &Geometry {
-        &self.geometry
+        &self.layout.geometry
+    }
+
+    /// Who computes a miss.
+    pub fn on_miss(&self) -> OnMiss {
+        self.layout.on_miss
     }
 
     /// Whether the cache is only counted, there being no GPU to hold it.
     pub fn is_simulated(&self) -> bool {
-        self.devices.len() == 1 && self.geometry.slots() > 0
+        self.devices.len() == 1 && self.cache().slots() > 0
     }
 
     /// The weights, keys and values that a token reads after `depth` others, in bytes.
     pub fn bytes_per_token(&self, depth: usize) -> u64 {
-        self.token_bytes + self.memories.iter().map(|memory| memory.bytes_read(depth)).sum::<u64>()
+        let layers = self.outline.layers.iter().map(|layer| {
+            layer.dense.bytes + self.outline.top_k as u64 * layer.expert.bytes + layer.memory.bytes_read(depth)
+        });
+        layers.sum::<u64>() + self.outline.output.bytes
+    }
+
+    /// The placements that were weighed, the chosen one among them.
+    pub fn alternatives(&self) -> &[Alternative] {
+        &self.alternatives
     }
 
     /// What will work, but probably not as the user meant.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
-
-    /// Every pool that needs device memory, with its slots for the cache and for awaited misses.
-    pub(crate) fn device_pools(&self) -> impl Iterator<Item = (&Pool, [usize; 2])> {
-        let scratch = self.on_miss.awaited(self.geometry.shape().top_k);
-        let kept = self.geometry.pools().iter().map(move |pool| (pool, [pool.slots, scratch]));
-        let dropped = self.geometry.dropped().iter().map(move |pool| (pool, [0, scratch]));
-        kept.chain(dropped).filter(|(_, slots)| self.devices.len() > 1 && *slots != [0, 0])
-    }
-
-    fn footprint(&self, model: &Model, device: usize) -> Footprint {
-        let mut footprint = Footprint { scratch: self.buffers.bytes() as u64, ..Footprint::default() };
-        for ((layer, place), memory) in model.layers.iter().zip(&self.placement.layers).zip(&self.memories) {
-            if place.device == device {
-                footprint.weights += layer.dense_bytes();
-                footprint.kv += memory.bytes(self.context);
-            }
-            if place.experts == device {
-                footprint.weights += layer.expert_bytes() * model.config.experts as u64;
-            }
-        }
-        if self.placement.output == device {
-            footprint.weights += model.output().bytes();
-        }
-        if device != HOST {
-            footprint.scratch += self.stream.map_or(0, |stream| 2 * stream.half * stream.slot_bytes) as u64;
-            footprint.scratch +=
-                self.device_pools().map(|(pool, [_, scratch])| pool.slot_bytes * scratch as u64).sum::<u64>();
-        }
-        footprint
-    }
-
-    /// The cache's size. What cannot fit is refused here, before anything is allocated.
-    fn fit_cache(&mut self, options: &Options) -> Result<u64> {
-        let by_hand = options.gpu_layers.is_some() || options.cpu_expert_layers.is_some();
-        let wanted = options.cache.unwrap_or(if by_hand { CacheBudget::Bytes(0) } else { CacheBudget::Auto });
-        let all = self.geometry.shape().total_bytes();
-        let asked = if let CacheBudget::Bytes(bytes) = wanted { Some(bytes) } else { None };
-        let Some(gpu) = self.devices.get(1) else { return Ok(asked.unwrap_or(0)) };
-        // An integrated GPU's memory is the RAM that already holds the experts.
-        let asked = asked.or((gpu.kind == DeviceKind::Integrated && options.device_bytes.is_none()).then_some(0));
-        let Some(budget) = options.device_bytes.or(gpu.free_memory.map(|free| free - MARGIN.min(free / 4))) else {
-            if asked.is_none() {
-                let warning = format!("{} does not tell how much memory is free; name it with --vram-mib", gpu.id);
-                self.warnings.push(format!("{warning}, or the cache stays at {}", mib(BLIND_CACHE)));
-            }
-            return Ok(asked.unwrap_or(BLIND_CACHE));
-        };
-        let used = self.footprints[1];
-        let Some(spare) = budget.checked_sub(used.total()) else {
-            return Err(Error::Options(format!(
-                "{} has {} to use, but needs {} for weights, {} for the KV cache and {} of scratch; use -cmoe, \
-                 lower -ngl, -c or -ub, or raise --vram-mib",
-                gpu.id,
-                mib(budget),
-                mib(used.weights),
-                mib(used.kv),
-                mib(used.scratch),
-            )));
-        };
-        match asked {
-            Some(bytes) if bytes.min(all) > spare => Err(Error::Options(format!(
-                "a cache of {} does not fit: {} has {} to use, and the model takes {}; use --moe-cache-mib {} at \
-                 most, or raise --vram-mib",
-                mib(bytes),
-                gpu.id,
-                mib(budget),
-                mib(used.total()),
-                spare >> 20,
-            ))),
-            _ => Ok(asked.unwrap_or(spare)),
-        }
-    }
-
-    fn choose_load_mode(&mut self, options: &Options) {
-        let (needed, free) = (self.footprints[HOST].weights, self.devices[HOST].free_memory.unwrap_or(u64::MAX));
-        self.repack = options.load_mode == LoadMode::Copied || (options.load_mode == LoadMode::Auto && needed < free);
-        if !self.repack && needed >= free {
-            let sizes = format!("the CPU's weights take {} and only {} of RAM is free", mib(needed), mib(free));
-            self.warnings.push(format!("{sizes}, so they are read from disk as they are needed, which is slow"));
-        }
-    }
-
-    fn warn(&mut self, model: &Model, options: &Options, cache_bytes: u64) {
-        let (shape, trained) = (self.geometry.shape(), model.config.trained_context);
-        if self.context() > trained {
-            self.warnings.push(format!(
-                "the context of {} is beyond the {trained} that the model was trained on",
-                self.context()
-            ));
-        }
-        if self.devices.len() == 1 && options.device.is_none() && options.gpu_layers.is_some_and(|layers| layers > 0) {
-            self.warnings.push("-ngl has no effect, since there is no GPU; see `hotseat devices`".into());
-        }
-        if cache_bytes > 0 && shape.total_bytes() == 0 && options.cache.is_some() {
-            self.warnings
-                .push("there is no cache, since no layer on the GPU has its experts on the CPU; add -cmoe".into());
-        }
-        for pool in self.geometry.dropped().iter().filter(|_| cache_bytes > 0) {
-            self.warnings.push(format!(
-                "{} layers are not cached: their share is {} slots of {}, and a token uses {}; raise --moe-cache-mib",
-                pool.layers.len(),
-                pool.slots,
-                mib(pool.slot_bytes),
-                shape.top_k,
-            ));
-        }
-    }
-}
-
-fn sized(mut memory: Memory, context: usize, options: &Options) -> Result<Memory> {
-    if let Memory::Kv(cache) = &mut memory {
-        (cache.context, cache.key_type, cache.value_type) = (context, options.key_type, options.value_type);
-        cache.check()?;
-    }
-    Ok(memory)
-}
-
-fn token_bytes(model: &Model) -> u64 {
-    let layer_bytes = |layer: &Layer| layer.dense_bytes() + model.config.top_k as u64 * layer.expert_bytes();
-    model.layers.iter().map(layer_bytes).sum::<u64>() + model.output().bytes()
-}
-
-/// A layer may be cached if its experts are on the host and the rest is not, or if there is only the host.
-fn cache_shape(model: &Model, placement: &Placement, host_only: bool) -> ModelShape {
-    let mut shape = ModelShape::new(
-        model.config.experts,
-        model.config.top_k,
-        model.layers.iter().map(Layer::expert_bytes).collect(),
-    );
-    for (pool, place) in shape.pools.iter_mut().zip(&placement.layers) {
-        *pool = pool.filter(|_| host_only || place.device != place.experts);
-    }
-    shape
 }

@@ -1,7 +1,5 @@
 //! Which device holds each layer, and where its experts live.
 
-use crate::Options;
-
 /// The host's index among a plan's devices.
 pub(crate) const HOST: usize = 0;
 
@@ -19,15 +17,30 @@ pub(crate) struct Placement {
     pub(crate) output: usize,
 }
 
+/// `-ngl` and `-ncmoe`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Cut {
+    /// Counted as llama.cpp does: the output first, and then layers from the last.
+    pub(super) gpu_layers: usize,
+    pub(super) cpu_expert_layers: usize,
+}
+
 impl Placement {
-    /// Counts `-ngl` as llama.cpp does: the output first, and then layers from the last.
-    pub(crate) fn new(layers: usize, gpu: Option<usize>, options: &Options) -> Self {
-        let on_gpu = options.gpu_layers.unwrap_or(usize::MAX);
-        let device_of = |layer: usize| gpu.filter(|_| layers - layer < on_gpu).unwrap_or(HOST);
-        let host_experts = options.cpu_expert_layers.unwrap_or(if options.gpu_layers.is_some() { 0 } else { layers });
+    /// The GPUs take their layers in order, each in proportion to its share.
+    pub(super) fn new(layers: usize, cut: Cut, shares: &[f64]) -> Self {
+        let (on_gpus, total) = (cut.gpu_layers.min(layers + 1), shares.iter().sum::<f64>());
+        let device_of = |layer: usize| {
+            let Some(nth) = (layer + on_gpus).checked_sub(layers + 1) else { return HOST };
+            let mut left = total * nth as f64 / on_gpus as f64;
+            let is_reached = |share: &f64| {
+                left -= share;
+                left < 0.0
+            };
+            shares.iter().position(is_reached).map_or(shares.len(), |gpu| gpu + 1)
+        };
         let place = |layer| Place {
             device: device_of(layer),
-            experts: if layer < host_experts { HOST } else { device_of(layer) },
+            experts: if layer < cut.cpu_expert_layers { HOST } else { device_of(layer) },
         };
         Self { layers: (0..layers).map(place).collect(), output: device_of(layers) }
     }
@@ -37,18 +50,20 @@ impl Placement {
 mod tests {
     use super::*;
 
-    fn placed(gpu_layers: Option<usize>, cpu_expert_layers: Option<usize>) -> String {
-        let placement = Placement::new(3, Some(1), &Options { gpu_layers, cpu_expert_layers, ..Options::default() });
+    fn placed(gpu_layers: usize, cpu_expert_layers: usize, shares: &[f64]) -> String {
+        let placement = Placement::new(3, Cut { gpu_layers, cpu_expert_layers }, shares);
         let layers = placement.layers.iter().map(|place| format!("{}{} ", place.device, place.experts));
         layers.chain([placement.output.to_string()]).collect()
     }
 
     #[test]
     fn flags_mean_what_they_do_in_llama_cpp() {
-        assert_eq!(placed(None, None), "10 10 10 1");
-        assert_eq!(placed(Some(0), None), "00 00 00 0");
-        assert_eq!(placed(Some(2), None), "00 00 11 1");
-        assert_eq!(placed(Some(99), Some(2)), "10 10 11 1");
-        assert_eq!(placed(None, Some(0)), "11 11 11 1");
+        assert_eq!(placed(99, 99, &[1.0]), "10 10 10 1");
+        assert_eq!(placed(0, 0, &[1.0]), "00 00 00 0");
+        assert_eq!(placed(2, 0, &[1.0]), "00 00 11 1");
+        assert_eq!(placed(99, 2, &[1.0]), "10 10 11 1");
+        assert_eq!(placed(99, 0, &[]), "00 00 00 0");
+        assert_eq!(placed(99, 1, &[3.0, 1.0]), "10 11 11 2");
+        assert_eq!(placed(99, 0, &[1.0, 0.0, 1.0]), "11 11 33 3");
     }
 }

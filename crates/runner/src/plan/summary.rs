@@ -8,13 +8,13 @@ use super::{HOST, Plan, mib};
 
 impl Plan {
     fn contents(&self, device: usize) -> String {
-        let layers = || self.placement.layers.iter().zip(&self.geometry.shape().expert_bytes);
+        let layers = || self.layout.placement.layers.iter().zip(&self.layout.geometry.shape().expert_bytes);
         let attention = layers().filter(|(place, _)| place.device == device).count();
         let experts = layers().filter(|&(place, &bytes)| place.experts == device && bytes > 0).count();
         let parts = [
             (attention > 0).then(|| format!("attention of {attention} layers")),
             (experts > 0).then(|| format!("experts of {experts} layers")),
-            (self.placement.output == device).then(|| "output".into()),
+            (self.layout.placement.output == device).then(|| "output".into()),
             (device == HOST).then(|| "embeddings".into()),
         ];
         let parts: Vec<String> = parts.into_iter().flatten().collect();
@@ -24,14 +24,14 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (shape, layers) = (self.geometry.shape(), self.placement.layers.len());
+        let (shape, layers) = (self.layout.geometry.shape(), self.layout.placement.layers.len());
         let experts = if shape.experts > 0 {
             format!("top {} of {} experts", shape.top_k, shape.experts)
         } else {
             "dense".into()
         };
-        write!(f, "model   {}: {layers} layers, {experts}, context {}", self.model, self.context())?;
-        for (index, (device, footprint)) in self.devices.iter().zip(&self.footprints).enumerate().rev() {
+        write!(f, "model   {}: {layers} layers, {experts}, context {}", self.model(), self.context())?;
+        for (index, (device, footprint)) in self.devices.iter().zip(&self.layout.footprints).enumerate().rev() {
             let caveat = if device.kind == DeviceKind::Software { " (software: its speed means nothing)" } else { "" };
             write!(f, "\n{:7} {}{caveat}", device.id, device.name)?;
             write!(
@@ -42,14 +42,29 @@ impl fmt::Display for Plan {
                 mib(footprint.kv)
             )?;
         }
-        if self.geometry.slots() > 0 {
-            let home = if self.is_simulated() { "simulated".into() } else { format!("on {}", self.device().id) };
+        if let Some(chosen) = self.alternatives.iter().find(|alternative| alternative.chosen && self.devices.len() > 1)
+        {
+            let basis = if self.speeds.iter().all(|speeds| speeds.measured) { "" } else { ", from nominal speeds" };
+            write!(
+                f,
+                "\nplan    {} -ub {}: predicted {:.1} tok/s{basis}",
+                chosen.flags,
+                self.micro_batch(),
+                chosen.predicted_decode_ts
+            )?;
+        }
+        if self.layout.geometry.slots() > 0 {
+            let home = if self.is_simulated() {
+                "simulated".into()
+            } else {
+                format!("on {}", self.devices().iter().map(|gpu| &*gpu.id).collect::<Vec<_>>().join(" and "))
+            };
             let all = shape.cached_layers().count() * shape.experts;
             write!(
                 f,
                 "\ncache   {} of {all} experts in {}, {home}",
-                self.geometry.slots(),
-                mib(self.geometry.bytes())
+                self.layout.geometry.slots(),
+                mib(self.layout.geometry.bytes())
             )?;
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotseat_cache_policies::{Input, OnMiss};
+use hotseat_cache_policies::Input;
 use hotseat_test_models::{LAYERS, TOP_K};
 
 use crate::oracle::oracle;
@@ -37,7 +37,7 @@ fn no_policy_or_miss_mode_changes_the_logits() {
     for gpu in gpus() {
         for (name, on_miss) in policies.clone().chain(modes.clone()) {
             let mut options = cached(&gpu, SLOTS, name);
-            options.on_miss = on_miss;
+            options.on_miss = Some(on_miss);
             let mut engine = load(&model, &options);
             assert_close(&score(&mut engine, &text()), &want, &options);
             let counters = engine.stats().decode;
@@ -145,9 +145,10 @@ fn what_cannot_fit_is_refused_and_what_is_planned_fits() {
         let attempt = |cache, device_bytes| {
             let mut options = options(&gpu, 8);
             (options.cache, options.device_bytes) = (cache, Some(device_bytes));
+            options.gpu_layers = Some(99);
             try_load(&TinyModel::mixtral(), &plugins(), &options)
         };
-        let engine = attempt(None, BUDGET).unwrap();
+        let engine = attempt(Some(CacheBudget::Auto), BUDGET).unwrap();
         assert!(engine.plan().cache().slots() > 0 && engine.device_peak_bytes() <= BUDGET);
         assert!(
             attempt(Some(CacheBudget::Bytes(BUDGET)), BUDGET).err().unwrap().to_string().contains("--moe-cache-mib")

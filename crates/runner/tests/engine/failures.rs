@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use hotseat_backend_api::Error::{Device, OutOfMemory};
-use hotseat_cache_policies::OnMiss;
 
 use crate::oracle::oracle;
 use crate::spy::Controls;
@@ -14,7 +13,7 @@ use crate::*;
 fn exercise(controls: &Arc<Controls>, checkpoint: &Checkpoint, gpu: &str) -> Result<(), Error> {
     let mut options = cached(gpu, 6, "lru");
     (options.micro_batch, options.stream_from, options.on_miss, options.warm_up) =
-        (64, Some(8), OnMiss::Split(0.5), false);
+        (Some(64), Some(8), Some(OnMiss::Split(0.5)), false);
     let mut engine = Engine::load(checkpoint, &controls.plugins(), &options)?;
     engine.prefill(&[&text()[..], &text()[..24]].concat())?;
     text()[..2].iter().try_for_each(|&token| engine.decode(token).map(drop))

@@ -45,7 +45,7 @@ fn every_gpu_agrees_with_experts_resident_and_cached() {
     for (gpu, family) in gpus().iter().flat_map(|gpu| RECORDED.map(|family| (gpu, family))) {
         let (model, want) = TinyModel::recorded(family);
         let mut options = cached(gpu, 5, "lru");
-        (options.micro_batch, options.gpu_layers, options.cpu_expert_layers) = (16, Some(99), Some(2));
+        (options.micro_batch, options.gpu_layers, options.cpu_expert_layers) = (Some(16), Some(99), Some(2));
         assert_agrees(model.save().path(), &want, &options, family);
     }
 }

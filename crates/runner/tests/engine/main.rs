@@ -4,6 +4,7 @@ mod cache;
 mod failures;
 mod families;
 mod oracle;
+mod placement;
 mod prefill;
 mod spy;
 mod traces;
@@ -12,9 +13,9 @@ use hotseat_backend_api::{DType, conformance};
 use hotseat_backend_cpu::CpuPlugin;
 use hotseat_backend_cuda::CandleCpuPlugin;
 use hotseat_backend_wgpu::WgpuPlugin;
-use hotseat_cache_policies::{PolicyChoice, Registry};
+use hotseat_cache_policies::{OnMiss, PolicyChoice, Registry};
 use hotseat_checkpoint::Checkpoint;
-use hotseat_runner::{CacheBudget, Engine, Error, Options, Plugins, Sampler, Sampling, Uploads};
+use hotseat_runner::{CacheBudget, Calibration, Engine, Error, Options, Plugins, Sampler, Sampling, Uploads};
 use hotseat_test_models::{EXPERT_BYTES, TinyModel, VOCABULARY};
 
 type Logits = Vec<Vec<f32>>;
@@ -38,9 +39,10 @@ fn gpus() -> Vec<String> {
 
 fn options(device: &str, micro_batch: usize) -> Options {
     let mut options = Options::default();
-    (options.device, options.micro_batch, options.threads) = (Some(device.into()), micro_batch, Some(2));
+    (options.device, options.micro_batch, options.threads) = (Some(device.into()), Some(micro_batch), Some(2));
     (options.key_type, options.value_type) = (DType::F32, DType::F32);
-    options.cache = Some(CacheBudget::Bytes(0));
+    (options.cpu_expert_layers, options.on_miss) = (Some(usize::MAX), Some(OnMiss::Cpu));
+    options.calibration = Calibration::Nominal;
     options
 }
 

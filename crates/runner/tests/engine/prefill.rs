@@ -23,7 +23,7 @@ fn streaming_shares_the_experts_and_leaves_the_answer_and_the_cache_alone() {
     let want = score(&mut load(&model, &options("cpu", 512)), &[&text()[..], &prompt, &text()].concat());
     for gpu in gpus() {
         let mut options = cached(&gpu, 4, "lru");
-        (options.micro_batch, options.stream_from, options.deterministic) = (1024, Some(100), true);
+        (options.micro_batch, options.stream_from, options.deterministic) = (Some(1024), Some(100), true);
         let mut engine = load(&model, &options);
         let decode = |engine: &mut Engine| -> Logits {
             text().iter().map(|&token| engine.decode(token).unwrap().to_vec1().unwrap()).collect()
@@ -45,7 +45,7 @@ fn streaming_shares_the_experts_and_leaves_the_answer_and_the_cache_alone() {
 }
 
 #[test]
-fn the_threshold_comes_from_measurements_that_leave_no_trace() {
+fn nothing_is_streamed_over_a_link_too_slow_to_pay() {
     let model = TinyModel::mixtral();
     let controls = std::sync::Arc::new(crate::spy::Controls { poses_as_discrete: true, ..Default::default() });
     for gpu in gpus() {

@@ -26,12 +26,15 @@ pub(crate) fn report(plugins: &Plugins, device: &str, args: &Args) -> Result<()>
 
     let mut split = base.clone();
     (split.gpu_layers, split.cpu_expert_layers) = (Some(1 + layers / 4), None);
-    let mut placements = vec![("-cmoe".to_owned(), base.clone()), ("a split by layers".into(), split)];
+    let mut automatic = base.clone();
+    (automatic.gpu_layers, automatic.cpu_expert_layers) = (None, None);
+    let mut placements =
+        vec![("-cmoe".to_owned(), base.clone()), ("a split by layers".into(), split), ("automatic".into(), automatic)];
     for link_limit in [None, Some(NARROW_LINK)] {
         for on_miss in [OnMiss::Cpu, OnMiss::Upload, OnMiss::Split(0.3)] {
             let mut cached = base.clone();
             (cached.cache, cached.on_miss, cached.link_limit) =
-                (Some(CacheBudget::Bytes(layers as u64 * LAYER_EXPERT_BYTES / 4)), on_miss, link_limit);
+                (Some(CacheBudget::Bytes(layers as u64 * LAYER_EXPERT_BYTES / 4)), Some(on_miss), link_limit);
             placements.push((
                 format!("cache, --on-miss {on_miss}{}", link_limit.map_or("", |_| " --link-limit 6.8")),
                 cached,
@@ -41,18 +44,21 @@ pub(crate) fn report(plugins: &Plugins, device: &str, args: &Args) -> Result<()>
 
     println!("{}, on synthetic routing.\n", checkpoint.name());
     println!(
-        "| Placement | Prefill tok/s | Decode tok/s | × -cmoe | Hits | Late | MiB up/token |\n|---|--:|--:|--:|--:|--:|--:|"
+        "| Placement | Prefill tok/s | Decode tok/s | Predicted | × -cmoe | Hits | Late | MiB up/token |\n|---|--:|--:|--:|--:|--:|--:|--:|"
     );
     let mut baseline = None;
     for (name, options) in placements {
-        let [prefill, decode] =
-            match Engine::load(&checkpoint, plugins, &options).and_then(|engine| time(engine, prompt, steps)) {
-                Ok(stats) => stats,
-                Err(error) => {
-                    println!("| {name} | {error} | | | | | |");
-                    continue;
-                }
-            };
+        let run = |engine: Engine| {
+            let chosen = engine.plan().alternatives().iter().find(|alternative| alternative.chosen);
+            Ok((chosen.map_or(f64::NAN, |chosen| chosen.predicted_decode_ts), time(engine, prompt, steps)?))
+        };
+        let (predicted, [prefill, decode]) = match Engine::load(&checkpoint, plugins, &options).and_then(run) {
+            Ok(stats) => stats,
+            Err(error) => {
+                println!("| {name} | {error} | | | | | | |");
+                continue;
+            }
+        };
         let (speed, counters) = (decode.timings().predicted_per_second, decode.decode);
         let ratio =
             if name == "-cmoe" { *baseline.insert(speed) } else { baseline.unwrap_or(f64::NAN) }.recip() * speed;
@@ -60,7 +66,9 @@ pub(crate) fn report(plugins: &Plugins, device: &str, args: &Args) -> Result<()>
             [counters.hits, counters.late].map(|count| 100.0 * count as f64 / counters.accesses.max(1) as f64);
         let (prefill, uploaded) =
             (prefill.timings().prompt_per_second, counters.upload_bytes as f64 / MIB / steps as f64);
-        println!("| {name} | {prefill:.1} | {speed:.1} | {ratio:.2} | {hits:.0}% | {late:.0}% | {uploaded:.1} |");
+        println!(
+            "| {name} | {prefill:.1} | {speed:.1} | {predicted:.1} | {ratio:.2} | {hits:.0}% | {late:.0}% | {uploaded:.1} |"
+        );
     }
     println!();
     Ok(())

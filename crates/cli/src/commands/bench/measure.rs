@@ -49,6 +49,13 @@ pub(super) struct Samples {
     pub(super) counters: Counters,
     /// The CPU's read bandwidth after each repetition of a decode test.
     pub(super) bandwidths: Vec<f64>,
+    pub(super) paged_in: bool,
+}
+
+/// The times that this process has waited for a page from disk, where the system tells.
+fn major_faults() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    status.rsplit(") ").next().and_then(|fields| fields.split(' ').nth(9)?.parse().ok()).unwrap_or(0)
 }
 
 impl Test {
@@ -73,7 +80,7 @@ impl Test {
         };
         let counters = |engine: &Engine| if self.decode { engine.stats().decode } else { engine.stats().prefill };
         let _warm_up = repeat(engine, 0)?;
-        let before = counters(engine);
+        let (before, faults_before) = (counters(engine), major_faults());
         let (mut seconds, mut bandwidths) = (Vec::new(), Vec::new());
         for repetition in 1..=repetitions {
             seconds.push(repeat(engine, repetition)?);
@@ -81,7 +88,17 @@ impl Test {
                 bandwidths.extend(engine.measure_read_bandwidth()?);
             }
         }
-        Ok(Samples { seconds, counters: counters(engine).since(&before), bandwidths })
+        // A read from an SSD takes about a tenth of a millisecond.
+        let (faults, total) = (major_faults() - faults_before, seconds.iter().flatten().sum::<f64>());
+        let lost = (faults as f64 * 1e-4 / total).min(0.99);
+        let paged_in = lost > 0.01 && faults > 100;
+        if paged_in {
+            console::note!(
+                "warning: {self} waited {faults} times for weights from disk, and is predicted to be {:.2} times as fast without; free some RAM, or use --load-mode none",
+                (1.0 - lost).recip()
+            );
+        }
+        Ok(Samples { seconds, counters: counters(engine).since(&before), bandwidths, paged_in })
     }
 }
 

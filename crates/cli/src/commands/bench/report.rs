@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::measure::{Samples, Test};
+use crate::session;
 use crate::table::{self, Row};
 
 /// One test's figures, under llama-bench's names where it has them.
@@ -59,16 +60,17 @@ impl Measured {
         let token_ms =
             |share| 1e3 * percentile(runs.iter().flatten().copied(), share) * runs[0].len() as f64 / test.tokens as f64;
         let median = percentile(speeds.iter().copied(), 0.5);
-        let reads_all = test.decode && plan.device().kind == DeviceKind::Cpu;
+        let reads_all = test.decode && plan.devices()[0].kind == DeviceKind::Cpu;
         let cached = plan.cache().slots() > 0;
         let caveats = [
-            (plan.device().kind == DeviceKind::Software).then_some("software GPU"),
+            plan.devices().iter().any(|device| device.kind == DeviceKind::Software).then_some("software GPU"),
+            samples.paged_in.then_some("paged in from disk"),
             plan.is_simulated().then_some("simulated cache"),
         ];
         Self {
             model: plan.model().into(),
-            device: plan.device().id.clone(),
-            device_name: plan.device().name.clone(),
+            device: session::device_ids(plan),
+            device_name: session::device_names(plan),
             test: test.to_string(),
             n_prompt: if test.decode { 0 } else { test.tokens },
             n_gen: if test.decode { test.tokens } else { 0 },

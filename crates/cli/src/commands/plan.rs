@@ -1,0 +1,83 @@
+//! `hotseat plan`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use hotseat_runner::{Alternative, MemoryBudget, Plan};
+use serde_json::json;
+
+use crate::App;
+use crate::args::EngineArgs;
+use crate::console::note;
+use crate::table::{self, Format, Row};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The form of the plan; CSV has only the placements
+    #[arg(short, long, ignore_case = true, default_value = "md")]
+    output: Format,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
+    let options = args.engine.options(app)?;
+    let plan = Plan::new(&args.engine.outline()?, &app.plugins, &options)?;
+    plan.warnings().iter().for_each(|warning| note!("warning: {warning}"));
+    let text = match args.output {
+        Format::Md => {
+            let memory: Vec<Row> = plan.memory().iter().rev().map(memory_row).collect();
+            let placements: Vec<Row> = plan.alternatives().iter().map(placement_row).collect();
+            let (memory, placements, micro_batch) =
+                (table::markdown(&memory), table::markdown(&placements), plan.micro_batch());
+            format!(
+                "{plan}\n\nMemory, in MiB:\n\n{memory}\nPredicted tok/s, not measured, with -ub {micro_batch}:\n\n{placements}"
+            )
+        }
+        Format::Csv => table::csv(&plan.alternatives().iter().map(table::row).collect::<Vec<_>>())?,
+        Format::Json => {
+            let memory = plan.memory();
+            let report = json!({
+                "model": plan.model(),
+                "device": crate::session::device_ids(&plan),
+                "device_mib": memory[1..].iter().fold(0.0, |sum, gpu| sum + gpu.total_mib),
+                "context": plan.context(),
+                "micro_batch": plan.micro_batch(),
+                "memory": memory,
+                "placements": plan.alternatives(),
+                "warnings": plan.warnings(),
+            });
+            format!("{report:#}\n")
+        }
+    };
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
+}
+
+fn rounded(value: f64) -> String {
+    format!("{value:.*}", usize::from(value > 0.0 && value < 100.0))
+}
+
+fn memory_row(budget: &MemoryBudget) -> Row {
+    table::row(json!({
+        "device": budget.device,
+        "weights": rounded(budget.weights_mib),
+        "KV": rounded(budget.kv_mib),
+        "scratch": rounded(budget.scratch_mib),
+        "cache": rounded(budget.cache_mib),
+        "total": rounded(budget.total_mib),
+        "usable": budget.usable_mib.map(rounded),
+        "margin": rounded(budget.margin_mib),
+    }))
+}
+
+fn placement_row(alternative: &Alternative) -> Row {
+    table::row(json!({
+        "chosen": if alternative.chosen { "*" } else { "" },
+        "placement": alternative.placement,
+        "decode": rounded(alternative.predicted_decode_ts),
+        "prefill": rounded(alternative.predicted_prefill_ts),
+        "GPU MiB": rounded(alternative.device_mib),
+        "hits": alternative.assumed_hit_rate.map(|rate| format!("{:.0}%", 100.0 * rate)),
+        "flags": format!("`{}`", alternative.flags),
+    }))
+}

@@ -1,0 +1,188 @@
+//! One way of placing a model, and the memory that it takes.
+
+use hotseat_backend_api::{DeviceInfo, DeviceKind};
+use hotseat_cache_policies::{CacheSize, Geometry, ModelShape, OnMiss, Pool};
+
+use super::Planner;
+use super::placement::{Cut, HOST, Placement};
+use crate::model::Memory;
+
+/// Left free on a GPU for its driver and the desktop. A driver that runs out spills to RAM without a word.
+const MARGIN: u64 = 768 << 20;
+/// What is used where the driver does not tell what is free.
+const BLIND_BUDGET: u64 = 2 << 30;
+pub(crate) const LEAST_STREAMED_BATCH: usize = 16;
+
+/// The memory that a device may use.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Budget {
+    pub(super) usable: u64,
+    pub(super) margin: u64,
+    pub(super) is_assumed: bool,
+}
+
+impl Budget {
+    /// A device that is opened several times has that many `users`.
+    pub(super) fn new(device: &DeviceInfo, named: Option<u64>, users: u64) -> Self {
+        match (named, device.free_memory) {
+            (_, free) if device.kind == DeviceKind::Cpu => {
+                Self { usable: free.unwrap_or(u64::MAX), margin: 0, is_assumed: free.is_none() }
+            }
+            (Some(usable), _) => Self { usable: usable / users, margin: 0, is_assumed: false },
+            (None, Some(free)) => {
+                let margin = MARGIN.min(free / 4);
+                Self { usable: (free - margin) / users, margin: margin / users, is_assumed: false }
+            }
+            (None, None) => Self {
+                usable: device.memory.map_or(BLIND_BUDGET, |all| BLIND_BUDGET.min(all / 2)) / users,
+                margin: 0,
+                is_assumed: true,
+            },
+        }
+    }
+}
+
+/// What a device will hold, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Footprint {
+    pub(super) weights: u64,
+    pub(super) kv: u64,
+    pub(super) scratch: u64,
+    pub(super) cache: u64,
+}
+
+impl Footprint {
+    pub(super) fn total(self) -> u64 {
+        [self.kv, self.scratch, self.cache].into_iter().fold(self.weights, u64::saturating_add)
+    }
+}
+
+/// The double buffer through which prefill streams experts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StreamBuffer {
+    /// Slots in each half.
+    pub(crate) half: usize,
+    pub(crate) slot_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub(super) cut: Cut,
+    pub(crate) placement: Placement,
+    pub(crate) geometry: Geometry,
+    pub(crate) on_miss: OnMiss,
+    /// For each device.
+    pub(crate) streams: Vec<Option<StreamBuffer>>,
+    pub(super) footprints: Vec<Footprint>,
+}
+
+impl Layout {
+    /// Every pool that needs device memory, with its device, and its slots for the cache and for awaited misses.
+    pub(crate) fn device_pools(&self) -> impl Iterator<Item = (&Pool, usize, [usize; 2])> {
+        let scratch = self.on_miss.awaited(self.geometry.shape().top_k);
+        let kept = self.geometry.pools().iter().map(move |pool| (pool, [pool.slots, scratch]));
+        let dropped = self.geometry.dropped().iter().map(move |pool| (pool, [0, scratch]));
+        let pools =
+            kept.chain(dropped).map(|(pool, slots)| (pool, self.placement.layers[pool.layers[0]].device, slots));
+        pools.filter(|&(_, device, slots)| device != HOST && slots != [0, 0])
+    }
+
+    /// A device's layers whose experts may be cached.
+    pub(crate) fn cached_layers(&self, device: usize) -> impl Iterator<Item = usize> {
+        self.geometry.shape().cached_layers().filter(move |&layer| self.placement.layers[layer].device == device)
+    }
+
+    pub(super) fn device_bytes(&self) -> u64 {
+        self.footprints[1..].iter().map(|footprint| footprint.total()).fold(0, u64::saturating_add)
+    }
+}
+
+impl Planner<'_> {
+    pub(super) fn layout(&self, cut: Cut, cache_bytes: u64, on_miss: OnMiss) -> Layout {
+        let mut placement = Placement::new(self.outline.layers.len(), cut, &self.shares);
+        self.overrides.apply(&mut placement);
+        for (layer, place) in placement.layers.iter_mut().enumerate() {
+            if self.devices[place.device].declined.contains(&layer) {
+                place.experts = HOST;
+            }
+        }
+        let geometry = Geometry::new(&self.cache_shape(&placement), CacheSize::Bytes(cache_bytes));
+        let mut layout = Layout { cut, placement, geometry, on_miss, streams: Vec::new(), footprints: Vec::new() };
+        layout.streams = (0..self.devices.len()).map(|device| self.stream_buffer(&layout, device)).collect();
+        layout.footprints = (0..self.devices.len()).map(|device| self.footprint(&layout, device)).collect();
+        layout
+    }
+
+    /// The first GPU that it overflows.
+    pub(super) fn overflow(&self, layout: &Layout) -> Option<usize> {
+        (1..self.devices.len()).find(|&gpu| layout.footprints[gpu].total() > self.budgets[gpu].usable)
+    }
+
+    /// The largest cache that fits beside a layout without one. Every GPU's share is in proportion to its experts.
+    pub(super) fn room_for_cache(&self, layout: &Layout) -> u64 {
+        let shape = layout.geometry.shape();
+        let room = |gpu: usize| {
+            let own: u64 =
+                layout.cached_layers(gpu).map(|layer| shape.expert_bytes[layer] * shape.experts as u64).sum();
+            let spare = self.budgets[gpu].usable.saturating_sub(layout.footprints[gpu].total());
+            (u128::from(spare.min(own)) * u128::from(shape.total_bytes())).checked_div(own.into())
+        };
+        (1..self.devices.len()).filter_map(room).min().unwrap_or(0) as u64
+    }
+
+    /// A layer may be cached if its experts are on the host and the rest is not, or if there is only the host.
+    fn cache_shape(&self, placement: &Placement) -> ModelShape {
+        let sizes = self.outline.layers.iter().map(|layer| layer.expert.bytes).collect();
+        let (mut shape, layers) =
+            (ModelShape::new(self.outline.experts, self.outline.top_k, sizes), placement.layers.len());
+        for (layer, (pool, place)) in shape.pools.iter_mut().zip(&placement.layers).enumerate() {
+            let is_offloaded = place.device != place.experts && !self.devices[place.device].declined.contains(&layer);
+            *pool = pool
+                .filter(|_| is_offloaded || self.devices.len() == 1)
+                .map(|by_size| by_size + layers * place.device.saturating_sub(1));
+        }
+        shape
+    }
+
+    fn stream_buffer(&self, layout: &Layout, device: usize) -> Option<StreamBuffer> {
+        /// Enough for one launch to fill a GPU.
+        const HALF_BYTES: usize = 24 << 20;
+        let from_batch = match (self.devices[device].info.kind, self.options.stream_from) {
+            (DeviceKind::Cpu, _) | (DeviceKind::Software, None) => return None,
+            (_, tokens) => tokens.unwrap_or(LEAST_STREAMED_BATCH),
+        };
+        let shape = layout.geometry.shape();
+        let slot_bytes = layout.cached_layers(device).map(|layer| shape.expert_bytes[layer] as usize).max()?;
+        (self.micro_batch >= from_batch)
+            .then(|| StreamBuffer { half: (HALF_BYTES / slot_bytes).min(shape.experts / 4).max(1), slot_bytes })
+    }
+
+    fn footprint(&self, layout: &Layout, device: usize) -> Footprint {
+        let mut footprint = Footprint {
+            scratch: self.outline.buffers.for_batch(self.micro_batch).bytes() as u64,
+            ..Footprint::default()
+        };
+        let mut staged_state = 0;
+        for (layer, place) in self.outline.layers.iter().zip(&layout.placement.layers) {
+            if place.device == device {
+                let state = layer.memory.bytes(self.context);
+                footprint.weights += layer.dense.bytes;
+                footprint.kv = footprint.kv.saturating_add(state);
+                staged_state = staged_state.max(if let Memory::Recurrent(_) = layer.memory { state } else { 0 });
+            }
+            if place.experts == device {
+                footprint.weights += layer.expert.bytes * self.outline.experts as u64;
+            }
+        }
+        if layout.placement.output == device {
+            footprint.weights += self.outline.output.bytes;
+        }
+        footprint.scratch +=
+            staged_state + layout.streams[device].map_or(0, |stream| 2 * stream.half * stream.slot_bytes) as u64;
+        for (pool, _, [cached, scratch]) in layout.device_pools().filter(|&(_, home, _)| home == device) {
+            footprint.cache += pool.slot_bytes * cached as u64;
+            footprint.scratch += pool.slot_bytes * scratch as u64;
+        }
+        footprint
+    }
+}

@@ -1,0 +1,78 @@
+//! All that the planner knows of a model: sizes and names.
+
+use hotseat_backend_api::DType;
+
+use crate::device::BufferSizes;
+use crate::model::{Layer, Memory, Model, Weight};
+
+/// The size of some weights, and what computing with them costs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Load {
+    pub(crate) bytes: u64,
+    /// The bytes of `Q4_K`, in which speeds are measured, that take as much arithmetic.
+    pub(crate) work: f64,
+}
+
+impl Load {
+    pub(super) fn new(dtype: DType, weights: usize) -> Self {
+        let bytes_as = |dtype: DType| weights as f64 * dtype.block_bytes() as f64 / dtype.block_weights() as f64;
+        Self { bytes: bytes_as(dtype) as u64, work: bytes_as(if dtype.is_float() { dtype } else { DType::Q4_K }) }
+    }
+
+    fn of(weight: &Weight) -> Self {
+        Self { bytes: weight.bytes(), ..Self::new(weight.dtype, weight.rows * weight.cols) }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LayerOutline {
+    /// What every token reads.
+    pub(crate) dense: Load,
+    /// One routed expert, or nothing.
+    pub(crate) expert: Load,
+    pub(crate) memory: Memory,
+    pub(crate) operations: usize,
+    /// Its dense matrices' sizes, under their GGUF names.
+    pub(crate) tensors: Vec<(String, u64)>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Outline {
+    pub(crate) name: String,
+    pub(crate) layers: Vec<LayerOutline>,
+    pub(crate) output: Load,
+    pub(crate) experts: usize,
+    pub(crate) top_k: usize,
+    pub(crate) trained_context: usize,
+    pub(crate) buffers: BufferSizes,
+}
+
+impl Outline {
+    pub(crate) fn new(name: &str, model: &Model) -> Self {
+        let layer = |layer: &Layer| {
+            let parts = layer.routed.iter().flat_map(|routed| {
+                let shape = routed.experts.shape;
+                shape.dtypes.map(|dtype| Load::new(dtype, shape.hidden * shape.width).work)
+            });
+            LayerOutline {
+                dense: Load {
+                    bytes: layer.dense_bytes(),
+                    work: layer.products.iter().flatten().map(|weight| Load::of(weight).work).sum(),
+                },
+                expert: Load { bytes: layer.expert_bytes(), work: parts.sum() },
+                memory: layer.memory,
+                operations: layer.steps.len(),
+                tensors: layer.tensors.clone(),
+            }
+        };
+        Self {
+            name: name.into(),
+            layers: model.layers.iter().map(layer).collect(),
+            output: Load::of(model.output()),
+            experts: model.config.experts,
+            top_k: model.config.top_k,
+            trained_context: model.config.trained_context,
+            buffers: BufferSizes::new(model),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! A layout's speed. Experts that may be cached go by the timing model that `compare` uses.
+
+use hotseat_cache_policies::OnMiss;
+use hotseat_cache_policies::timing::{Machine, Traffic};
+
+use super::Planner;
+use super::layout::Layout;
+use super::outline::{LayerOutline, Load};
+use super::placement::{HOST, Place};
+use crate::model::Memory;
+
+/// The tokens that a decode step is taken to follow.
+const DEPTH: usize = 256;
+/// What computing a layer's routed experts counts as, in small operations.
+const EXPERT_OPERATIONS: usize = 4;
+/// Attention multiplies floats: one product is as much work as this many bytes of `Q4_K` meeting a token.
+const ATTENTION_WORK: f64 = 2.0;
+
+impl Layout {
+    /// A cache is taken to hit the square root of the share of experts that it holds.
+    pub(super) fn hit_rate(&self) -> f64 {
+        (self.geometry.bytes() as f64 / self.geometry.shape().total_bytes().max(1) as f64).sqrt()
+    }
+}
+
+impl Planner<'_> {
+    /// The seconds for some weights to meet `tokens` tokens. A CPU unpacks few bits no faster than it reads four.
+    fn pass(&self, device: usize, load: Load, tokens: f64) -> f64 {
+        let speeds = &self.speeds[device];
+        let bytes = if device == HOST { load.work.max(load.bytes as f64) } else { load.bytes as f64 };
+        (bytes / speeds.read).max(tokens * load.work / speeds.batch)
+    }
+
+    /// The seconds for a layer's dense part, and for reading its memory after `depth` tokens.
+    fn dense(&self, layer: &LayerOutline, device: usize, tokens: usize, depth: usize) -> f64 {
+        let products = match layer.memory {
+            Memory::Kv(cache) => cache.heads * (cache.head_dim + cache.value_dim()) * (depth - cache.first_seen(depth)),
+            Memory::Recurrent([_, state]) => 3 * state,
+            Memory::None => 0,
+        };
+        let (speeds, operations) = (&self.speeds[device], layer.operations + EXPERT_OPERATIONS);
+        let mixing = (layer.memory.bytes_read(depth) as f64 / speeds.read)
+            .max((tokens * products) as f64 * ATTENTION_WORK / speeds.batch);
+        self.pass(device, layer.dense, tokens as f64) + mixing + operations as f64 * speeds.operation
+    }
+
+    /// The output, and the waits for it and between devices.
+    fn ends(&self, layout: &Layout) -> f64 {
+        let mut route: Vec<usize> =
+            layout.placement.layers.iter().map(|place| place.device).chain([layout.placement.output]).collect();
+        route.dedup();
+        self.pass(layout.placement.output, self.outline.output, 1.0)
+            + route.iter().map(|&device| self.speeds[device].round_trip).sum::<f64>()
+    }
+
+    /// The rates for the experts of a layer on a GPU, while the link is idle or `busy`.
+    pub(super) fn machine(&self, gpu: usize, expert: Load, busy: bool) -> Machine {
+        let (speeds, cpu) = (&self.speeds[gpu], expert.bytes as f64 / self.pass(HOST, expert, 1.0));
+        let (link, cpu) = if busy { (speeds.contended_link, cpu * speeds.host_share) } else { (speeds.link, cpu) };
+        Machine::new(link, cpu, speeds.read, 0.0)
+    }
+
+    pub(super) fn decode_speed(&self, layout: &Layout) -> f64 {
+        self.decode_speed_at(layout, layout.hit_rate())
+    }
+
+    pub(super) fn decode_speed_at(&self, layout: &Layout, hit_rate: f64) -> f64 {
+        let top_k = self.outline.top_k as f64;
+        let layer_time = |(index, (layer, &Place { device, experts })): (usize, (&LayerOutline, _))| {
+            let experts = if device == experts || layer.expert.bytes == 0 {
+                top_k * self.pass(experts, layer.expert, 1.0)
+            } else {
+                let traffic = Traffic::new(
+                    top_k * layer.expert.bytes as f64,
+                    layout.geometry.pool_of_layer(index).map_or(0.0, |_| hit_rate),
+                );
+                self.machine(device, layer.expert, layout.on_miss != OnMiss::Cpu).seconds(&traffic, layout.on_miss)
+                    + self.speeds[device].round_trip
+            };
+            self.dense(layer, device, 1, DEPTH.min(self.context)) + experts
+        };
+        (self.outline.layers.iter().zip(&layout.placement.layers).enumerate().map(layer_time).sum::<f64>()
+            + self.ends(layout))
+        .recip()
+    }
+
+    /// For a prompt of one micro-batch.
+    pub(super) fn prefill_speed(&self, layout: &Layout) -> f64 {
+        let (tokens, count) = (self.micro_batch, self.outline.experts.max(1) as f64);
+        let used = count * (1.0 - (1.0 - self.outline.top_k as f64 / count).powi(tokens as i32));
+        let layer_time = |(layer, &Place { device, experts }): (&LayerOutline, _)| {
+            let on =
+                |device| used * self.pass(device, layer.expert, (tokens * self.outline.top_k) as f64 / used.max(1.0));
+            let experts = if device == experts || layer.expert.bytes == 0 {
+                on(experts)
+            } else {
+                let (speeds, misses) = (&self.speeds[device], 1.0 - layout.hit_rate().powi(2));
+                let streamed = layout.streams[device].map_or(f64::INFINITY, |_| {
+                    (used * layer.expert.bytes as f64 / speeds.contended_link).max(on(device))
+                });
+                let activations = (2 * tokens * self.outline.buffers.hidden() * size_of::<f32>()) as f64 / speeds.link;
+                (misses / (on(HOST).recip() + streamed.recip())).max((1.0 - misses) * on(device))
+                    + activations
+                    + speeds.round_trip
+            };
+            self.dense(layer, device, tokens, tokens / 2) + experts
+        };
+        tokens as f64
+            / (self.outline.layers.iter().zip(&layout.placement.layers).map(layer_time).sum::<f64>()
+                + self.ends(layout))
+    }
+}

@@ -1,0 +1,221 @@
+//! The planner on described machines. The first three are those on which others have published what goes wrong.
+
+use hotseat_backend_api::op::KvCache;
+use hotseat_backend_api::{DType, DeviceKind};
+use hotseat_cache_policies::Registry;
+
+use super::outline::{LayerOutline, Load};
+use super::*;
+use crate::CacheBudget;
+
+fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_kib: u64) -> Outline {
+    let load = |bytes: u64| Load { bytes, work: bytes as f64 };
+    let tensors = [("attn_q", 3), ("attn_output", 3), ("ffn_gate_inp", 2)]
+        .map(|(name, eighths)| (name.into(), (dense_mib << 17) * eighths));
+    let memory = Memory::Kv(KvCache::new(16, 2, 128, 1));
+    let layer = LayerOutline {
+        dense: load(dense_mib << 20),
+        expert: load(expert_kib << 10),
+        memory,
+        operations: 12,
+        tensors: tensors.into(),
+    };
+    let (output, buffers) = (Load::new(DType::Q6_K, 150_000 * 2048), BufferSizes::like(2048, 8192, layers, top_k));
+    Outline {
+        name: "model".into(),
+        layers: vec![layer; layers],
+        output,
+        experts,
+        top_k,
+        trained_context: 1 << 17,
+        buffers,
+    }
+}
+
+/// 20 GiB, like Qwen3.5-35B-A3B in Q4_K_M.
+fn medium() -> Outline {
+    outline(40, 32, [256, 8], 1900)
+}
+
+/// 93 GB, with 2,200 MiB of experts for a token, like GLM-5.3-Flash in IQ1_S.
+fn large() -> Outline {
+    outline(44, 160, [288, 8], 6400)
+}
+
+fn machine(free_mib: u64, read: f64, link: f64) -> Vec<Described> {
+    let device = |id: &str, kind, free: u64, speeds| {
+        let mut info = DeviceInfo::new(id, id, kind);
+        (info.memory, info.free_memory) = (Some(free << 20), Some(free << 20));
+        Described { info, speeds, declined: Vec::new() }
+    };
+    let gpu = Speeds { read, link, contended_link: 0.9 * link, ..Speeds::GPU };
+    vec![
+        device("cpu", DeviceKind::Cpu, 120 << 10, Speeds { read: 50e9, ..Speeds::HOST }),
+        device("gpu0", DeviceKind::Discrete, free_mib, gpu),
+    ]
+}
+
+fn plan(outline: Outline, devices: &[Described], adjust: impl Fn(&mut Options)) -> Result<Plan, String> {
+    let mut options = Options::default();
+    adjust(&mut options);
+    Plan::choose(outline, devices, &options).map_err(|error| error.to_string())
+}
+
+fn speed(plan: &Plan, placement: &str) -> f64 {
+    plan.alternatives.iter().find(|alternative| alternative.placement == placement).unwrap().predicted_decode_ts
+}
+
+fn places(plan: &Plan) -> String {
+    plan.layout.placement.layers.iter().map(|place| format!("{}{} ", place.device, place.experts)).collect()
+}
+
+#[track_caller]
+fn assert_warns(plan: &Plan, parts: &[&str]) {
+    assert!(plan.warnings.iter().any(|warning| parts.iter().all(|part| warning.contains(part))), "{:?}", plan.warnings);
+}
+
+#[test]
+fn a_12_gb_card_keeps_experts_on_the_cpu_and_stays_under_its_budget() {
+    let plan = plan(medium(), &machine(11_300, 400e9, 20e9), |_| ()).unwrap();
+    assert_eq!(places(&plan), "10 ".repeat(40));
+    assert!((10_400.0..=11_300.0 - 768.0).contains(&plan.memory()[1].total_mib), "{:?}", plan.memory());
+    assert!(speed(&plan, "experts on the CPU") > speed(&plan, "split by layers") && plan.warnings.is_empty());
+}
+
+#[test]
+fn a_narrow_link_is_not_waited_for_and_a_cache_too_large_is_refused() {
+    let devices = machine(16_311, 380e9, 6.8e9);
+    assert_eq!(plan(large(), &devices, |_| ()).unwrap().on_miss(), OnMiss::Cpu);
+
+    let mut model = large();
+    let cached = |model: &Outline, mib: u64| {
+        plan(model.clone(), &devices, |options| {
+            (options.cache, options.context, options.micro_batch) =
+                (Some(CacheBudget::Bytes(mib << 20)), Some(4096), Some(512));
+        })
+    };
+    let used = cached(&model, 6600).unwrap().layout.footprints[1];
+    model.output.bytes += (8487 << 20) - (used.total() - used.cache);
+    let refusal = cached(&model, 8800).unwrap_err();
+    // 16,311 free, less the margin of 768 and the model's 8,487.
+    assert!(
+        ["8800 MiB", "8487 MiB", "--moe-cache-mib 7056 at most"].iter().all(|part| refusal.contains(part)),
+        "{refusal}"
+    );
+    assert!(cached(&model, 7056).is_ok());
+}
+
+#[test]
+fn a_wide_link_gets_the_cache_and_a_share_of_the_misses() {
+    let plan = plan(large(), &machine(23_500, 850e9, 24e9), |_| ()).unwrap();
+    assert!(plan.cache().bytes() > 12 << 30 && speed(&plan, "expert cache") > 1.3 * speed(&plan, "experts on the CPU"));
+    assert!(matches!(plan.on_miss(), OnMiss::Split(0.25..0.4)) && plan.micro_batch() > 512, "{plan}");
+}
+
+#[test]
+fn a_prediction_is_the_sum_worked_out_by_hand() {
+    let mut model = outline(2, 100, [16, 4], 10 << 10);
+    (model.output, model.layers[0].memory, model.layers[1].memory) = (Load::default(), Memory::None, Memory::None);
+    let plan = plan(model, &machine(9000, 400e9, 8e9), |_| ()).unwrap();
+    // Each layer: dense weights on the GPU, 16 operations, four experts on the CPU, and a wait. Then one more wait.
+    let seconds = 2.0 * (100.0 * MIB / 400e9 + 16.0 * 5e-6 + 40.0 * MIB / 50e9 + 50e-6) + 50e-6;
+    assert!((speed(&plan, "experts on the CPU") * seconds - 1.0).abs() < 1e-9);
+    assert_eq!(places(&plan), "11 11 ");
+}
+
+#[test]
+fn no_budget_is_overflowed_and_the_choice_never_loses_to_cmoe() {
+    for (free, link) in (400..30_000).step_by(930).flat_map(|free| [(free, 1e9), (free, 40e9)]) {
+        let plan = plan(medium(), &machine(free, 400e9, link), |_| ()).unwrap();
+        let chosen = plan.alternatives.iter().find(|alternative| alternative.chosen).unwrap();
+        assert!(plan.alternatives.iter().all(|other| other.predicted_decode_ts <= chosen.predicted_decode_ts));
+        assert!(plan.memory()[1..].iter().all(|gpu| gpu.total_mib + gpu.margin_mib <= free as f64), "{free}");
+    }
+}
+
+#[test]
+fn flags_are_kept_gain_no_cache_and_are_refused_with_what_would_fit() {
+    let devices = machine(11_300, 400e9, 20e9);
+    assert_eq!(plan(medium(), &devices, |options| options.cpu_expert_layers = Some(99)).unwrap().cache().slots(), 0);
+    let refusal = plan(medium(), &devices, |options| options.gpu_layers = Some(99)).unwrap_err();
+    let after = |flag: &str| refusal.split(flag).nth(1).unwrap().split(' ').next().unwrap().parse::<usize>().unwrap();
+    let fits = |layers, experts| {
+        plan(medium(), &devices, |options| {
+            (options.gpu_layers, options.cpu_expert_layers, options.micro_batch, options.context) =
+                (Some(layers), Some(experts), Some(512), Some(4096))
+        })
+    };
+    assert!(
+        fits(after("-ngl ") + 1, 0).is_err()
+            && fits(99, after("-ncmoe ") - 1).is_err()
+            && fits(99, after("-ncmoe ")).is_ok()
+    );
+    assert_warns(&fits(after("-ngl "), 0).unwrap(), &["layers are on the CPU", "times as fast", "-cmoe"]);
+    assert!(
+        plan(medium(), &devices, |options| (options.gpu_layers, options.device_bytes) = (Some(99), Some(30 << 30)))
+            .is_ok()
+    );
+}
+
+#[test]
+fn the_context_shrinks_before_a_dense_layer_leaves_the_gpu() {
+    let plan = plan(medium(), &machine(9000, 400e9, 20e9), |options| options.device_bytes = Some(1700 << 20)).unwrap();
+    assert_eq!((places(&plan), plan.context(), plan.micro_batch()), ("10 ".repeat(40), 2048, 128));
+}
+
+#[test]
+fn a_slow_gpu_is_used_only_when_it_is_named() {
+    let devices = machine(9000, 10e9, 10e9);
+    let unnamed = plan(medium(), &devices, |_| ()).unwrap();
+    assert_eq!(unnamed.devices()[0].id, "cpu");
+    assert_warns(&unnamed, &["-dev gpu0"]);
+    let named = plan(medium(), &devices, |options| options.device = Some("gpu0".into())).unwrap();
+    assert!(named.memory()[1].total_mib > 8000.0);
+    assert_warns(&named, &["CPU alone", "times as fast"]);
+}
+
+#[test]
+fn what_is_unknown_or_too_small_is_said() {
+    let mut devices = machine(9000, 400e9, 20e9);
+    let lru = plan(large(), &devices, |options| {
+        options.policy = Registry::builtin().resolve("lru").ok();
+        (options.cache, options.device_bytes) = (Some(CacheBudget::Bytes(1000 << 20)), Some(16 << 30));
+    });
+    assert_warns(&lru.unwrap(), &["below one token's 2200 MiB", "--cache-policy default"]);
+
+    (devices[0].info.free_memory, devices[1].info.free_memory) = (Some(8 << 30), None);
+    let blind = plan(medium(), &devices, |_| ()).unwrap();
+    assert!(blind.memory()[1].total_mib <= 2048.0 && !blind.repack);
+    assert_warns(&blind, &["--vram-mib"]);
+    assert_warns(&blind, &["RAM", "times slower"]);
+}
+
+#[test]
+fn several_gpus_each_get_their_share_and_a_cache_of_their_own() {
+    let mut devices = machine(8000, 400e9, 20e9);
+    devices.push(machine(4000, 400e9, 20e9).remove(1));
+    devices[2].info.id = "gpu1".into();
+    let plan = plan(medium(), &devices, |options| options.split = vec![3.0, 1.0]).unwrap();
+    assert_eq!(places(&plan), "10 ".repeat(31) + &"20 ".repeat(9));
+    assert_eq!(plan.cache().pools().iter().map(|pool| pool.layers.len()).collect::<Vec<_>>(), [31, 9]);
+    assert!(plan.memory()[1..].iter().all(|gpu| gpu.cache_mib > 1000.0 && Some(gpu.total_mib) <= gpu.usable_mib));
+}
+
+#[test]
+fn tensors_are_placed_by_name() {
+    let placed = |rules: &[(&str, &str)]| {
+        plan(outline(3, 32, [8, 2], 1000), &machine(9000, 400e9, 20e9), |options| {
+            options.tensor_overrides = rules.iter().map(|&(pattern, device)| (pattern.into(), device.into())).collect();
+        })
+    };
+    assert_eq!(places(&placed(&[(r"blk\.1\..*exps", "GPU0"), ("exps", "CPU")]).unwrap()), "10 11 10 ");
+    assert_eq!(places(&placed(&[(r"blk\.0\.", "CPU")]).unwrap()), "00 11 11 ");
+    let divided = placed(&[(r"blk\.2\.ffn_.*", "CPU"), ("nothing", "CPU")]).unwrap();
+    assert_eq!(places(&divided), "11 11 10 ");
+    assert_warns(&divided, &["divides", "1 layers"]);
+    assert_warns(&divided, &["nothing matches no"]);
+    assert!(
+        placed(&[("(", "CPU")]).unwrap_err().contains("-ot (")
+            && placed(&[("exps", "gpu7")]).unwrap_err().contains("cpu, gpu0")
+    );
+}
