@@ -160,6 +160,11 @@ impl Cache {
         self.counts
     }
 
+    /// Starts the totals again from zero.
+    pub fn clear_counts(&mut self) {
+        self.counts = Counts::default();
+    }
+
     /// Starts a decode step.
     pub fn begin_token(&mut self, token: Option<u32>) {
         let largest = self.slots.geometry().pools().iter().map(|pool| pool.slot_bytes).max().unwrap_or(0);

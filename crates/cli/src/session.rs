@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use hotseat_cache_policies::{Allowance, MIB};
 use hotseat_checkpoint::Checkpoint;
-use hotseat_runner::{DevicePeak, Engine, Interrupt, Options, Plan};
+use hotseat_runner::{DevicePeak, Engine, Interrupt, Options, Plan, Timeline};
 use serde_json::json;
 
 use crate::args::EngineArgs;
@@ -60,35 +60,62 @@ pub(crate) fn run<T>(
     options: &Options,
     work: impl FnOnce(&mut Engine) -> Result<T>,
 ) -> Result<T> {
-    IN_SESSION.store(true, Ordering::Relaxed);
-    let outcome = load_and_run(app, args, checkpoint, options, work);
-    IN_SESSION.store(false, Ordering::Relaxed);
-    outcome
+    let _guard = Guard::new();
+    let (session, mut engine) = Session::open(app, args, checkpoint, options)?;
+    let outcome = work(&mut engine);
+    let saved = session.close(&engine);
+    outcome.and_then(|value| saved.map(|()| value))
 }
 
-fn load_and_run<T>(
-    app: &App,
-    args: &EngineArgs,
-    checkpoint: &Checkpoint,
-    options: &Options,
-    work: impl FnOnce(&mut Engine) -> Result<T>,
-) -> Result<T> {
-    let stats = args.stats.as_deref().map(Output::create).transpose()?;
-    let timeline = args.timeline.as_deref().map(Output::create).transpose()?;
-    let mut engine = Engine::load(checkpoint, &app.plugins, options)?;
-    if let Some(path) = &args.trace {
-        engine.record(traces::create(path)?)?;
+/// While it lives, the first Ctrl-C only raises [`CTRL_C`].
+pub(crate) struct Guard(());
+
+impl Guard {
+    pub(crate) fn new() -> Self {
+        IN_SESSION.store(true, Ordering::Relaxed);
+        Self(())
     }
-    introduce(&engine);
-    let outcome = work(&mut engine);
-    summarise(&engine);
-    let saved = stats.map_or(Ok(()), |file| save_stats(&engine, file));
-    let save_timeline = |mut file: Output| {
-        options.timeline.write_chrome_trace(file.writer()).context("cannot write the time line")?;
-        file.finish()
-    };
-    let saved = saved.and(timeline.map_or(Ok(()), save_timeline));
-    outcome.and_then(|value| saved.map(|()| value))
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        IN_SESSION.store(false, Ordering::Relaxed);
+    }
+}
+
+/// The files that are written when an engine has done its work.
+pub(crate) struct Session {
+    stats: Option<Output>,
+    timeline: Option<(Output, Timeline)>,
+}
+
+impl Session {
+    pub(crate) fn open(
+        app: &App,
+        args: &EngineArgs,
+        checkpoint: &Checkpoint,
+        options: &Options,
+    ) -> Result<(Self, Engine)> {
+        let stats = args.stats.as_deref().map(Output::create).transpose()?;
+        let timeline =
+            args.timeline.as_deref().map(Output::create).transpose()?.map(|file| (file, options.timeline.clone()));
+        let mut engine = Engine::load(checkpoint, &app.plugins, options)?;
+        if let Some(path) = &args.trace {
+            engine.record(traces::create(path)?)?;
+        }
+        introduce(&engine);
+        Ok((Self { stats, timeline }, engine))
+    }
+
+    pub(crate) fn close(self, engine: &Engine) -> Result<()> {
+        summarise(engine);
+        let saved = self.stats.map_or(Ok(()), |file| save_stats(engine, file));
+        let save_timeline = |(mut file, timeline): (Output, Timeline)| {
+            timeline.write_chrome_trace(file.writer()).context("cannot write the time line")?;
+            file.finish()
+        };
+        saved.and(self.timeline.map_or(Ok(()), save_timeline))
+    }
 }
 
 fn introduce(engine: &Engine) {
@@ -128,6 +155,9 @@ fn summarise(engine: &Engine) {
     if let Some(rate) = decode.hit_rate().filter(|_| engine.plan().cache().slots() > 0 || decode.uploads > 0) {
         let uploaded = format!("{} uploads of {:.1} MiB in all", decode.uploads, decode.upload_bytes as f64 / MIB);
         note!("cache   {:.1}% hits, {} late, {} misses; {uploaded}{caveat}", 100.0 * rate, decode.late, decode.misses);
+    }
+    for (policy, counts) in engine.shadows().filter(|(_, counts)| counts.accesses() > 0) {
+        note!("shadow  {:.1}% hits and {} uploads under {policy}", 100.0 * (1.0 - counts.miss_rate()), counts.uploads);
     }
 }
 

@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use candle_core::Tensor;
 use hotseat_backend_api::Usage;
-use hotseat_cache_policies::trace::{Choices, Control};
-use hotseat_cache_policies::{Allowance, Input, PolicyChoice, Registry};
+use hotseat_cache_policies::trace::Control;
+use hotseat_cache_policies::{Allowance, Counts, Input, PolicyChoice, Registry};
 use hotseat_checkpoint::Checkpoint;
 
 use crate::device::Device;
+use crate::history::History;
 use crate::load::Planned;
 use crate::network::{Batch, Network, Phase};
 use crate::offload::Offload;
@@ -17,6 +18,7 @@ use crate::plan::HOST;
 use crate::recorder::Recorder;
 use crate::routing::Forced;
 use crate::sequence::Sequence;
+use crate::shadows::Shadows;
 use crate::timeline::Track;
 use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats, Timeline};
 
@@ -38,7 +40,7 @@ pub struct DevicePeak {
 /// A loaded model, with its KV cache and its expert cache.
 pub struct Engine {
     // Before the network, so that the uploader stops before its device closes.
-    offload: Offload,
+    pub(crate) offload: Offload,
     network: Network,
     plan: Plan,
     policy: PolicyChoice,
@@ -47,6 +49,8 @@ pub struct Engine {
     forced: Option<Forced>,
     sequence: Sequence,
     pub(crate) recorder: Recorder,
+    pub(crate) shadows: Shadows,
+    pub(crate) history: Option<History>,
     pub(crate) stats: Stats,
 }
 
@@ -70,9 +74,22 @@ impl Engine {
         let (mut network, stores) = Network::load(model, devices, &plan, options)?;
         let offload = Offload::new(&plan, &mut network.devices, stores, &policy, options)?;
         let (interrupt, timeline) = (options.interrupt.clone(), options.timeline.clone());
-        let (sequence, recorder, stats) = Default::default();
-        let mut engine =
-            Self { offload, network, plan, policy, interrupt, timeline, forced, sequence, recorder, stats };
+        let (shadows, (sequence, recorder, history, stats)) =
+            (Shadows::new(&options.shadows, &plan)?, Default::default());
+        let mut engine = Self {
+            offload,
+            network,
+            plan,
+            policy,
+            interrupt,
+            timeline,
+            forced,
+            sequence,
+            recorder,
+            shadows,
+            history,
+            stats,
+        };
         if options.warm_up {
             engine.warm_up()?;
         }
@@ -169,6 +186,7 @@ impl Engine {
     /// Empties the expert cache, and makes the policy forget what it has learnt. A forced routing starts again.
     pub fn reset_cache(&mut self) -> Result<()> {
         self.offload.cache.reset(&self.policy)?;
+        self.shadows.reset()?;
         self.forced.iter_mut().for_each(Forced::rewind);
         self.recorder.control(&Control::Reset)
     }
@@ -182,6 +200,16 @@ impl Engine {
     pub fn resident(&self) -> impl Iterator<Item = (usize, usize)> {
         let geometry = self.plan.cache();
         self.offload.cache.slots().resident().map(|key| (geometry.layer(key), geometry.expert(key)))
+    }
+
+    /// What each of [`Options::shadows`] would have counted in decoding.
+    pub fn shadows(&self) -> impl Iterator<Item = (&PolicyChoice, Counts)> {
+        self.shadows.counts()
+    }
+
+    /// Listens to another handle, in place of [`Options::interrupt`].
+    pub fn set_interrupt(&mut self, interrupt: Interrupt) {
+        self.interrupt = interrupt;
     }
 
     /// The totals so far.
@@ -233,9 +261,17 @@ impl Engine {
         })
     }
 
-    pub(crate) fn check(&self, tokens: &[u32]) -> Result<()> {
-        let (needed, context, vocabulary) =
-            (self.tokens().len() + tokens.len(), self.plan.context(), self.vocabulary());
+    /// Checks that [`generate`](Self::generate) would take a prompt.
+    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
+        self.check_after(0, prompt)
+    }
+
+    fn check(&self, tokens: &[u32]) -> Result<()> {
+        self.check_after(self.tokens().len(), tokens)
+    }
+
+    fn check_after(&self, held: usize, tokens: &[u32]) -> Result<()> {
+        let (needed, context, vocabulary) = (held + tokens.len(), self.plan.context(), self.vocabulary());
         match tokens.iter().find(|&&token| token as usize >= vocabulary) {
             Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
             None if tokens.is_empty() => Err(Error::EmptyPrompt),
@@ -305,7 +341,7 @@ impl Engine {
 
     /// Whether anything looks at a prompt's routing, which is held for one micro-batch at a time.
     fn is_observed(&self) -> bool {
-        self.recorder.is_on() || self.plan.cache().slots() > 0
+        self.recorder.is_on() || self.history.is_some() || self.plan.cache().slots() > 0
     }
 
     /// Runs whole micro-batches whose logits nobody wants.
@@ -342,17 +378,20 @@ impl Engine {
         *time += start.elapsed();
     }
 
-    /// Shows a finished step's routing to the trace and, if it was a prompt, to the policy.
+    /// Shows a finished step's routing to all who follow it. The live cache has seen a decode step already.
     fn observe(&mut self, batch: &Batch, ids: &[u32]) -> Result<()> {
-        if self.recorder.is_on() {
+        if self.recorder.is_on() || self.history.is_some() {
             self.network.complete_routing(&batch.finished)?;
         }
-        let (routing, layers) = (&self.network.routing, self.network.config.layers);
-        if batch.phase == Phase::Prefill {
-            for token in 0..batch.tokens.len() {
-                self.offload
-                    .cache
-                    .prefill(ids.get(token).copied(), (0..layers).map(|layer| routing.experts(token, layer)));
+        let (routing, shadows) = (&self.network.routing, self.shadows.under(self.offload.cache.allowance()));
+        match batch.phase {
+            Phase::WarmUp => return Ok(()),
+            Phase::Prefill => shadows
+                .chain([&mut self.offload.cache])
+                .for_each(|cache| routing.show_prefill(cache, batch.tokens.len(), ids)),
+            Phase::Decode => {
+                shadows.for_each(|cache| routing.show_decode(cache, ids.first().copied()));
+                self.history.iter_mut().for_each(|history| history.push(ids.first().copied(), routing));
             }
         }
         self.recorder.step(batch.phase, batch.tokens.len(), ids, routing)

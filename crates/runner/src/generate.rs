@@ -13,21 +13,23 @@ const REWRITTEN_TOKENS: usize = 4;
 pub struct Generation<'a> {
     engine: &'a mut Engine,
     sampler: &'a mut Sampler,
+    logits: Tensor,
     next: Option<Next>,
 }
 
 enum Next {
-    Sample(Tensor),
+    Sample,
     Decode(u32),
 }
 
 impl Engine {
     /// Makes `prompt` the whole sequence and starts a reply. What it shares with the last sequence is not run again.
     pub fn generate<'a>(&'a mut self, prompt: &[u32], sampler: &'a mut Sampler) -> Result<Generation<'a>> {
+        self.check_prompt(prompt)?;
         let shared = self.tokens().iter().zip(prompt).take_while(|(held, new)| held == new).count();
         // The last token runs in any case, for its logits.
         let reused = self.truncate(shared.min(prompt.len().saturating_sub(1)));
-        self.check(&prompt[reused..])?;
+
         // The next prompt is likely to part from this one where this one parted from the last, or near its end.
         let forks = [shared, prompt.len().saturating_sub(REWRITTEN_TOKENS)];
         for fork in forks.into_iter().filter(|&fork| fork < prompt.len()) {
@@ -39,11 +41,16 @@ impl Engine {
         let logits = self.prefill(&prompt[self.tokens().len()..])?;
         self.snapshot()?;
         self.stats.reused += reused as u64;
-        Ok(Generation { engine: self, sampler, next: Some(Next::Sample(logits)) })
+        Ok(Generation { engine: self, sampler, logits, next: Some(Next::Sample) })
     }
 }
 
 impl Generation<'_> {
+    /// Those from which the latest token was chosen.
+    pub fn logits(&self) -> &Tensor {
+        &self.logits
+    }
+
     /// The engine, for example to swap its cache policy between two tokens.
     pub fn engine(&mut self) -> &mut Engine {
         self.engine
@@ -54,12 +61,12 @@ impl Iterator for Generation<'_> {
     type Item = Result<u32>;
 
     fn next(&mut self) -> Option<Result<u32>> {
-        let logits = match self.next.take()? {
-            Next::Sample(logits) => Ok(logits),
+        let ready = match self.next.take()? {
+            Next::Sample => Ok(()),
             Next::Decode(_) if self.engine.tokens().len() == self.engine.plan().context() => return None,
-            Next::Decode(token) => self.engine.decode(token),
+            Next::Decode(token) => self.engine.decode(token).map(|logits| self.logits = logits),
         };
-        let token = logits.and_then(|logits| self.sampler.sample(&logits));
+        let token = ready.and_then(|()| self.sampler.sample(&self.logits, self.engine.tokens()));
         if let Ok(token) = token {
             self.next = Some(Next::Decode(token));
             self.engine.stats.sampled += 1;

@@ -19,6 +19,7 @@ mod device;
 mod engine;
 mod error;
 mod generate;
+mod history;
 mod load;
 mod model;
 mod network;
@@ -30,6 +31,7 @@ mod recorder;
 mod routing;
 mod sampler;
 mod sequence;
+mod shadows;
 mod stats;
 mod timeline;
 

@@ -88,6 +88,8 @@ pub struct Options {
     pub cache: Option<CacheBudget>,
     /// Who stays in the cache; by default the registry's `default`.
     pub policy: Option<PolicyChoice>,
+    /// Policies that are shown the same traffic under the same allowance, and only counted.
+    pub shadows: Vec<PolicyChoice>,
     /// Who computes a miss; by default the CPU, with a share uploaded where the link is wide enough to pay.
     pub on_miss: Option<OnMiss>,
     /// The ration on background uploads.
@@ -135,6 +137,7 @@ impl Default for Options {
             device_bytes: None,
             cache: None,
             policy: None,
+            shadows: Vec::new(),
             on_miss: None,
             uploads: Uploads::Auto,
             stream_from: None,

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hotseat_cache_policies::ModelShape;
 use hotseat_cache_policies::trace::{self, Choices, Row, Trace};
+use hotseat_cache_policies::{Access, Cache, ModelShape};
 
 use crate::network::Phase;
 use crate::{Error, Result};
@@ -54,7 +54,27 @@ impl Routing {
         })
     }
 
-    fn copy_row(&mut self, token: usize, row: Row) {
+    /// Shows a cache the first token as a whole decode step.
+    pub(crate) fn show_decode(&self, cache: &mut Cache, id: Option<u32>) {
+        cache.begin_token(id);
+        for layer in self.shape.cached_layers() {
+            cache.access(&Access::new(layer, self.experts(0, layer)).weighted(self.weights(0, layer)));
+        }
+    }
+
+    pub(crate) fn show_prefill(&self, cache: &mut Cache, tokens: usize, ids: &[u32]) {
+        for token in 0..tokens {
+            cache.prefill(ids.get(token).copied(), (0..self.shape.layers()).map(|layer| self.experts(token, layer)));
+        }
+    }
+
+    pub(crate) fn copy_token(&mut self, token: usize, source: &Self, theirs: usize) {
+        let len = self.shape.layers() * self.shape.top_k;
+        self.experts[token * len..][..len].copy_from_slice(&source.experts[theirs * len..][..len]);
+        self.weights[token * len..][..len].copy_from_slice(&source.weights[theirs * len..][..len]);
+    }
+
+    pub(crate) fn copy_row(&mut self, token: usize, row: Row) {
         for (layer, (experts, weights)) in row.experts().zip(row.weights()).take(self.shape.layers()).enumerate() {
             let place = self.place(token, layer);
             self.experts[place.clone()].copy_from_slice(&experts[..place.len()]);
@@ -74,6 +94,11 @@ impl Choices for Routing {
     }
 }
 
+/// Whether a row has all the choices that a model makes.
+pub(crate) fn is_whole(row: &Row, shape: &ModelShape) -> bool {
+    row.experts().zip(&shape.expert_bytes).all(|(experts, &bytes)| bytes == 0 || experts.len() == shape.top_k)
+}
+
 /// Deals a trace's rows out to an engine's tokens, and starts again when they run out.
 pub(crate) struct Forced {
     trace: Arc<Trace>,
@@ -83,11 +108,13 @@ pub(crate) struct Forced {
 
 impl Forced {
     pub(crate) fn new(trace: Arc<Trace>, shape: &ModelShape) -> Result<Self> {
-        let is_whole = |row: &Row| {
-            row.experts().zip(&shape.expert_bytes).all(|(experts, &bytes)| bytes == 0 || experts.len() == shape.top_k)
-        };
         let rows_of = |phase| {
-            trace.rows().enumerate().filter(|(_, row)| row.phase == phase && is_whole(row)).map(|(at, _)| at).collect()
+            trace
+                .rows()
+                .enumerate()
+                .filter(|(_, row)| row.phase == phase && is_whole(row, shape))
+                .map(|(at, _)| at)
+                .collect()
         };
         let [mut prefill, decode]: [Vec<usize>; 2] = [trace::Phase::Prefill, trace::Phase::Decode].map(rows_of);
         let theirs = &trace.header().shape;

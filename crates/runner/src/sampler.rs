@@ -1,4 +1,5 @@
-//! From logits to a token, with llama.cpp's filters in llama.cpp's order: top-k, top-p, min-p, then temperature.
+//! From logits to a token, with llama.cpp's filters in llama.cpp's order: biases, penalties, top-k, top-p,
+//! min-p, then temperature.
 
 use candle_core::Tensor;
 use rand::{Rng, SeedableRng};
@@ -20,11 +21,50 @@ pub struct Sampling {
     pub min_p: f32,
     /// Tokens that are never chosen.
     pub banned: Vec<u32>,
+    /// Tokens, each with what is added to its logit.
+    pub bias: Vec<(u32, f32)>,
+    /// The latest tokens, the prompt's among them, that the penalties look at.
+    pub penalty_window: usize,
+    /// What the logit of each of them is divided by, or multiplied by if it is negative.
+    pub repeat_penalty: f32,
+    /// Taken from it once.
+    pub presence_penalty: f32,
+    /// Taken from it for each time that the token occurs.
+    pub frequency_penalty: f32,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, banned: Vec::new() }
+        Self {
+            temperature: 0.8,
+            top_k: 40,
+            top_p: 0.95,
+            min_p: 0.05,
+            banned: Vec::new(),
+            bias: Vec::new(),
+            penalty_window: 64,
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+        }
+    }
+}
+
+impl Sampling {
+    fn adjust(&self, logits: &mut [f32], history: &[u32]) {
+        for &(token, bias) in &self.bias {
+            logits.get_mut(token as usize).into_iter().for_each(|logit| *logit += bias);
+        }
+        if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) == (1.0, 0.0, 0.0) {
+            return;
+        }
+        let mut recent = history[history.len().saturating_sub(self.penalty_window)..].to_vec();
+        recent.sort_unstable();
+        for repeats in recent.chunk_by(PartialEq::eq) {
+            let Some(logit) = logits.get_mut(repeats[0] as usize) else { continue };
+            *logit = if *logit > 0.0 { *logit / self.repeat_penalty } else { *logit * self.repeat_penalty };
+            *logit -= self.presence_penalty + self.frequency_penalty * repeats.len() as f32;
+        }
     }
 }
 
@@ -43,8 +83,8 @@ impl Sampler {
         Self { settings, rng: ChaCha8Rng::seed_from_u64(seed), candidates: Vec::new() }
     }
 
-    /// Chooses from logits of shape `[vocabulary]`.
-    pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
+    /// Chooses the token that follows `history`, from logits of shape `[vocabulary]`.
+    pub fn sample(&mut self, logits: &Tensor, history: &[u32]) -> Result<u32> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
         let top_k = if temperature <= 0.0 {
             1
@@ -53,7 +93,9 @@ impl Sampler {
         } else {
             top_k
         };
-        self.keep_top(&logits.to_vec1()?, top_k);
+        let mut logits = logits.to_vec1()?;
+        self.settings.adjust(&mut logits, history);
+        self.keep_top(&logits, top_k);
         let &(best, likeliest) =
             self.candidates.first().ok_or_else(|| Error::Options("every token is banned".into()))?;
         if self.candidates.len() == 1 {
@@ -104,10 +146,10 @@ mod tests {
     fn assert_draws(adjust: impl Fn(&mut Sampling), want: [f64; 4]) {
         const DRAWS: usize = 20_000;
         let logits = Tensor::new(&[0.1f32, 0.4, 0.2, 0.3].map(f32::ln), &candle_core::Device::Cpu).unwrap();
-        let mut settings = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, banned: Vec::new() };
+        let mut settings = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, ..Sampling::default() };
         adjust(&mut settings);
         let (mut sampler, mut shares) = (Sampler::new(settings, 1), [0.0; 4]);
-        (0..DRAWS).for_each(|_| shares[sampler.sample(&logits).unwrap() as usize] += 1.0 / DRAWS as f64);
+        (0..DRAWS).for_each(|_| shares[sampler.sample(&logits, &[3, 1, 1, 2]).unwrap() as usize] += 1.0 / DRAWS as f64);
         let close = |(got, want): (&f64, f64)| (got - want).abs() < 0.015 && (*got == 0.0) == (want == 0.0);
         assert!(shares.iter().zip(want).all(close), "{shares:?} is not {want:?}");
     }
@@ -121,6 +163,15 @@ mod tests {
         assert_draws(|s| s.top_p = 0.75, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]);
         assert_draws(|s| s.min_p = 0.6, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
         assert_draws(|s| (s.temperature, s.banned) = (0.0, vec![1]), [0.0, 0.0, 0.0, 1.0]);
+    }
+
+    #[test]
+    fn biases_and_penalties_do_too() {
+        let (half, of) = (2f32.ln(), |weights: [f64; 4]| weights.map(|weight| weight / weights.iter().sum::<f64>()));
+        assert_draws(|s| s.bias = vec![(0, 2.0 * half), (3, f32::NEG_INFINITY)], of([0.4, 0.4, 0.2, 0.0]));
+        assert_draws(|s| (s.presence_penalty, s.penalty_window) = (half, 3), of([0.1, 0.2, 0.1, 0.3]));
+        assert_draws(|s| s.frequency_penalty = half, of([0.1, 0.1, 0.1, 0.15]));
+        assert_draws(|s| s.repeat_penalty = 2.0, of([0.1, 0.16, 0.04, 0.09]));
     }
 
     #[test]

@@ -107,6 +107,19 @@ pub struct Timings {
 }
 
 impl Stats {
+    /// What has been done since an earlier reading.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            prefill: self.prefill.since(&earlier.prefill),
+            decode: self.decode.since(&earlier.decode),
+            prefill_time: self.prefill_time.saturating_sub(earlier.prefill_time),
+            decode_time: self.decode_time.saturating_sub(earlier.decode_time),
+            reused: self.reused.saturating_sub(earlier.reused),
+            sampled: self.sampled.saturating_sub(earlier.sampled),
+        }
+    }
+
     /// The speeds.
     pub fn timings(&self) -> Timings {
         let ratio = |over: f64, under: f64| if under > 0.0 { over / under } else { 0.0 };

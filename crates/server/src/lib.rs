@@ -1,1 +1,153 @@
-//! The server.
+//! Hotseat's HTTP server: OpenAI's routes, llama-server's, and the expert cache, live.
+//!
+//! The thread that calls [`serve`] owns the engine, and takes requests from a queue one at a time. Another thread
+//! speaks HTTP.
+
+mod answer;
+mod generate;
+mod guard;
+mod messages;
+mod queue;
+mod refusal;
+mod reply;
+mod request;
+mod routes;
+mod status;
+mod worker;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotseat_cache_policies::Registry;
+use hotseat_checkpoint::{ChatTemplate, Checkpoint, Tokenizer};
+use hotseat_runner::{Engine, Sampling};
+
+use crate::queue::Shared;
+
+/// Why a model could not be loaded or put away.
+pub type ModelError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why the server stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The socket, or the thread that serves it, failed.
+    #[error("cannot serve: {0}")]
+    Io(#[from] std::io::Error),
+    /// The first model could not be loaded, or the last could not be put away.
+    #[error("{0}")]
+    Model(ModelError),
+}
+
+/// Who may use the server, and how much.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// What a request must bear, except for the page and `/health`.
+    pub api_key: Option<String>,
+    /// Other origins whose pages may call it; `*` is any.
+    pub origins: Vec<String>,
+    /// Requests that may wait while one is answered.
+    pub queue: usize,
+    /// The most bytes in a request's body.
+    pub body_limit: usize,
+    /// The policies that a request may swap in.
+    pub policies: Registry,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { api_key: None, origins: Vec::new(), queue: 64, body_limit: 16 << 20, policies: Registry::builtin() }
+    }
+}
+
+/// What applies to a request that does not say otherwise.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Defaults {
+    /// How tokens are chosen.
+    pub sampling: Sampling,
+    /// The seed; by default a new one for each request.
+    pub seed: Option<u64>,
+    /// The most tokens in a reply.
+    pub most_tokens: Option<usize>,
+    /// Whether a reply never ends before its limit.
+    pub ignore_eos: bool,
+    /// Variables for the chat template.
+    pub template_variables: serde_json::Map<String, serde_json::Value>,
+}
+
+/// All of a model that is not its engine, and so can be used while that is busy.
+pub(crate) struct Text {
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) template: Option<ChatTemplate>,
+    pub(crate) defaults: Defaults,
+}
+
+/// A model that is ready to answer.
+pub struct Model {
+    engine: Engine,
+    text: Arc<Text>,
+}
+
+impl Model {
+    /// Takes the engine that was loaded from a checkpoint.
+    pub fn new(engine: Engine, checkpoint: &Checkpoint, defaults: Defaults) -> hotseat_checkpoint::Result<Self> {
+        Ok(Self {
+            engine,
+            text: Arc::new(Text {
+                tokenizer: checkpoint.tokenizer()?,
+                template: checkpoint.chat_template()?,
+                defaults,
+            }),
+        })
+    }
+}
+
+/// The models on offer. One is loaded at a time.
+pub trait Models {
+    /// Their names; the first is loaded at the start. If there is only one, it answers to any name.
+    fn names(&self) -> Vec<String>;
+
+    /// Loads one of those.
+    fn load(&mut self, name: &str) -> Result<Model, ModelError>;
+
+    /// Takes back the engine of the one that was loaded last.
+    fn unload(&mut self, engine: Engine) -> Result<(), ModelError>;
+}
+
+/// Serves until `should_stop` says so, and then finishes the request in hand.
+pub fn serve(
+    listener: TcpListener,
+    settings: Settings,
+    models: &mut dyn Models,
+    should_stop: &dyn Fn() -> bool,
+) -> Result<(), Error> {
+    /// For the last reply to reach a slow client.
+    const GRACE: Duration = Duration::from_secs(5);
+    listener.set_nonblocking(true)?;
+    let shared = Arc::new(Shared::new(settings, models.names(), listener.local_addr()?.ip().is_loopback()));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (stop, stopping) = tokio::sync::watch::channel(());
+    let stopped = move || {
+        let mut stopping = stopping.clone();
+        async move { _ = stopping.changed().await }
+    };
+    let router = routes::router(Arc::clone(&shared));
+    let speak = async move {
+        use axum::serve::ListenerExt;
+        // A token is a small packet, and should not wait for the next.
+        let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| _ = socket.set_nodelay(true));
+        tokio::select! {
+            served = axum::serve(listener, router).with_graceful_shutdown(stopped()) => served,
+            () = async { stopped().await; tokio::time::sleep(GRACE).await } => Ok(()),
+        }
+    };
+    let http = std::thread::Builder::new().name("hotseat-http".into()).spawn(move || runtime.block_on(speak))?;
+    let worked = worker::work(&shared, models, &|| should_stop() || http.is_finished());
+    shared.close();
+    drop(stop);
+    http.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    worked.map_err(Error::Model)
+}

@@ -36,7 +36,10 @@ impl Message {
 }
 
 /// Turns a conversation into the text that a model was trained on.
-pub struct ChatTemplate(Environment<'static>);
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    source: String,
+}
 
 fn failure(error: minijinja::Error) -> Error {
     Error::Template(error.to_string())
@@ -71,7 +74,7 @@ impl ChatTemplate {
             environment.add_global(format!("{name}_token"), token(name).unwrap_or_default());
         }
         environment.add_template_owned(NAME, without_generation_tags(source)).map_err(failure)?;
-        Ok(Self(environment))
+        Ok(Self { environment, source: source.into() })
     }
 
     pub(crate) fn from_gguf(metadata: &Metadata) -> Result<Option<Self>> {
@@ -90,6 +93,11 @@ impl ChatTemplate {
         file.as_deref().or(declared.as_str()).or_else(named).map(|source| Self::new(source, token)).transpose()
     }
 
+    /// The template as the model has it.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     /// The prompt that asks for the assistant's next turn.
     pub fn prompt(&self, messages: &[Message]) -> Result<String> {
         self.render(&serde_json::json!({"messages": messages, "add_generation_prompt": true}))
@@ -97,7 +105,7 @@ impl ChatTemplate {
 
     /// The prompt for any variables that the template may read: `messages`, `tools`, `add_generation_prompt` and its own.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
-        self.0.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(failure)
+        self.environment.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(failure)
     }
 }
 

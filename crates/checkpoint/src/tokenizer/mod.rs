@@ -114,10 +114,14 @@ impl Tokenizer {
 
     /// The bytes that a token stands for, which may be part of a character. A special token has none.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
+        if self.added.get(&id) == Some(&true) { Vec::new() } else { self.spelling(id) }
+    }
+
+    /// The same, but a special token is spelt out.
+    pub fn spelling(&self, id: u32) -> Vec<u8> {
         let text = self.inner.id_to_token(id).unwrap_or_default();
         match (self.added.get(&id), self.spelling) {
-            (Some(true), _) => Vec::new(),
-            (Some(false), _) => text.into_bytes(),
+            (Some(_), _) => text.into_bytes(),
             (None, Spelling::ByteLevel) => {
                 text.chars().map(byte_spelt_as).collect::<Option<_>>().unwrap_or_else(|| text.into_bytes())
             }

@@ -1,6 +1,8 @@
 //! The command line's grammar.
 
 mod engine;
+mod presets;
+mod sampling;
 mod spelling;
 
 use std::ffi::OsString;
@@ -9,13 +11,16 @@ use std::str::FromStr;
 
 use clap::{CommandFactory, Parser, Subcommand};
 pub(crate) use engine::{EngineArgs, ModelArgs, gigabytes_per_second, mebibytes};
+pub(crate) use presets::presets;
+pub(crate) use sampling::SamplingArgs;
 
-use crate::commands::{bench, compare, devices, plan, run, score, template, tokenize};
+use crate::commands::{bench, compare, devices, plan, run, score, serve, template, tokenize};
 
 const EXAMPLES: &str = "\
 Examples:
   hotseat run -p \"What is the capital of France?\"
   hotseat run -m model.gguf -ngl 99 -cmoe --moe-cache-mib 4096 --cache-policy slru
+  hotseat serve -m model.gguf -c 32768
   hotseat plan -m owner/repo:Q4_K_M
   hotseat compare --report report.html
   hotseat bench --synthetic qwen3-30b-a3b:layers=8 -dev wgpu0";
@@ -32,6 +37,8 @@ struct Cli {
 pub(crate) enum Command {
     /// Stream a reply to a prompt, or chat
     Run(run::Args),
+    /// Serve the APIs of OpenAI and llama-server, and a page that shows the cache
+    Serve(Box<serve::Args>),
     /// Replay traces under many cache policies and sizes; with no trace, first record one
     Compare(Box<compare::Args>),
     /// Time prefill and decode; a comma list in any option makes a sweep
@@ -88,7 +95,12 @@ impl Invocation {
         grammar.build();
         let words = spelling::Words::new(&grammar, arguments);
         if words.command() != Some("bench") {
-            return Ok(Self::Once(Box::new(Cli::try_parse_from(words.flatten())?.command)));
+            let words: Vec<OsString> = words.flatten().collect();
+            let mut command = Cli::try_parse_from(&words)?.command;
+            if let Command::Serve(args) = &mut command {
+                args.words = words;
+            }
+            return Ok(Self::Once(Box::new(command)));
         }
         let point = |(varied, words): (_, spelling::Words)| {
             Cli::try_parse_from(words.flatten())

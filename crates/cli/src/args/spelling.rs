@@ -102,7 +102,7 @@ impl Words {
     }
 }
 
-fn find_option<'a>(command: &'a clap::Command, spelling: &str) -> Option<(&'a clap::Arg, &'a str)> {
+pub(super) fn find_option<'a>(command: &'a clap::Command, spelling: &str) -> Option<(&'a clap::Arg, &'a str)> {
     let long = SHORT_OPTIONS
         .iter()
         .find(|(short, _)| *short == spelling)

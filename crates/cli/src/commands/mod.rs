@@ -6,6 +6,7 @@ pub(crate) mod devices;
 pub(crate) mod plan;
 pub(crate) mod run;
 pub(crate) mod score;
+pub(crate) mod serve;
 pub(crate) mod template;
 pub(crate) mod tokenize;
 
@@ -22,6 +23,7 @@ pub(crate) fn run(app: &App, invocation: Invocation) -> Result<()> {
             Command::Bench(args) => bench::run(app, &[(Vec::new(), args)]),
             Command::Compare(args) => compare::run(app, &args),
             Command::Plan(args) => plan::run(app, &args),
+            Command::Serve(args) => serve::run(app, &args),
             Command::Score(args) => score::run(app, &args),
             Command::Devices(args) => devices::run(app, &args),
             Command::Template(args) => template::run(&args),

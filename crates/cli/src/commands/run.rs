@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hotseat_checkpoint::{ChatTemplate, Checkpoint, Message, TextStream, Tokenizer};
-use hotseat_runner::{Engine, Sampler, Sampling};
+use hotseat_runner::{Engine, Sampler};
 
-use crate::args::{EngineArgs, number};
+use crate::args::{EngineArgs, SamplingArgs};
 use crate::console::note;
 use crate::{App, files, session};
 
@@ -34,33 +34,14 @@ pub(crate) struct Args {
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Reply")]
 pub(crate) struct ReplyArgs {
-    /// The most tokens in a reply; -1 for no limit
-    #[arg(short, long, alias = "predict", value_name = "N", value_parser = -2..)]
-    pub(crate) n_predict: Option<i64>,
     /// [-sys] A system prompt
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system_prompt: Option<String>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
-    /// The temperature; 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", default_value = "0.8", value_parser = |text: &str| number(text, 100f32))]
-    temp: f32,
-    /// Keep this many tokens; 0 keeps all
-    #[arg(long, value_name = "N", default_value = "40")]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities reach this
-    #[arg(long, value_name = "P", default_value = "0.95", value_parser = |text: &str| number(text, 1f32))]
-    top_p: f32,
-    /// Keep tokens with at least this share of the likeliest's probability
-    #[arg(long, value_name = "P", default_value = "0.05", value_parser = |text: &str| number(text, 1f32))]
-    min_p: f32,
-    /// The seed; -1 for a random one
-    #[arg(short, long, value_parser = -1..)]
-    pub(crate) seed: Option<i64>,
-    /// Never end a reply before its limit
-    #[arg(long)]
-    ignore_eos: bool,
+    #[command(flatten)]
+    pub(crate) sampling: SamplingArgs,
 }
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
@@ -130,18 +111,15 @@ impl Speaker {
             ensure!(args.system_prompt.is_none(), "the model has no chat template, so it cannot take a system prompt");
             note!("warning: the model has no chat template, so it continues the text as with --raw");
         }
-        let mut sampling = Sampling::default();
-        (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p) =
-            (args.temp, args.top_k, args.top_p, args.min_p);
-        if args.ignore_eos {
+        let mut sampling = args.sampling.sampling();
+        if args.sampling.ignore_eos {
             sampling.banned = tokenizer.end_tokens().to_vec();
         }
-        let seed =
-            args.seed.and_then(|seed| u64::try_from(seed).ok()).unwrap_or_else(|| RandomState::new().hash_one(()));
+        let seed = args.sampling.seed().unwrap_or_else(|| RandomState::new().hash_one(()));
         Ok(Self {
             system: args.system_prompt.as_ref().map(|text| Message::new("system", text)),
             sampler: Sampler::new(sampling, seed),
-            most_tokens: args.n_predict.and_then(|most| usize::try_from(most).ok()).unwrap_or(usize::MAX),
+            most_tokens: args.sampling.most_tokens().unwrap_or(usize::MAX),
             tokenizer,
             template,
         })

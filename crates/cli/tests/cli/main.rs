@@ -1,6 +1,8 @@
 //! The program, as a user's script sees it.
 
 mod compare;
+#[cfg(unix)]
+mod serve;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

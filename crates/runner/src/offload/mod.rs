@@ -20,6 +20,7 @@ pub(crate) use link::Link;
 use shares::Shares;
 use slots::DeviceSlots;
 use stream::Streamer;
+use uploader::{Need, Upload};
 
 use crate::device::Device;
 use crate::network::Phase;
@@ -119,6 +120,18 @@ impl Offload {
 
     pub(crate) fn streams_from(&self) -> Option<usize> {
         self.streamers.iter().flatten().map(|streamer| streamer.from_batch).min()
+    }
+
+    /// Uploads all that the policy holds, and waits for it.
+    pub(crate) fn fill_slots(&mut self) -> Result<()> {
+        let (Some(slots), contents) = (&mut self.slots, self.cache.slots()) else { return Ok(()) };
+        for key in contents.resident() {
+            let (layer, expert) = (contents.geometry().layer(key), contents.geometry().expert(key));
+            if let Some((pool, slot)) = slots.layers[layer].zip(contents.slot(key)) {
+                slots.uploader.upload(Upload { pool: pool.index, slot, layer, expert, need: Need::Now })?;
+            }
+        }
+        Ok(slots.uploader.finish(true)?)
     }
 
     /// Ends a decode step, and returns the allowance if it changes.

@@ -19,7 +19,8 @@ const REPLY_TOKENS: i64 = 160;
 pub(super) fn record(app: &App, args: &Args) -> Result<PathBuf> {
     let prompts = args.prompts.as_deref().map_or_else(|| parse_prompts(BUILT_IN_PROMPTS), read_prompts)?;
     let (mut engine_args, mut reply) = (args.engine.clone(), args.reply.clone());
-    (reply.n_predict, reply.seed) = (reply.n_predict.or(Some(REPLY_TOKENS)), reply.seed.or(Some(0)));
+    reply.sampling.n_predict.get_or_insert(REPLY_TOKENS);
+    reply.sampling.seed.get_or_insert(0);
     let path = engine_args.trace.clone().map_or_else(new_path, Ok)?;
     engine_args.trace = Some(path.clone());
     let mut options = session::prepare(app, &engine_args, &[&args.prompts], &[])?;

@@ -1,0 +1,69 @@
+//! Errors, in OpenAI's JSON.
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal {
+    pub(crate) status: StatusCode,
+    message: String,
+    /// The field at fault.
+    field: Option<String>,
+}
+
+impl Refusal {
+    pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string(), field: None }
+    }
+
+    pub(crate) fn field(name: &str, problem: impl std::fmt::Display) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, message: format!("`{name}`: {problem}"), field: Some(name.into()) }
+    }
+
+    pub(crate) fn unavailable(why: &str) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, why)
+    }
+
+    pub(crate) fn failure(error: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
+    }
+
+    pub(crate) fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::SERVICE_UNAVAILABLE => "unavailable_error",
+            StatusCode::INTERNAL_SERVER_ERROR => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.field, "code": self.status.as_u16()}})
+    }
+}
+
+impl From<hotseat_runner::Error> for Refusal {
+    fn from(error: hotseat_runner::Error) -> Self {
+        use hotseat_runner::Error::*;
+        match error {
+            ContextFull { .. } | UnknownToken { .. } | EmptyPrompt | Options(_) | Cache(_) => {
+                Self::new(StatusCode::BAD_REQUEST, error)
+            }
+            Interrupted => Self::unavailable("the request was cancelled"),
+            _ => Self::failure(error),
+        }
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let advice = match self.status {
+            StatusCode::SERVICE_UNAVAILABLE => Some([(header::RETRY_AFTER, "1")]),
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
+        (self.status, advice, axum::Json(self.body())).into_response()
+    }
+}
