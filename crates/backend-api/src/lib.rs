@@ -3,6 +3,15 @@
 //! A [`Backend`] holds weights and activations and runs a small set of coarse [`Op`]s on them. It never names a model
 //! family. This crate also defines the weight formats, the tiled layout that every device reads, and the
 //! [`conformance`] suite that every back end runs.
+//!
+//! ```
+//! use hotseat_backend_api::{DType, Matrix};
+//!
+//! let rows = Matrix::random(DType::Q4_K, 16, 256, 7)?;
+//! assert_eq!(rows.bytes().len(), 16 * 144);
+//! assert_eq!(rows.to_tiled()?.to_f32(), rows.to_f32());
+//! # Ok::<(), hotseat_backend_api::Error>(())
+//! ```
 
 mod backend;
 mod blocks;

@@ -1,7 +1,8 @@
 //! A folder in the layout of Hugging Face transformers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use hotseat_backend_api::{DType, HostBytes};
@@ -20,11 +21,20 @@ pub(crate) struct Folder(pub(crate) PathBuf);
 
 impl Folder {
     pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
-        let path = self.0.join(name);
-        match std::fs::read_to_string(&path) {
-            Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Error::io(&path)(error)),
+        /// Many times the largest tokenizer.
+        const LARGEST: u64 = 256 << 20;
+        let (path, mut bytes) = (self.0.join(name), Vec::new());
+        match File::open(&path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(Error::io(&path)(error)),
+            Ok(len) if len as u64 > LARGEST => {
+                return Err(Error::invalid(&path, format!("it is over the limit of {} MiB", LARGEST >> 20)));
+            }
+            Ok(_) => {}
+        }
+        match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) if !text.contains('\0') => Ok(Some(text.replace("\r\n", "\n"))),
+            _ => Err(Error::invalid(&path, "not UTF-8 text; save it as UTF-8")),
         }
     }
 
@@ -46,7 +56,13 @@ impl Folder {
     pub(crate) fn weight_files(&self) -> Result<BTreeSet<String>> {
         let Some(index) = self.json(INDEX)? else { return Ok([SINGLE_FILE.to_owned()].into()) };
         let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values()).filter_map(Value::as_str);
-        Ok(shards.map(str::to_owned).collect())
+        let shards: BTreeSet<String> = shards.map(str::to_owned).collect();
+        match shards.iter().find(|name| !crate::hub::is_within(name)) {
+            Some(name) => {
+                Err(Error::invalid(&self.0.join(INDEX), format!("it names {name}, which is outside the folder")))
+            }
+            None => Ok(shards),
+        }
     }
 
     pub(crate) fn weights(&self) -> Result<Weights> {

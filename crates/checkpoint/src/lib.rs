@@ -1,6 +1,17 @@
 //! Model files, as named weights and one normalised configuration, with the tokenizer and chat template beside them.
 //!
-//! Weights are memory-mapped and never copied here.
+//! Weights are memory-mapped, and copied only where a file has them in an order of its own.
+//!
+//! ```no_run
+//! use hotseat_checkpoint::{Checkpoint, Message, Need, Progress, locate};
+//!
+//! let path = locate("ibm-granite/granite-3.1-1b-a400m-instruct", Need::Text, &Progress::default())?;
+//! let checkpoint = Checkpoint::open(path)?;
+//! let template = checkpoint.chat_template()?.expect("it is a chat model");
+//! let ids = checkpoint.tokenizer()?.encode_prompt(&template.prompt(&[Message::new("user", "Hello")])?)?;
+//! println!("{} tokens for {} layers", ids.len(), checkpoint.config()?.layers);
+//! # Ok::<(), hotseat_checkpoint::Error>(())
+//! ```
 
 mod config;
 mod error;
@@ -152,6 +163,15 @@ impl Checkpoint {
             Source::Folder(folder) => ChatTemplate::from_folder(folder),
         }
     }
+}
+
+/// Writes a small file in the [`cache_folder`] so that another process sees all of it or none.
+pub fn write_whole(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    std::io::Write::write_all(&mut file, contents)?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 /// Where Hotseat keeps what it can make again: `HOTSEAT_CACHE`, or `hotseat` in the user's cache folder.

@@ -1,14 +1,26 @@
 //! Files that users name: read as they were saved, and written whole or not at all.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
 
 pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).with_context(|| path.display().to_string())
+    /// Tens of millions of tokens.
+    const LARGEST: u64 = 256 << 20;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes))
+        .with_context(|| path.display().to_string())?;
+    ensure!(
+        bytes.len() as u64 <= LARGEST,
+        "{}: it is over the limit of {} MiB; is it the right file?",
+        path.display(),
+        LARGEST >> 20
+    );
+    Ok(bytes)
 }
 
 /// UTF-8, or UTF-16 with a byte-order mark. Lines end in `\n` whatever they ended in.

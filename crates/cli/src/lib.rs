@@ -10,6 +10,9 @@ mod args;
 mod commands;
 mod console;
 mod files;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 mod session;
 mod table;
 mod traces;
@@ -59,7 +62,11 @@ impl App {
     /// after Ctrl-C.
     pub fn run(self) -> ExitCode {
         let invocation = Invocation::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
-        match commands::run(&self, invocation) {
+        // The hook has printed where a panic was. Unwinding has flushed the trace, and removed what was half written.
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| commands::run(&self, invocation)));
+        match outcome.unwrap_or_else(|_| {
+            Err(anyhow::anyhow!("the panic above is a bug, in Hotseat or in a policy or back end that was added to it"))
+        }) {
             Ok(()) => ExitCode::SUCCESS,
             Err(error) if console::is_closed_pipe(&error) => ExitCode::SUCCESS,
             Err(error) if session::is_interrupt(&error) => ExitCode::from(session::INTERRUPTED),

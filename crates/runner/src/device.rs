@@ -89,10 +89,24 @@ impl BufferSizes {
         }
     }
 
-    #[cfg(test)]
-    pub(crate) fn like(hidden: usize, scratch: usize, layers: usize, top_k: usize) -> Self {
-        let widths = Stages { residual: hidden, normed: hidden, rotation: 64, scratch: [scratch; 3], host_sum: hidden };
-        Self { micro_batch: 1, logit_rows: 1, widths, layers, top_k, vocabulary: 150_000, expert_floats: 2 * hidden }
+    /// For layers that are not a whole model, and so have no logits.
+    pub(crate) fn plain(hidden: usize, scratch: usize, expert_width: usize, layers: usize, top_k: usize) -> Self {
+        let widths = Stages {
+            residual: hidden,
+            normed: hidden,
+            rotation: 0,
+            scratch: [scratch.next_multiple_of(4); 3],
+            host_sum: hidden,
+        };
+        Self {
+            micro_batch: 1,
+            logit_rows: 1,
+            widths,
+            layers,
+            top_k,
+            vocabulary: 1,
+            expert_floats: hidden + 4 * expert_width,
+        }
     }
 
     pub(crate) fn for_batch(self, micro_batch: usize) -> Self {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use candle_core::Tensor;
 use hotseat_backend_api::Usage;
 use hotseat_cache_policies::trace::Control;
-use hotseat_cache_policies::{Allowance, Counts, Input, PolicyChoice, Registry};
+use hotseat_cache_policies::{Allowance, Counts, Input, PolicyChoice};
 use hotseat_checkpoint::Checkpoint;
 
 use crate::device::Device;
@@ -15,6 +15,7 @@ use crate::load::Planned;
 use crate::network::{Batch, Network, Phase};
 use crate::offload::Offload;
 use crate::plan::HOST;
+use crate::poison::Poison;
 use crate::recorder::Recorder;
 use crate::routing::Forced;
 use crate::sequence::Sequence;
@@ -48,6 +49,7 @@ pub struct Engine {
     timeline: Timeline,
     forced: Option<Forced>,
     sequence: Sequence,
+    poison: Poison,
     pub(crate) recorder: Recorder,
     pub(crate) shadows: Shadows,
     pub(crate) history: Option<History>,
@@ -57,8 +59,7 @@ pub struct Engine {
 impl Engine {
     /// Plans, opens the devices, and puts the weights on them.
     pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
-        let policy = options.policy.clone().map_or_else(|| Registry::builtin().resolve("default"), Ok)?;
-        policy.check_without(Input::Future)?;
+        let policy = options.live_policy()?;
         let Planned { model, mut plan, mut backends } = Planned::new(checkpoint, plugins, options, false)?;
         for gpu in backends[1..].iter_mut().filter(|_| options.timeline.is_recording()) {
             let warning =
@@ -74,7 +75,7 @@ impl Engine {
         let (mut network, stores) = Network::load(model, devices, &plan, options)?;
         let offload = Offload::new(&plan, &mut network.devices, stores, &policy, options)?;
         let (interrupt, timeline) = (options.interrupt.clone(), options.timeline.clone());
-        let (shadows, (sequence, recorder, history, stats)) =
+        let (shadows, (sequence, poison, recorder, history, stats)) =
             (Shadows::new(&options.shadows, &plan)?, Default::default());
         let mut engine = Self {
             offload,
@@ -85,6 +86,7 @@ impl Engine {
             timeline,
             forced,
             sequence,
+            poison,
             recorder,
             shadows,
             history,
@@ -178,7 +180,7 @@ impl Engine {
     /// Swaps the cache policy between two tokens. The cache keeps its contents, and on an error its old policy.
     pub fn set_policy(&mut self, policy: &PolicyChoice) -> Result<()> {
         policy.check_without(Input::Future)?;
-        self.offload.cache.set_policy(policy)?;
+        self.poison.guard(|| Ok(self.offload.cache.set_policy(policy)?))?;
         self.policy = policy.clone();
         self.recorder.control(&Control::Policy(policy.to_string()))
     }
@@ -187,6 +189,7 @@ impl Engine {
     pub fn reset_cache(&mut self) -> Result<()> {
         self.offload.cache.reset(&self.policy)?;
         self.shadows.reset()?;
+        self.poison = Poison::default();
         self.forced.iter_mut().for_each(Forced::rewind);
         self.recorder.control(&Control::Reset)
     }
@@ -321,7 +324,7 @@ impl Engine {
         let finished = if observed { 0..tokens.len() } else { wanted.clone() };
         let batch = Batch { phase, tokens, position: self.tokens().len(), finished, forced: forced_ids.is_some() };
         self.sequence.begin_batch(&mut self.network)?;
-        self.network.forward(&batch, &mut self.offload)?;
+        self.poison.guard(|| self.network.forward(&batch, &mut self.offload))?;
         for first in wanted.clone().step_by(self.plan.buffers.logit_rows) {
             let logits = self.network.logits(&(first..wanted.end.min(first + self.plan.buffers.logit_rows)))?;
             let delivering = Instant::now();
@@ -357,7 +360,7 @@ impl Engine {
             forced: false,
         });
         self.sequence.begin_batch(&mut self.network)?;
-        let done = size * self.network.pipeline(batches, &mut self.offload)?;
+        let done = size * self.poison.guard(|| self.network.pipeline(batches, &mut self.offload))?;
         self.sequence.end_batch(&tokens[..done]);
         self.account(Phase::Prefill, done, start, before);
         if done < tokens.len() { Err(Error::Interrupted) } else { Ok(()) }
@@ -383,17 +386,21 @@ impl Engine {
         if self.recorder.is_on() || self.history.is_some() {
             self.network.complete_routing(&batch.finished)?;
         }
+        if batch.phase == Phase::WarmUp {
+            return Ok(());
+        }
         let (routing, shadows) = (&self.network.routing, self.shadows.under(self.offload.cache.allowance()));
-        match batch.phase {
-            Phase::WarmUp => return Ok(()),
-            Phase::Prefill => shadows
-                .chain([&mut self.offload.cache])
-                .for_each(|cache| routing.show_prefill(cache, batch.tokens.len(), ids)),
-            Phase::Decode => {
+        self.poison.guard(|| {
+            if batch.phase == Phase::Prefill {
+                shadows
+                    .chain([&mut self.offload.cache])
+                    .for_each(|cache| routing.show_prefill(cache, batch.tokens.len(), ids));
+            } else {
                 shadows.for_each(|cache| routing.show_decode(cache, ids.first().copied()));
                 self.history.iter_mut().for_each(|history| history.push(ids.first().copied(), routing));
             }
-        }
+            Ok(())
+        })?;
         self.recorder.step(batch.phase, batch.tokens.len(), ids, routing)
     }
 }

@@ -55,6 +55,9 @@ pub enum Error {
     /// A step failed part of the way through a recurrent model.
     #[error("an earlier step failed and left the model's state undefined; truncate the sequence before extending it")]
     StateLost,
+    /// The cache policy, or a back end, panicked. The cache may be inconsistent, so steps fail until it is reset.
+    #[error("the cache policy or a back end panicked: {0}")]
+    Panicked(String),
     /// The trace could not be written.
     #[error("cannot write the trace: {0}")]
     Trace(std::io::Error),

@@ -15,49 +15,56 @@ pub(crate) struct Planned {
 }
 
 impl Planned {
-    /// Without a GPU there is nothing to decide, and the CPU is timed only if `predicts`.
     pub(crate) fn new(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options, predicts: bool) -> Result<Self> {
-        let choices = plugins.choose(options.device.as_deref())?;
         let mut model = Model::read(checkpoint)?;
         if let Some(trace) = &options.routing {
             model.config.top_k = trace.header().shape.top_k.min(model.config.experts);
         }
-        let mut open = OpenOptions::default();
-        open.threads = options.threads;
-        let how = if options.deterministic || (choices.len() == 1 && !predicts) {
-            Calibration::Nominal
-        } else {
-            options.calibration
-        };
-
-        let (mut devices, mut backends) = (Vec::new(), Vec::new());
-        for (index, choice) in choices.iter().enumerate() {
-            // Measuring leaves its experts with the host, so it has one of its own.
-            let speeds = calibration::speeds(
-                &mut *choices[HOST].open(&open)?,
-                Some(choice).filter(|_| index != HOST),
-                how,
-                options.device_bytes,
-            )?;
-            let backend = backends.push_mut(choice.open(&open)?);
-            devices.push(Described {
-                info: backend.device().clone(),
-                speeds,
-                declined: declined_layers(&model, &mut **backend),
-            });
-        }
-        let plan = Plan::choose(Outline::new(checkpoint.name(), &model), &devices, options)?;
-        backends.truncate(plan.devices.len());
+        let (plan, backends) = plan(Outline::new(checkpoint.name(), &model), plugins, options, predicts)?;
         Ok(Self { model, plan, backends })
     }
 }
 
-fn declined_layers(model: &Model, backend: &mut dyn Backend) -> Vec<usize> {
-    let mut declines = |layer: &usize| {
-        let routed = model.layers[*layer].routed.as_ref();
-        routed.is_some_and(|routed| !backend.supports(&Op::Experts(Experts::sample(routed.experts.shape))))
+/// Also opens the plan's devices. Without a GPU there is nothing to decide, and the CPU is timed only if `predicts`.
+pub(crate) fn plan(
+    outline: Outline,
+    plugins: &Plugins,
+    options: &Options,
+    predicts: bool,
+) -> Result<(Plan, Vec<Box<dyn Backend>>)> {
+    let (choices, mut open) = (plugins.choose(options.device.as_deref())?, OpenOptions::default());
+    open.threads = options.threads;
+    let how = if options.deterministic || (choices.len() == 1 && !predicts) {
+        Calibration::Nominal
+    } else {
+        options.calibration
     };
-    (0..model.layers.len()).filter(&mut declines).collect()
+    let (mut devices, mut backends) = (Vec::new(), Vec::new());
+    for (index, choice) in choices.iter().enumerate() {
+        // Measuring leaves its experts with the host, so it has one of its own.
+        let speeds = calibration::speeds(
+            &mut *choices[HOST].open(&open)?,
+            Some(choice).filter(|_| index != HOST),
+            how,
+            options.device_bytes,
+        )?;
+        let backend = backends.push_mut(choice.open(&open)?);
+        devices.push(Described {
+            info: backend.device().clone(),
+            speeds,
+            declined: declined_layers(&outline, &mut **backend),
+        });
+    }
+    let plan = Plan::choose(outline, &devices, options)?;
+    backends.truncate(plan.devices.len());
+    Ok((plan, backends))
+}
+
+fn declined_layers(outline: &Outline, backend: &mut dyn Backend) -> Vec<usize> {
+    let mut declines = |layer: &usize| {
+        outline.layers[*layer].shape.is_some_and(|shape| !backend.supports(&Op::Experts(Experts::sample(shape))))
+    };
+    (0..outline.layers.len()).filter(&mut declines).collect()
 }
 
 impl Plan {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hotseat_backend_api::DType;
 use hotseat_cache_policies::trace::Trace;
-use hotseat_cache_policies::{OnMiss, PolicyChoice};
+use hotseat_cache_policies::{Input, OnMiss, PolicyChoice, Registry};
 
 use crate::{Calibration, Timeline};
 
@@ -123,6 +123,14 @@ pub struct Options {
     pub timeline: Timeline,
     /// A handle that stops the engine.
     pub interrupt: Interrupt,
+}
+
+impl Options {
+    pub(crate) fn live_policy(&self) -> crate::Result<PolicyChoice> {
+        let policy = self.policy.clone().map_or_else(|| Registry::builtin().resolve("default"), Ok)?;
+        policy.check_without(Input::Future)?;
+        Ok(policy)
+    }
 }
 
 impl Default for Options {

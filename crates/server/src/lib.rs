@@ -2,6 +2,31 @@
 //!
 //! The thread that calls [`serve`] owns the engine, and takes requests from a queue one at a time. Another thread
 //! speaks HTTP.
+//!
+//! ```no_run
+//! use hotseat_checkpoint::Checkpoint;
+//! use hotseat_runner::{Engine, Options, Plugins};
+//! use hotseat_server::{Defaults, Model, ModelError, Models, Settings};
+//!
+//! struct One(Plugins);
+//!
+//! impl Models for One {
+//!     fn names(&self) -> Vec<String> {
+//!         vec!["mine".into()]
+//!     }
+//!
+//!     fn load(&mut self, _: &str) -> Result<Model, ModelError> {
+//!         let checkpoint = Checkpoint::open("model.gguf")?;
+//!         let engine = Engine::load(&checkpoint, &self.0, &Options::default())?;
+//!         Ok(Model::new(engine, &checkpoint, Defaults::default())?)
+//!     }
+//! }
+//!
+//! # fn with(plugins: Plugins) -> Result<(), hotseat_server::Error> {
+//! let listener = std::net::TcpListener::bind("127.0.0.1:8080")?;
+//! hotseat_server::serve(listener, Settings::default(), &mut One(plugins), &|| false)
+//! # }
+//! ```
 
 mod answer;
 mod generate;
@@ -114,7 +139,9 @@ pub trait Models {
     fn load(&mut self, name: &str) -> Result<Model, ModelError>;
 
     /// Takes back the engine of the one that was loaded last.
-    fn unload(&mut self, engine: Engine) -> Result<(), ModelError>;
+    fn unload(&mut self, _engine: Engine) -> Result<(), ModelError> {
+        Ok(())
+    }
 }
 
 /// Serves until `should_stop` says so, and then finishes the request in hand.

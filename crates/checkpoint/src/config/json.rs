@@ -30,19 +30,24 @@ fn defaults(model_type: &str) -> Json {
     }
 }
 
+/// An object's fields. A key in another letter case would otherwise be passed over for its default.
+pub(super) fn fields(json: &Json) -> Map<String, Json> {
+    json.as_object().into_iter().flatten().map(|(key, value)| (key.trim().to_lowercase(), value.clone())).collect()
+}
+
 /// The language model's settings as one object, with all those of the rotation in `rope_parameters`.
 pub(super) fn normalise(json: &Json, model_type: &str) -> Parsed<Json> {
-    let fields = |json: &Json| json.as_object().cloned().unwrap_or_default();
     let mut own = fields(json);
-    own.extend(fields(&json["text_config"]));
+    let tied = own.remove_entry("tie_word_embeddings");
+    own.extend(fields(own.get("text_config").unwrap_or_default()));
     // A multimodal model ties its embeddings by its outer setting.
-    own.extend(json.get("tie_word_embeddings").map(|tied| ("tie_word_embeddings".into(), tied.clone())));
+    own.extend(tied);
 
     let mut rope = Map::new();
     for key in ["rope_parameters", "rope_scaling"] {
         let mut given = match own.remove(key).unwrap_or_default() {
             Json::Null => continue,
-            Json::Object(given) if !given.values().any(Json::is_object) => given,
+            Json::Object(given) if !given.values().any(Json::is_object) => fields(&given.into()),
             other => {
                 return Err(format!("{key} in config.json is {other}, and only one set of parameters is supported"));
             }

@@ -71,7 +71,11 @@ pub(crate) fn gguf_architecture(metadata: &Metadata) -> Parsed<&str> {
 }
 
 pub(crate) fn json_architecture(json: &Json) -> Parsed<String> {
-    json["model_type"].as_str().map(str::to_owned).ok_or_else(|| "config.json has no model_type".into())
+    json::fields(json)
+        .get("model_type")
+        .and_then(Json::as_str)
+        .map(str::to_lowercase)
+        .ok_or_else(|| "config.json has no model_type".into())
 }
 
 impl Config {
@@ -186,7 +190,7 @@ mod tests {
     fn old_and_new_spellings_agree() {
         let new = json!({
             "rope_theta": null, "rope_parameters": {"rope_theta": 1e4, "rope_type": "default"},
-            "num_experts": null, "num_local_experts": 8, "sliding_window": 8, "use_sliding_window": false,
+            "num_experts": null, "num_local_experts": 8.0, "hidden_act": "SiLU", "sliding_window": 8, "use_sliding_window": false,
         });
         let config = with(new).unwrap();
         assert_eq!(config, with(json!({})).unwrap());
@@ -228,6 +232,7 @@ mod tests {
             (json!({"clip_qkv": 8.0}), "clip_qkv"),
             (json!({"num_attention_heads": 0}), "num_attention_heads"),
             (json!({"hidden_size": null}), "hidden_size"),
+            (json!({"hidden_size": "64"}), "the text \"64\""),
             (json!({"num_experts_per_tok": 9}), "9 of 8"),
         ] {
             let problem = with(changes).unwrap_err();

@@ -21,9 +21,10 @@ fn value_of(json: &Json) -> Value {
         Json::Bool(value) => Value::Bool(*value),
         Json::String(value) => Value::String(value.clone()),
         Json::Array(values) => Value::Array(values.iter().map(value_of).collect()),
-        Json::Number(number) => {
-            number.as_i64().map_or(Value::Float(number.as_f64().unwrap_or(f64::NAN)), Value::Integer)
-        }
+        Json::Number(number) => match number.as_f64().unwrap_or(f64::NAN) {
+            whole if whole.fract() == 0.0 && whole.abs() < 1e15 => Value::Integer(whole as i64),
+            real => Value::Float(real),
+        },
         Json::Null | Json::Object(_) => Value::String(json.to_string()),
     }
 }
@@ -61,7 +62,11 @@ impl Settings<'_> {
 
     pub(super) fn optional<T>(&self, names: Names, convert: impl Fn(&Value) -> Option<T>) -> Parsed<Option<T>> {
         let (name, value) = self.find(names);
-        value.map(|value| convert(&value).ok_or_else(|| format!("{name} cannot be {value}"))).transpose()
+        let wrong = |value: &Value| match value {
+            Value::String(text) => format!("{name} cannot be the text {text:?}"),
+            other => format!("{name} cannot be {other}"),
+        };
+        value.map(|value| convert(&value).ok_or_else(|| wrong(&value))).transpose()
     }
 
     fn required<T>(&self, names: Names, default: Option<T>, convert: impl Fn(&Value) -> Option<T>) -> Parsed<T> {
@@ -114,7 +119,7 @@ impl Settings<'_> {
 
 fn one_of(name: &str, value: &Value, supported: &[&'static str]) -> Parsed<&'static str> {
     let text = value.to_string();
-    supported.iter().copied().find(|&known| known == text).ok_or_else(|| match supported {
+    supported.iter().copied().find(|&known| known.eq_ignore_ascii_case(text.trim())).ok_or_else(|| match supported {
         [] => format!("{name} is `{text}`, which is not supported"),
         _ => format!("{name} is `{text}`, which is not supported, only {}", supported.join(", ")),
     })

@@ -3,12 +3,13 @@
 //! Every file is checked against the hub's size and hash before its first use. A receipt then records what was checked,
 //! so later runs need neither the network nor another pass over the weights.
 
+mod download;
 mod outline;
 mod verify;
 
 use std::path::{Path, PathBuf};
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use download::Download;
 use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 pub(crate) use outline::outline;
@@ -85,12 +86,11 @@ pub(crate) fn repo_of_snapshot(folder: &Path) -> Option<String> {
 }
 
 fn explain(error: &HFError) -> String {
+    const ABSENT: &str = "it is no file here, and the hub has no such model or will not share it; check the spelling, or for \
+                          a gated model accept its terms and set HF_TOKEN";
     match error {
-        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-            "it is no file here, and the hub has no such model or will not share it; check the spelling, or for a gated \
-             model accept its terms and set HF_TOKEN"
-                .into()
-        }
+        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => ABSENT.into(),
+        HFError::Http { context } if [401, 403, 404].contains(&context.status.as_u16()) => ABSENT.into(),
         HFError::LocalEntryNotFound { .. } => "it is not in the cache, and HF_HUB_OFFLINE forbids a download".into(),
         error => format!("cannot fetch it: {error}"),
     }
@@ -147,31 +147,62 @@ impl Fetch<'_> {
             return Ok(files);
         }
         let files = self.repo.list_tree().recursive(true).send()?.into_iter().filter_map(|entry| match entry {
-            RepoTreeEntry::File { path, size, .. } => Some((path, size)),
+            RepoTreeEntry::File { path, size, .. } if is_within(&path) => Some((path, size)),
             _ => None,
         });
         Ok(files.collect())
     }
 
-    /// Downloads a file unless it is cached, and once more if it then fails its check.
+    /// Checks a file, after downloading it if need be.
     fn file(&mut self, name: &str) -> Result<(), String> {
-        let size = self.size(name)?;
+        let (size, explain) = (self.size(name)?, |error: HFError| explain(&error));
         // The first file goes by the branch's name, and fixes the revision of the others.
         let commit = self.fetched.first().and_then(|path| snapshot_of(path)?.file_name()?.to_str().map(str::to_owned));
-        for force in [false, true].into_iter().filter(|&force| !(force && self.offline)) {
-            let download = self.repo.download_file().filename(name).maybe_revision(commit.clone());
-            let reporter = Reporter { progress: self.progress.clone(), task: format!("downloading {name}") };
-            let path = download.local_files_only(self.offline).force_download(force).progress(reporter).send();
-            let path = path.map_err(|error| explain(&error))?;
-            let hash =
-                hash_of(&path).ok_or(format!("the cache holds {name} without its hash; delete {}", path.display()))?;
-            if matches_hash(&path, size, &hash, self.progress).map_err(|error| error.to_string())? {
-                self.fetched.push(path);
-                return Ok(());
+        let mut checked = None;
+        if !self.offline {
+            let found = self
+                .repo
+                .get_file_metadata()
+                .filepath(name)
+                .maybe_revision(commit.as_deref())
+                .send()
+                .map_err(explain)?;
+            let (repo, hash) = ((self.repo.owner(), self.repo.name()), checked.insert(found.etag));
+            if ![&found.commit_hash, &*hash]
+                .iter()
+                .all(|id| [40, 64].contains(&id.len()) && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+            {
+                return Err(format!("the hub gives no hash for {name}; check HF_ENDPOINT"));
             }
+            let blob =
+                hf_hub::resolve_cache_dir().join(format!("models--{}--{}", repo.0, repo.1)).join("blobs").join(&*hash);
+            Download { repo, commit: &found.commit_hash, name, size, hash, progress: self.progress }.ensure(&blob)?;
         }
-        Err(format!("{name} does not match the hub's size and hash; check the connection and the free disk space"))
+        // The blob is there, so this only links to it.
+        let path = self
+            .repo
+            .download_file()
+            .filename(name)
+            .maybe_revision(commit)
+            .local_files_only(self.offline)
+            .send()
+            .map_err(explain)?;
+        let hash =
+            hash_of(&path).ok_or(format!("the cache holds {name} without its hash; delete {}", path.display()))?;
+        let report = |done| self.progress.report(&format!("verifying {name}"), done, size);
+        if checked.as_ref() != Some(&hash)
+            && !matches_hash(&path, size, &hash, report).map_err(|error| error.to_string())?
+        {
+            return Err(format!("the cached {name} does not match its hash; run again without HF_HUB_OFFLINE"));
+        }
+        self.fetched.push(path);
+        Ok(())
     }
+}
+
+/// Whether a file's name stays within its folder.
+pub(crate) fn is_within(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, std::path::Component::Normal(_)))
 }
 
 /// The folder of one revision, for a file in the hub's cache.
@@ -220,25 +251,6 @@ fn choose_gguf<'a>(names: &'a [String], quant: &str) -> Result<Vec<&'a str>, Str
         Some(&model) => Ok(names.iter().map(String::as_str).filter(|name| model_of(name) == Some(model)).collect()),
         None if models.is_empty() => Err("it has neither GGUF files nor safetensors with a config.json".into()),
         None => Err(format!("it has no {quant} file; add `:` and the end of one of these: {}", models.join(", "))),
-    }
-}
-
-struct Reporter {
-    progress: Progress,
-    task: String,
-}
-
-impl ProgressHandler for Reporter {
-    fn on_progress(&self, event: &ProgressEvent) {
-        match event {
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| self.progress.report(&self.task, file.bytes_completed, file.total_bytes));
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
-                self.progress.report(&self.task, *bytes_completed, *total_bytes);
-            }
-            _ => {}
-        }
     }
 }
 

@@ -10,14 +10,14 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::Need;
-use crate::{Error, Progress, Result, cache_folder};
+use crate::{Error, Result, cache_folder};
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The hub names a large file by its SHA-256, and a small one by its Git object id.
-pub(super) fn matches_hash(path: &Path, size: u64, hash: &str, progress: &Progress) -> Result<bool> {
+pub(super) fn matches_hash(path: &Path, size: u64, hash: &str, report: impl Fn(u64)) -> Result<bool> {
     fn digest(mut hasher: impl Digest, mut file: File, report: impl Fn(u64)) -> std::io::Result<String> {
         let (mut buffer, mut done) = (vec![0; 1 << 20], 0);
         loop {
@@ -35,8 +35,6 @@ pub(super) fn matches_hash(path: &Path, size: u64, hash: &str, progress: &Progre
     if file.metadata().map_err(Error::io(path))?.len() != size {
         return Ok(false);
     }
-    let task = format!("verifying {}", path.file_name().unwrap_or_default().display());
-    let report = |done| progress.report(&task, done, size);
     let found = match hash.len() {
         40 => digest(Sha1::new_with_prefix(format!("blob {size}\0")), file, report),
         _ => digest(Sha256::new(), file, report),
@@ -88,8 +86,7 @@ impl Receipt {
         let files = files.iter().map(|file| Stamp::of(file)).collect::<Result<_>>()?;
         let write = || {
             let receipt = Self { version: Self::VERSION, model: std::path::absolute(model)?, files };
-            std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-            std::fs::write(path, serde_json::to_vec(&receipt)?)
+            crate::write_whole(path, &serde_json::to_vec(&receipt)?)
         };
         write().map_err(Error::io(path))
     }
@@ -110,7 +107,7 @@ mod tests {
         for (contents, size, matches) in [("hello\n", 6, true), ("hello\n", 7, false), ("jello\n", 6, false)] {
             std::fs::write(&file, contents).unwrap();
             for hash in hashes {
-                assert_eq!(matches_hash(file.path(), size, hash, &Progress::default()).unwrap(), matches);
+                assert_eq!(matches_hash(file.path(), size, hash, |_| ()).unwrap(), matches);
             }
         }
     }

@@ -16,7 +16,9 @@ use crate::{Error, Result};
 
 const NAME: &str = "chat";
 /// Instructions that one rendering may take: far beyond any conversation, and a few seconds' work.
-const FUEL: u64 = 50_000_000;
+const FUEL: u64 = 20_000_000;
+/// Millions of tokens.
+const LONGEST_PROMPT: usize = 64 << 20;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -105,7 +107,31 @@ impl ChatTemplate {
 
     /// The prompt for any variables that the template may read: `messages`, `tools`, `add_generation_prompt` and its own.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
-        self.environment.get_template(NAME).and_then(|template| template.render(Serde(variables))).map_err(failure)
+        let mut prompt = Bounded(Vec::new());
+        let rendered = self
+            .environment
+            .get_template(NAME)
+            .and_then(|template| template.render_captured_to(Serde(variables), &mut prompt).map(drop));
+        match rendered.map_err(|error| (error.kind(), error)) {
+            Ok(()) => Ok(String::from_utf8_lossy(&prompt.0).into_owned()),
+            Err((ErrorKind::OutOfFuel, _)) => Err(Error::Template(format!("it has not ended after {FUEL} steps"))),
+            Err((ErrorKind::WriteFailure, _)) => {
+                Err(Error::Template(format!("it writes more than {} MiB", LONGEST_PROMPT >> 20)))
+            }
+            Err((_, error)) => Err(failure(error)),
+        }
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl std::io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        if self.0.len() + bytes.len() > LONGEST_PROMPT { Ok(0) } else { self.0.write(bytes) }
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
     }
 }
 
@@ -147,6 +173,20 @@ mod tests {
             let template = ChatTemplate::new(&format!("{{{{ value | tojson{options} }}}}"), |_| None).unwrap();
             assert_eq!(template.render(&serde_json::json!({"value": value})).unwrap(), want);
         }
+    }
+
+    #[test]
+    fn a_template_that_would_not_end_is_stopped() {
+        let endless = |body: &str| {
+            render(
+                &["{% for a in range(99999) %}{% for b in range(99999) %}", body, "{% endfor %}{% endfor %}"].concat(),
+            )
+        };
+        assert!(endless("").unwrap_err().to_string().contains("not ended"));
+        assert!(endless("{{ 'a' * 9999 }}").unwrap_err().to_string().contains("64 MiB"));
+        assert!(
+            render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}").unwrap_err().to_string().contains("recursion")
+        );
     }
 
     #[test]

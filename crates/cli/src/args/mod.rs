@@ -36,16 +36,30 @@ struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Stream a reply to a prompt, or chat
+    #[command(
+        after_help = "Examples:\n  hotseat run -p \"Why is the sky blue?\"\n  hotseat run -m model.gguf --prompts mine.txt --trace t.jsonl.gz"
+    )]
     Run(run::Args),
     /// Serve the APIs of OpenAI and llama-server, and a page that shows the cache
+    #[command(
+        after_help = "Examples:\n  hotseat serve -m model.gguf -c 32768 --shadow lru,slru\n  hotseat serve --models-preset models.ini"
+    )]
     Serve(Box<serve::Args>),
     /// Replay traces under many cache policies and sizes; with no trace, first record one
+    #[command(
+        after_help = "Examples:\n  hotseat compare --report report.html\n  hotseat compare t.jsonl.gz --policies lru,belady --sizes 25%"
+    )]
     Compare(Box<compare::Args>),
     /// Time prefill and decode; a comma list in any option makes a sweep
+    #[command(
+        after_help = "Examples:\n  hotseat bench -m model.gguf -t 4,8\n  hotseat bench -m model.gguf -cmoe --moe-cache-mib 0,4096"
+    )]
     Bench(bench::Args),
     /// Show what would go where, and the predicted speed, without loading weights
+    #[command(after_help = "Examples:\n  hotseat plan -m owner/repo:Q4_K_M -c 32768")]
     Plan(plan::Args),
     /// Print a text's perplexity
+    #[command(after_help = "Examples:\n  hotseat score -m model.gguf -f text.txt")]
     Score(score::Args),
     /// List the devices, with their measured speeds
     Devices(devices::Args),
@@ -53,6 +67,18 @@ pub(crate) enum Command {
     Tokenize(tokenize::Args),
     /// Print the prompt that the chat template makes of a conversation
     Template(template::Args),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  hotseat completions bash > ~/.local/share/bash-completion/completions/hotseat")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+pub(crate) fn completions(shell: clap_complete::Shell) -> Vec<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "hotseat", &mut script);
+    script
 }
 
 /// Parses a number from 0 to `most`.

@@ -10,6 +10,8 @@ pub(crate) mod serve;
 pub(crate) mod template;
 pub(crate) mod tokenize;
 
+use std::io::Write;
+
 use anyhow::Result;
 
 use crate::App;
@@ -26,6 +28,7 @@ pub(crate) fn run(app: &App, invocation: Invocation) -> Result<()> {
             Command::Serve(args) => serve::run(app, &args),
             Command::Score(args) => score::run(app, &args),
             Command::Devices(args) => devices::run(app, &args),
+            Command::Completions { shell } => Ok(std::io::stdout().write_all(&crate::args::completions(shell))?),
             Command::Template(args) => template::run(&args),
             Command::Tokenize(args) => tokenize::run(&args),
         },

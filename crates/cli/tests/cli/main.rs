@@ -1,6 +1,9 @@
 //! The program, as a user's script sees it.
 
 mod compare;
+mod hub;
+#[cfg(unix)]
+mod mishaps;
 #[cfg(unix)]
 mod serve;
 
@@ -12,7 +15,10 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// A folder with a tiny model in it, in which commands run.
-struct Bench(TempDir);
+struct Bench {
+    folder: TempDir,
+    environment: Vec<(&'static str, String)>,
+}
 
 struct Done {
     status: i32,
@@ -22,11 +28,11 @@ struct Done {
 
 impl Bench {
     fn new() -> Self {
-        Self(TinyModel::mixtral().save())
+        Self { folder: TinyModel::mixtral().save(), environment: Vec::new() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
@@ -37,9 +43,14 @@ impl Bench {
         let mut command = Command::new(env!("CARGO_BIN_EXE_hotseat"));
         command
             .args(line.split(' '))
-            .current_dir(self.0.path())
+            .current_dir(self.folder.path())
             .env("HOTSEAT_CACHE", self.path("cache"))
+            .env("HF_HOME", self.path("hf"))
             .env("HF_HUB_OFFLINE", "1");
+        for name in ["HF_HUB_CACHE", "HF_TOKEN", "HOTSEAT_API_KEY", "LLAMA_API_KEY"] {
+            command.env_remove(name);
+        }
+        command.envs(self.environment.iter().cloned());
         command
     }
 
@@ -69,6 +80,11 @@ impl Bench {
             done.err
         );
     }
+}
+
+#[cfg(unix)]
+fn signal(process: &std::process::Child, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {}", process.id())]).status().unwrap().success());
 }
 
 fn read_json(path: &Path) -> Value {
@@ -152,6 +168,28 @@ fn a_plan_is_what_runs_and_speeds_are_measured_once() {
         plan["placements"]
     );
     bench.assert_refused("plan -m . -dev cpu -ot exps", 2, "REGEX=DEVICE");
+}
+
+#[test]
+fn a_configuration_reads_the_same_however_it_was_saved() {
+    let (bench, line) = (Bench::new(), "run -m . -dev cpu -p hi -n 9 -s 1");
+    let (want, config) = (bench.run(line).out, format!("{:#}", read_json(&bench.path("config.json"))));
+    let saved = format!("\u{feff}{}", config.replace('\n', "\r\n").replace("rope_theta", "Rope_Theta"));
+    for bytes in [saved.encode_utf16().flat_map(u16::to_le_bytes).collect(), saved.into_bytes()] {
+        bench.write("config.json", bytes);
+        assert_eq!(bench.run(line).out, want);
+    }
+    bench.write("config.json", config.replace('}', ",}"));
+    bench.assert_refused(line, 1, "trailing comma at line");
+}
+
+#[test]
+fn completions_and_help_know_the_options() {
+    let bench = Bench::new();
+    assert!(
+        bench.run("completions zsh").out.contains("--moe-cache-mib")
+            && bench.run("serve --help").out.contains("Examples:")
+    );
 }
 
 #[test]

@@ -102,10 +102,6 @@ impl Server {
         eventually(|| self.send("GET /metrics", "", "").body.lines().any(|own| own == line));
     }
 
-    fn terminate(&self) {
-        assert!(Command::new("sh").args(["-c", &format!("kill {}", self.process.id())]).status().unwrap().success());
-    }
-
     /// Returns all that it has logged.
     fn wait(mut self) -> String {
         self.log.read_to_string(&mut self.early_log).unwrap();
@@ -114,7 +110,7 @@ impl Server {
     }
 
     fn stop(self) -> String {
-        self.terminate();
+        signal(&self.process, "TERM");
         self.wait()
     }
 }
@@ -269,7 +265,7 @@ fn the_queue_is_bounded_a_disconnect_cancels_and_sigterm_lets_a_reply_finish() {
 
     let last = server.open("POST /completion", "", &request(3000).replace('{', "{\"stream\": true, "));
     last.peek(&mut [0]).unwrap();
-    server.terminate();
+    signal(&server.process, "TERM");
     assert_eq!(Reply::read(last).chunks().pop().unwrap()["tokens_predicted"], 3000);
     server.wait();
 }

@@ -102,7 +102,7 @@ struct Record {
 }
 
 /// The speeds of a GPU, or with none those of the host. A GPU is opened for the purpose, so that the memory that this
-/// takes is given back; where more than `room` would be needed, its speeds are nominal.
+/// takes is given back; where more than `room` would be needed, or it has no slots, its speeds are nominal.
 pub(crate) fn speeds(
     host: &mut dyn Backend,
     gpu: Option<&Choice>,
@@ -125,7 +125,10 @@ pub(crate) fn speeds(
         Some(_) if room.into_iter().chain(info.free_memory).any(|room| room < measure::device_bytes(&info)) => {
             return Ok(Speeds::GPU);
         }
-        Some(gpu) => measure::gpu(host, &mut *gpu.open(&Default::default())?)?,
+        Some(gpu) => match measure::gpu(host, &mut *gpu.open(&Default::default())?) {
+            Err(hotseat_backend_api::Error::Unsupported { .. }) => return Ok(Speeds::GPU),
+            measured => measured?,
+        },
     };
     // Without the record they are only measured again.
     _ = path.map(|path| write(&path, &Record { version: VERSION, device, speeds }));
@@ -144,9 +147,5 @@ fn read(path: &Path) -> Option<Record> {
 }
 
 fn write(path: &Path, record: &Record) -> std::io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    serde_json::to_writer_pretty(&mut file, record)?;
-    Ok(file.persist(path).map(drop)?)
+    hotseat_checkpoint::write_whole(path, &serde_json::to_vec_pretty(record)?)
 }

@@ -71,11 +71,6 @@ impl Model {
 }
 
 impl Layer {
-    /// The size of one routed expert.
-    pub(crate) fn expert_bytes(&self) -> u64 {
-        self.routed.as_ref().map_or(0, |routed| routed.experts.shape.bytes() as u64)
-    }
-
     /// The size of what every token reads: all but the routed experts.
     pub(crate) fn dense_bytes(&self) -> u64 {
         let vectors = self.vectors.iter().map(|vector| size_of_val(&**vector) as u64);

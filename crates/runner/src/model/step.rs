@@ -23,7 +23,7 @@ pub(crate) struct Slot {
 }
 
 impl Stage {
-    pub(super) fn first(self, width: usize) -> Slot {
+    pub(crate) fn first(self, width: usize) -> Slot {
         Slot { stage: self, start: 0, width }
     }
 }

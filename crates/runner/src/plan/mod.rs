@@ -18,7 +18,7 @@ use hotseat_backend_api::DeviceInfo;
 use hotseat_cache_policies::{Geometry, MIB, OnMiss};
 use layout::{Budget, Layout};
 pub(crate) use layout::{LEAST_STREAMED_BATCH, StreamBuffer};
-pub(crate) use outline::Outline;
+pub(crate) use outline::{LayerOutline, Outline};
 use overrides::Overrides;
 use placement::Cut;
 pub(crate) use placement::{HOST, Place};

@@ -1,6 +1,6 @@
 //! All that the planner knows of a model: sizes and names.
 
-use hotseat_backend_api::DType;
+use hotseat_backend_api::{DType, ExpertShape};
 
 use crate::device::BufferSizes;
 use crate::model::{Layer, Memory, Model, Weight};
@@ -30,6 +30,7 @@ pub(crate) struct LayerOutline {
     pub(crate) dense: Load,
     /// One routed expert, or nothing.
     pub(crate) expert: Load,
+    pub(crate) shape: Option<ExpertShape>,
     pub(crate) memory: Memory,
     pub(crate) operations: usize,
     /// Its dense matrices' sizes, under their GGUF names.
@@ -47,23 +48,24 @@ pub(crate) struct Outline {
     pub(crate) buffers: BufferSizes,
 }
 
+impl LayerOutline {
+    pub(crate) fn of_experts(shape: ExpertShape) -> Self {
+        let work = shape.dtypes.iter().map(|&dtype| Load::new(dtype, shape.hidden * shape.width).work).sum();
+        Self { expert: Load { bytes: shape.bytes() as u64, work }, shape: Some(shape), ..Self::default() }
+    }
+}
+
 impl Outline {
     pub(crate) fn new(name: &str, model: &Model) -> Self {
-        let layer = |layer: &Layer| {
-            let parts = layer.routed.iter().flat_map(|routed| {
-                let shape = routed.experts.shape;
-                shape.dtypes.map(|dtype| Load::new(dtype, shape.hidden * shape.width).work)
-            });
-            LayerOutline {
-                dense: Load {
-                    bytes: layer.dense_bytes(),
-                    work: layer.products.iter().flatten().map(|weight| Load::of(weight).work).sum(),
-                },
-                expert: Load { bytes: layer.expert_bytes(), work: parts.sum() },
-                memory: layer.memory,
-                operations: layer.steps.len(),
-                tensors: layer.tensors.clone(),
-            }
+        let layer = |layer: &Layer| LayerOutline {
+            dense: Load {
+                bytes: layer.dense_bytes(),
+                work: layer.products.iter().flatten().map(|weight| Load::of(weight).work).sum(),
+            },
+            memory: layer.memory,
+            operations: layer.steps.len(),
+            tensors: layer.tensors.clone(),
+            ..layer.routed.as_ref().map(|routed| LayerOutline::of_experts(routed.experts.shape)).unwrap_or_default()
         };
         Self {
             name: name.into(),

@@ -4,7 +4,7 @@ use hotseat_backend_api::op::KvCache;
 use hotseat_backend_api::{DType, DeviceKind};
 use hotseat_cache_policies::Registry;
 
-use super::outline::{LayerOutline, Load};
+use super::outline::Load;
 use super::*;
 use crate::CacheBudget;
 
@@ -16,11 +16,13 @@ fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_k
     let layer = LayerOutline {
         dense: load(dense_mib << 20),
         expert: load(expert_kib << 10),
+        shape: None,
         memory,
         operations: 12,
         tensors: tensors.into(),
     };
-    let (output, buffers) = (Load::new(DType::Q6_K, 150_000 * 2048), BufferSizes::like(2048, 8192, layers, top_k));
+    let (output, buffers) =
+        (Load::new(DType::Q6_K, 150_000 * 2048), BufferSizes::plain(2048, 8192, 512, layers, top_k));
     Outline {
         name: "model".into(),
         layers: vec![layer; layers],

@@ -38,6 +38,29 @@ fn a_missing_driver_a_full_device_and_a_lost_one_are_reported() {
 }
 
 #[test]
+fn a_policy_that_panics_is_an_error_until_the_cache_is_reset() {
+    use hotseat_cache_policies::{Event, Key, Policy, PolicyKind, Slots};
+    struct Faulty;
+    impl Policy for Faulty {
+        fn decode(&mut self, event: &Event, slots: &mut Slots) {
+            event.misses.iter().for_each(|&miss| _ = slots.admit(miss, None));
+            assert!(event.step > 0, "my mistake");
+        }
+
+        fn adopt(&mut self, _: Key, _: usize) {}
+    }
+    let (model, mut registry, mut options) = (TinyModel::mixtral(), Registry::builtin(), cached("candle0", 6, "lru"));
+    registry.register(PolicyKind::new("faulty", "", |_| Faulty));
+    options.policy = registry.resolve("faulty").ok();
+    let mut engine = load(&model, &options);
+    for _ in 0..2 {
+        assert!(matches!(engine.decode(1), Err(Error::Panicked(message)) if message == "my mistake"));
+    }
+    engine.reset_cache().unwrap();
+    assert_close(&score(&mut engine, &text()), &oracle(&model), "after the reset");
+}
+
+#[test]
 fn experts_that_a_gpu_declines_stay_on_the_cpu_and_it_is_said() {
     let (model, controls) =
         (TinyModel::mixtral(), Arc::new(Controls { declines_experts: true, ..Controls::default() }));

@@ -1,11 +1,13 @@
 //! Whole models, through the public API.
 
 mod cache;
+mod expert_layer;
 mod failures;
 mod families;
 mod oracle;
 mod placement;
 mod prefill;
+mod soak;
 mod spy;
 mod traces;
 

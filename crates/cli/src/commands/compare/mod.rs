@@ -4,7 +4,7 @@ mod charts;
 mod export;
 mod machine;
 mod plot;
-mod ranges;
+pub(crate) mod ranges;
 mod record;
 mod report;
 mod study;

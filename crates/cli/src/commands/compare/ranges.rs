@@ -3,7 +3,7 @@
 const MOST_VALUES: usize = 10_000;
 
 /// A range's values, each with the range's unit. Any other text stands for itself.
-pub(super) fn expand(text: &str) -> Result<Vec<String>, String> {
+pub(crate) fn expand(text: &str) -> Result<Vec<String>, String> {
     let is_unit = |c: char| c.is_alphabetic() || c == '%';
     let Some((first, rest)) =
         text.split_once('-').filter(|(first, _)| !first.is_empty() && text.parse::<f64>().is_err())
@@ -27,7 +27,7 @@ pub(super) fn expand(text: &str) -> Result<Vec<String>, String> {
 }
 
 /// Every combination of a policy's swept parameters, each a range or a list joined by `/`.
-pub(super) fn expand_policy(specification: &str) -> Result<Vec<String>, String> {
+pub(crate) fn expand_policy(specification: &str) -> Result<Vec<String>, String> {
     let mut settings = specification.split(':');
     let name = settings.next().unwrap_or_default().to_owned();
     settings.try_fold(vec![name], |so_far, setting| {

@@ -1,0 +1,40 @@
+//! The slot protocol under stress. It reads the process's memory, so it runs alone: see `.ci/run`.
+
+use crate::oracle::oracle;
+use crate::*;
+
+fn resident_pages() -> usize {
+    std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse().unwrap()
+}
+
+#[test]
+#[ignore = "takes minutes, and needs Linux"]
+fn twenty_thousand_tokens_with_late_uploads_and_swaps_stay_right_and_take_no_more_memory() {
+    const POLICIES: [&str; 5] = ["lru", "default", "random", "arc", "pinned:warmup=4"];
+    let (model, gpus) = (TinyModel::mixtral(), gpus());
+    let want = oracle(&model);
+    for gpu in &gpus {
+        let mut options = cached(gpu, 5, "lru");
+        // An upload takes about as long as a layer, so slots are given away while they are being filled.
+        (options.link_limit, options.on_miss) = (Some(EXPERT_BYTES as f64 / 3e-4), Some(OnMiss::Split(0.2)));
+        let (mut engine, mut settled) = (load(&model, &options), 0);
+        for round in 0..500 {
+            engine.truncate(0);
+            let mut got = Logits::new();
+            for (nth, stretch) in text().chunks(13).enumerate() {
+                engine.set_policy(&policy(POLICIES[(round + nth) % POLICIES.len()])).unwrap();
+                got.extend(score(&mut engine, stretch));
+            }
+            assert_close(&got, &want, (gpu, round));
+            if round == 100 {
+                settled = resident_pages();
+            }
+        }
+        let (counters, grown) = (engine.stats().decode, resident_pages().saturating_sub(settled));
+        assert!(
+            counters.tokens == 20_000 && counters.hits > 1000 && counters.uploads > 10_000 && grown < 512,
+            "{gpu}: {grown} pages, {counters:?}"
+        );
+        eprintln!("{gpu}: grew by {grown} pages, {counters:?}");
+    }
+}
