@@ -124,7 +124,7 @@ impl Engine {
         self.sequence.truncate(len, &self.network)
     }
 
-    /// Lets a recurrent model come back to this length. The latest four are kept; other models need none.
+    /// Lets a recurrent model come back to this length. The shortest and the latest three are kept; other models need none.
     pub fn snapshot(&mut self) -> Result<()> {
         self.sequence.snapshot(&mut self.network)
     }

@@ -14,7 +14,7 @@ use crate::offload::{Job, Offload};
 use crate::plan::{HOST, LayerOutline, Outline};
 use crate::poison::Poison;
 use crate::routing::Routing;
-use crate::{CacheBudget, Counters, Error, Options, Plan, Plugins, Result};
+use crate::{Counters, Error, Options, Plan, Plugins, Result};
 
 /// One layer's router and experts.
 #[derive(Clone, Debug)]
@@ -91,12 +91,10 @@ struct Stack {
 }
 
 impl ExpertLayer {
-    /// Plans and loads a model's layers. Unless the options say otherwise, the cache takes the best GPU's free memory,
+    /// Plans and loads a model's layers. Unless the options say otherwise, they take the best GPU's free memory,
     /// so load the rest of the model first.
     pub fn load(weights: &[ExpertWeights], top_k: usize, plugins: &Plugins, options: &Options) -> Result<Vec<Self>> {
-        let mut options = options.clone();
-        options.cache.get_or_insert(CacheBudget::Auto);
-        let (plan, backends) = crate::load::plan(outline(weights, top_k)?, plugins, &options, false)?;
+        let (plan, backends) = crate::load::plan(outline(weights, top_k)?, plugins, options, false)?;
         let open = |backend| Device::new(backend, &plan.buffers, options.timeline.clone());
         let mut devices = backends.into_iter().map(open).collect::<Result<Vec<_>>>()?;
         let (mut layers, mut stores) = (Vec::new(), Vec::new());
@@ -108,7 +106,7 @@ impl ExpertLayer {
             ));
             stores.push((place.experts == HOST).then(|| experts.clone()));
         }
-        let offload = Offload::new(&plan, &mut devices, stores, &options.live_policy()?, &options)?;
+        let offload = Offload::new(&plan, &mut devices, stores, &options.live_policy()?, options)?;
         let routing = Routing::new(plan.micro_batch(), plan.cache().shape().clone());
         let shared = Arc::new(Mutex::new((
             Stack { offload, devices, plan, routing, layers, decoded: Counters::default() },

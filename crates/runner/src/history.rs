@@ -72,8 +72,10 @@ impl Engine {
 
     /// Writes the latest 8,192 decode steps as a trace, and tells whether there were any.
     pub fn save_cache_state(&self, out: impl Write + Send + 'static) -> Result<bool> {
-        let Some(history) = self.history.as_ref().filter(|history| history.seen > 0) else { return Ok(false) };
         let shape = self.plan().cache().shape();
+        let Some(history) = self.history.as_ref().filter(|history| history.seen > 0 && shape.experts > 0) else {
+            return Ok(false);
+        };
         let unplaced = ModelShape::new(shape.experts, shape.top_k, shape.expert_bytes.clone());
         let mut writer = Writer::new(out, &Header::new(self.plan().model(), unplaced)).map_err(Error::Trace)?;
         let mut step = Routing::new(1, shape.clone());

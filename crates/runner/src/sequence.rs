@@ -44,7 +44,16 @@ impl Sequence {
             && self.absorbed == Some(len)
             && self.snapshots.iter().all(|snapshot| snapshot.len != len)
         {
-            self.snapshots.drain(..self.snapshots.len().saturating_sub(MOST_SNAPSHOTS - 1));
+            // The shortest stays, since it is the one that another conversation may share.
+            let shortest = self.snapshots.iter().map(|snapshot| snapshot.len).min();
+            if let Some(oldest) = self
+                .snapshots
+                .iter()
+                .position(|snapshot| Some(snapshot.len) != shortest)
+                .filter(|_| self.snapshots.len() == MOST_SNAPSHOTS)
+            {
+                self.snapshots.remove(oldest);
+            }
             self.snapshots.push_back(Snapshot { len, states: network.save_states()? });
         }
         Ok(())

@@ -18,6 +18,9 @@ use crate::request::{Completion, Dialect, Fields};
 /// How long a stream is silent before a comment shows that it is alive.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
 
+/// A stream that waits longer than this for its turn is opened anyway, and hears of any error as an event.
+const HEADERS_WITHIN: Duration = Duration::from_secs(15);
+
 /// The fields of both objects.
 pub(crate) fn merged(mut first: Value, second: Value) -> Value {
     if let (Some(first), Value::Object(second)) = (first.as_object_mut(), second) {
@@ -49,9 +52,15 @@ pub(crate) async fn answer(shared: &Shared, fields: Fields, dialect: Dialect) ->
     let completion = Completion::new(fields, dialect)?;
     let (is_stream, has_logprobs) = (completion.stream, completion.logprobs.is_some());
     let mut ticket = shared.submit(model, Some(completion))?;
-    let model = match ticket.next().await {
-        Event::Started(model) => &shared.names[model],
-        other => return Err(failure(other)),
+    let first = if is_stream {
+        tokio::time::timeout(HEADERS_WITHIN, ticket.next()).await.ok()
+    } else {
+        Some(ticket.next().await)
+    };
+    let model = match first {
+        None => &shared.names[model.unwrap_or(shared.status()?.model)],
+        Some(Event::Started(model)) => &shared.names[model],
+        Some(other) => return Err(failure(other)),
     };
     let head = match dialect {
         Dialect::Chat => {
@@ -84,6 +93,7 @@ impl Answer {
         let rest = stream::unfold(Some((self, ticket)), |state| async {
             let (answer, mut ticket) = state?;
             Some(match ticket.next().await {
+                Event::Started(_) => (Vec::new(), Some((answer, ticket))),
                 Event::Piece(piece) => (vec![answer.body(&piece, None).to_string()], Some((answer, ticket))),
                 Event::Ended(ending) => (answer.last_chunks(*ending), None),
                 other => (vec![failure(other).body().to_string()], None),

@@ -56,7 +56,9 @@ pub(crate) async fn guard(State(shared): State<Arc<Shared>>, request: Request, n
         let methods = [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")];
         (StatusCode::NO_CONTENT, methods, asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]), ())
             .into_response()
-    } else if PUBLIC.contains(&request.uri().path()) || settings.api_key.as_ref().is_none_or(|key| bears(&request, key))
+    } else if PUBLIC.contains(&request.uri().path())
+        || settings.api_keys.is_empty()
+        || settings.api_keys.iter().any(|key| bears(&request, key))
     {
         next.run(request).await
     } else {

@@ -69,8 +69,10 @@ pub enum Error {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Settings {
-    /// What a request must bear, except for the page and `/health`.
-    pub api_key: Option<String>,
+    /// Unless there are none, a request must bear one of these, except for the page and `/health`.
+    pub api_keys: Vec<String>,
+    /// Whether `/` is a page.
+    pub has_page: bool,
     /// Other origins whose pages may call it; `*` is any.
     pub origins: Vec<String>,
     /// Requests that may wait while one is answered.
@@ -83,7 +85,14 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { api_key: None, origins: Vec::new(), queue: 64, body_limit: 16 << 20, policies: Registry::builtin() }
+        Self {
+            api_keys: Vec::new(),
+            has_page: true,
+            origins: Vec::new(),
+            queue: 64,
+            body_limit: 16 << 20,
+            policies: Registry::builtin(),
+        }
     }
 }
 
@@ -137,6 +146,9 @@ pub trait Models {
 
     /// Loads one of those.
     fn load(&mut self, name: &str) -> Result<Model, ModelError>;
+
+    /// Hears of a failure that was not the client's fault.
+    fn report(&mut self, _problem: &str) {}
 
     /// Takes back the engine of the one that was loaded last.
     fn unload(&mut self, _engine: Engine) -> Result<(), ModelError> {

@@ -11,6 +11,8 @@ const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 pub(crate) struct Conversation {
     messages: Vec<Value>,
     variables: Map<String, Value>,
+    /// The start of the reply, where the last message is the assistant's own.
+    begun: Option<String>,
     /// Those that the reply may call.
     pub(crate) tools: Vec<Value>,
     pub(crate) calls_in_parallel: bool,
@@ -65,14 +67,25 @@ impl Conversation {
             return Err(Refusal::field("tools", "each must be a function with a name"));
         }
         let mut variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
-        variables.insert("add_generation_prompt".into(), fields.get("add_generation_prompt")?.unwrap_or(true).into());
+        let (asks_for_turn, last) = (fields.get("add_generation_prompt")?, &messages[messages.len() - 1]);
+        let continues = fields
+            .get("continue_final_message")?
+            .unwrap_or(asks_for_turn.is_none() && last["role"] == "assistant" && last["tool_calls"].is_null());
+        let begun = last["content"].as_str().filter(|begun| continues && !begun.trim().is_empty()).map(str::to_owned);
+        variables.insert("add_generation_prompt".into(), (begun.is_none() && asks_for_turn != Some(false)).into());
         variables
             .extend(fields.get::<String>("reasoning_effort")?.map(|effort| ("reasoning_effort".into(), effort.into())));
         variables.extend((!tools.is_empty()).then(|| ("tools".into(), tools.clone().into())));
         if fields.raw("tool_choice").is_some_and(|choice| choice == "none") {
             tools.clear();
         }
-        Ok(Self { messages, variables, tools, calls_in_parallel: fields.get("parallel_tool_calls")?.unwrap_or(true) })
+        Ok(Self {
+            messages,
+            variables,
+            begun,
+            tools,
+            calls_in_parallel: fields.get("parallel_tool_calls")?.unwrap_or(true),
+        })
     }
 
     pub(crate) fn render(&self, text: &Text) -> Result<String> {
@@ -105,6 +118,12 @@ impl Conversation {
         parsed.iter_mut().for_each(parse_arguments);
         let rendered = render(&parsed)
             .or_else(|error| if parsed == messages { Err(error) } else { render(&messages).or(Err(error)) });
-        rendered.map_err(|error| Refusal::field("messages", error))
+        let prompt = rendered.map_err(|error| Refusal::field("messages", error))?;
+        let Some(begun) = &self.begun else { return Ok(prompt) };
+        // The template has ended the turn, and may have trimmed it.
+        let start = prompt.rfind(begun.trim()).ok_or_else(|| {
+            Refusal::field("messages", "the template leaves out the last one, so it cannot be continued")
+        })?;
+        Ok([&prompt[..start], begun.trim_start()].concat())
     }
 }

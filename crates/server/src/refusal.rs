@@ -9,18 +9,25 @@ pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     pub(crate) status: StatusCode,
-    message: String,
+    pub(crate) message: String,
     /// The field at fault.
     field: Option<String>,
+    /// Fields that take the place of the usual ones.
+    details: Option<Box<Value>>,
 }
 
 impl Refusal {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), field: None }
+        Self { status, message: message.to_string(), field: None, details: None }
     }
 
     pub(crate) fn field(name: &str, problem: impl std::fmt::Display) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, message: format!("`{name}`: {problem}"), field: Some(name.into()) }
+        Self {
+            status: StatusCode::BAD_REQUEST,
+            message: format!("`{name}`: {problem}"),
+            field: Some(name.into()),
+            details: None,
+        }
     }
 
     pub(crate) fn unavailable(why: &str) -> Self {
@@ -40,7 +47,8 @@ impl Refusal {
             StatusCode::INTERNAL_SERVER_ERROR => "server_error",
             _ => "invalid_request_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.field, "code": self.status.as_u16()}})
+        let error = json!({"message": self.message, "type": kind, "param": self.field, "code": self.status.as_u16()});
+        json!({"error": crate::answer::merged(error, self.details.as_deref().cloned().unwrap_or_default())})
     }
 }
 
@@ -48,7 +56,12 @@ impl From<hotseat_runner::Error> for Refusal {
     fn from(error: hotseat_runner::Error) -> Self {
         use hotseat_runner::Error::*;
         match error {
-            ContextFull { .. } | UnknownToken { .. } | EmptyPrompt | Options(_) | Cache(_) => {
+            // Agents shorten their history when they see these words.
+ContextFull { needed, context } => Self {
+details: Some(json!({"type": "exceed_context_size_error", "code": "context_length_exceeded", "n_prompt_tokens": needed, "n_ctx": context}).into()),
+..Self::new(StatusCode::BAD_REQUEST, format!("the request exceeds the available context size: {error}"))
+},
+UnknownToken { .. } | EmptyPrompt | Options(_) | Cache(_) => {
                 Self::new(StatusCode::BAD_REQUEST, error)
             }
             Interrupted => Self::unavailable("the request was cancelled"),

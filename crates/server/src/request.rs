@@ -17,7 +17,7 @@ const LONGEST_STOP: usize = 1024;
 const MOST_LOGPROBS: usize = 100;
 
 /// Fields that would change the result and that are not supported, each with the values that change nothing.
-const UNSUPPORTED: [(&str, &[&str]); 30] = [
+const UNSUPPORTED: [(&str, &[&str]); 35] = [
     ("n", &["1"]),
     ("n_cmpl", &["1"]),
     ("best_of", &["1"]),
@@ -32,7 +32,12 @@ const UNSUPPORTED: [(&str, &[&str]); 30] = [
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
     ("web_search_options", &[]),
-    ("continue_final_message", &[]),
+    ("t_max_predict_ms", &["-1"]),
+    ("n_indent", &[]),
+    ("response_fields", &[]),
+    ("adaptive_target", &["-1"]),
+    ("reasoning_budget", &["-1"]),
+    ("thinking_budget_tokens", &["-1"]),
     ("reasoning_format", &[r#""auto""#, r#""deepseek""#]),
     ("typical_p", &["1"]),
     ("tfs_z", &["1"]),
@@ -44,7 +49,7 @@ const UNSUPPORTED: [(&str, &[&str]); 30] = [
     ("dynatemp_range", &[]),
     ("min_keep", &["1"]),
     ("min_tokens", &[]),
-    ("samplers", &[]),
+    ("samplers", &[r#"["penalties","dry","top_n_sigma","top_k","typ_p","top_p","min_p","xtc","temperature"]"#]),
     ("post_sampling_probs", &[]),
     ("lora", &[]),
     ("image_data", &[]),
@@ -95,7 +100,8 @@ impl Fields {
         for (name, harmless) in UNSUPPORTED {
             let Some(value) = self.raw(name) else { continue };
             let text = value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string());
-            if !["0", "false", "\"\"", "[]"].iter().chain(harmless).any(|&known| known == text) {
+            let off = if name.contains("budget") { &[][..] } else { &["0", "false", "\"\"", "[]"] };
+            if !off.iter().chain(harmless).any(|&known| known == text) {
                 let only =
                     if harmless.is_empty() { String::new() } else { format!(", except as {}", harmless.join(" or ")) };
                 return Err(Refusal::field(name, format!("it is not supported{only}")));
@@ -158,8 +164,11 @@ fn one_or_more<T: DeserializeOwned>(fields: &Fields, name: &str) -> Result<Vec<T
 }
 
 impl Completion {
-    pub(crate) fn new(fields: Fields, dialect: Dialect) -> Result<Self> {
+    pub(crate) fn new(mut fields: Fields, dialect: Dialect) -> Result<Self> {
         fields.refuse_unsupported()?;
+        if let Some(batch) = fields.0.get_mut("prompt").filter(|batch| batch[0].is_array() && batch.get(1).is_none()) {
+            *batch = batch[0].take();
+        }
         let prompt = match dialect {
             Dialect::Chat => Prompt::Conversation(Conversation::new(&fields)?),
             _ => Prompt::Parts(one_or_more(&fields, "prompt")?),
@@ -224,7 +233,9 @@ impl Completion {
         *bias = fields.logit_bias()?;
         settings.most_tokens =
             count(&["n_predict", "max_completion_tokens", "max_tokens"])?.unwrap_or(settings.most_tokens);
-        settings.seed = fields.get::<i128>("seed")?.map_or(settings.seed, |seed| (seed != -1).then_some(seed as u64));
+        settings.seed = fields
+            .get::<i128>("seed")?
+            .map_or(settings.seed, |seed| (seed != -1 && seed != u32::MAX.into()).then_some(seed as u64));
         settings.ignore_eos = fields.get("ignore_eos")?.unwrap_or(settings.ignore_eos);
         Ok(settings)
     }

@@ -26,10 +26,7 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
     let common = Router::new()
         .route("/health", get(health))
         .route("/models", get(models))
-        .route(
-            "/props",
-            get(async |State(shared): Context| shared.status().map(|status| Json(status.properties(&shared)))),
-        )
+        .route("/props", get(properties))
         .route("/metrics", get(metrics))
         .route("/cache", get(cache).post(swap_policy))
         .route("/cache/map", get(cache_map))
@@ -38,9 +35,8 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .route("/apply-template", post(apply_template));
-    Router::new()
-        .route("/", get(page))
-        .route("/completions", complete(Dialect::Native))
+    let root = if shared.settings.has_page { Router::new().route("/", get(page)) } else { Router::new() };
+    root.route("/completions", complete(Dialect::Native))
         .route("/v1/completions", complete(Dialect::Text))
         .merge(common.clone())
         .nest("/v1", common)
@@ -91,6 +87,19 @@ async fn models(State(shared): Context) -> Json<Value> {
         json!({"id": name, "object": "model", "created": answer::now(), "owned_by": "hotseat", "status": {"value": state}, "meta": meta})
     };
     Json(json!({"object": "list", "data": shared.names.iter().enumerate().map(describe).collect::<Value>()}))
+}
+
+/// They are known only of the model that is loaded.
+async fn properties(State(shared): Context, uri: Uri) -> Result<Json<Value>> {
+    let (status, asked) = (
+        shared.status()?,
+        uri.query().into_iter().flat_map(|query| query.split('&')).find_map(|pair| pair.strip_prefix("model=")),
+    );
+    let asked = asked.map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
+    if shared.model_named(asked.as_deref())?.is_some_and(|model| model != status.model) {
+        return Err(Refusal::field("model", "it is not loaded; send it a request first"));
+    }
+    Ok(Json(status.properties(&shared)))
 }
 
 async fn metrics(State(shared): Context) -> Result<impl IntoResponse> {

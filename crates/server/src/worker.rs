@@ -26,15 +26,20 @@ pub(crate) fn work(shared: &Shared, models: &mut dyn Models, should_stop: &dyn F
     let mut worker = Worker { shared, models, index: 0, model: None };
     worker.switch_to(0)?;
     while !should_stop() {
-        match &mut worker.model {
-            Some(Model { engine, text }) => swap_policies(shared, worker.index, engine, text),
-            None => shared
-                .take_swaps()
-                .into_iter()
-                .for_each(|(_, done)| _ = done.send(Err(Refusal::unavailable("no model is loaded")))),
+        // After a failure, the model that last worked comes back. If it cannot, the server ends.
+        if worker.model.is_none() {
+            worker.switch_to(worker.index)?;
+        }
+        if let Some(Model { engine, text }) = &mut worker.model {
+            swap_policies(shared, worker.index, engine, text);
         }
         if let Some(job) = shared.take_job() {
-            let last = worker.answer(&job).unwrap_or_else(Event::Failed);
+            let last = worker.answer(&job).unwrap_or_else(|refusal| {
+                if refusal.status == StatusCode::INTERNAL_SERVER_ERROR {
+                    worker.models.report(&refusal.message);
+                }
+                Event::Failed(refusal)
+            });
             // Before the client hears of the end, since it may ask again at once.
             shared.finish_job();
             _ = job.events.send(last);
@@ -101,7 +106,7 @@ impl Worker<'_> {
             between_tokens,
         );
         shared.publish(Status::new(index, engine, text));
-        // The device may be lost, so the next request loads the model afresh.
+        // The device may be lost, so the model is loaded afresh.
         if outcome.as_ref().is_err_and(|refusal| refusal.status == StatusCode::INTERNAL_SERVER_ERROR) {
             self.unload().map_err(Refusal::failure)?;
         }

@@ -14,7 +14,13 @@ use crate::{Error, Progress};
 
 /// In a row, that bring nothing.
 const MOST_FAILURES: usize = 3;
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
+
+/// How long the hub may be silent.
+pub(super) fn patience() -> Duration {
+    Duration::from_secs(
+        std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok()).unwrap_or(60),
+    )
+}
 
 pub(super) struct Download<'a> {
     pub(super) repo: (&'a str, &'a str),
@@ -92,8 +98,7 @@ impl Download<'_> {
 
     /// Asks for the rest. A server that sends too much, having ignored the range, then fails the check.
     async fn append(&self, file: &mut File, len: &mut u64) -> Result<(), Failure> {
-        let seconds = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
-        let patience = seconds.map_or(DEFAULT_PATIENCE, Duration::from_secs);
+        let patience = patience();
         let (failed, stalled) = (
             |error: HFError| Failure::Network(explain(&error)),
             |_| Failure::Network("the hub has stopped answering".into()),

@@ -8,8 +8,9 @@ mod outline;
 mod verify;
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
 
-use download::Download;
+use download::{Download, patience};
 use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 pub(crate) use outline::outline;
@@ -58,13 +59,14 @@ fn find<'a>(name: &'a str, need: Need, progress: &'a Progress) -> Result<Found<'
     let (repo, quant) = name.split_once(':').map_or((name, None), |(repo, quant)| (repo, Some(quant)));
     let Some((owner, model)) = split_repo(repo) else { return Err(unavailable("no such file or folder".into())) };
     let receipt = Receipt::path_for(name, need, &hf_hub::resolve_cache_dir())?;
-    if let Some(path) = Receipt::still_valid(&receipt) {
+    let of_all = Receipt::path_for(name, Need::Everything, &hf_hub::resolve_cache_dir())?;
+    if let Some(path) = Receipt::still_valid(&receipt).or_else(|| Receipt::still_valid(&of_all)) {
         return Ok(Found::Here(path));
     }
     let offline =
         std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
     let repo = HFClientSync::new().map_err(|error| unavailable(explain(&error)))?.model(owner, model);
-    let mut fetch = Fetch { repo, quant, offline, progress, listing: Vec::new(), fetched: Vec::new() };
+    let mut fetch = Fetch { repo: Arc::new(repo), quant, offline, progress, listing: Vec::new(), fetched: Vec::new() };
     fetch.listing = fetch.list().map_err(|error| unavailable(explain(&error)))?;
     Ok(Found::OnHub(Box::new(fetch), receipt))
 }
@@ -92,12 +94,14 @@ fn explain(error: &HFError) -> String {
         HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => ABSENT.into(),
         HFError::Http { context } if [401, 403, 404].contains(&context.status.as_u16()) => ABSENT.into(),
         HFError::LocalEntryNotFound { .. } => "it is not in the cache, and HF_HUB_OFFLINE forbids a download".into(),
-        error => format!("cannot fetch it: {error}"),
+        error => format!("cannot fetch it: {error}; if it is in the cache already, set HF_HUB_OFFLINE=1"),
     }
 }
 
+type Repo = HFRepositorySync<RepoTypeModel>;
+
 struct Fetch<'a> {
-    repo: HFRepositorySync<RepoTypeModel>,
+    repo: Arc<Repo>,
     quant: Option<&'a str>,
     offline: bool,
     progress: &'a Progress,
@@ -107,6 +111,16 @@ struct Fetch<'a> {
 }
 
 impl Fetch<'_> {
+    /// Makes a short request. hf-hub has no timeout, so it is left behind on its thread if the hub is silent.
+    fn ask<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&Repo) -> Result<T, HFError> + Send + 'static,
+    ) -> Result<T, HFError> {
+        let ((sender, answer), repo) = (mpsc::channel(), Arc::clone(&self.repo));
+        std::thread::Builder::new().spawn(move || _ = sender.send(request(&repo)))?;
+        answer.recv_timeout(patience()).map_err(|_| std::io::Error::other("the hub does not answer"))?
+    }
+
     fn size(&self, name: &str) -> Result<u64, String> {
         self.listing.iter().find(|(listed, _)| listed == name).map(|&(_, size)| size).ok_or(format!("it has no {name}"))
     }
@@ -146,10 +160,11 @@ impl Fetch<'_> {
             list_folder(&self.repo.snapshot_download().local_files_only(true).send()?, "", &mut files)?;
             return Ok(files);
         }
-        let files = self.repo.list_tree().recursive(true).send()?.into_iter().filter_map(|entry| match entry {
-            RepoTreeEntry::File { path, size, .. } if is_within(&path) => Some((path, size)),
-            _ => None,
-        });
+        let files =
+            self.ask(|repo| repo.list_tree().recursive(true).send())?.into_iter().filter_map(|entry| match entry {
+                RepoTreeEntry::File { path, size, .. } if is_within(&path) => Some((path, size)),
+                _ => None,
+            });
         Ok(files.collect())
     }
 
@@ -160,12 +175,9 @@ impl Fetch<'_> {
         let commit = self.fetched.first().and_then(|path| snapshot_of(path)?.file_name()?.to_str().map(str::to_owned));
         let mut checked = None;
         if !self.offline {
+            let (file, revision) = (name.to_owned(), commit.clone());
             let found = self
-                .repo
-                .get_file_metadata()
-                .filepath(name)
-                .maybe_revision(commit.as_deref())
-                .send()
+                .ask(move |repo| repo.get_file_metadata().filepath(file).maybe_revision(revision.as_deref()).send())
                 .map_err(explain)?;
             let (repo, hash) = ((self.repo.owner(), self.repo.name()), checked.insert(found.etag));
             if ![&found.commit_hash, &*hash]
@@ -179,13 +191,11 @@ impl Fetch<'_> {
             Download { repo, commit: &found.commit_hash, name, size, hash, progress: self.progress }.ensure(&blob)?;
         }
         // The blob is there, so this only links to it.
+        let (file, offline) = (name.to_owned(), self.offline);
         let path = self
-            .repo
-            .download_file()
-            .filename(name)
-            .maybe_revision(commit)
-            .local_files_only(self.offline)
-            .send()
+            .ask(move |repo| {
+                repo.download_file().filename(file).maybe_revision(commit).local_files_only(offline).send()
+            })
             .map_err(explain)?;
         let hash =
             hash_of(&path).ok_or(format!("the cache holds {name} without its hash; delete {}", path.display()))?;

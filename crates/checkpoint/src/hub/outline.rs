@@ -52,12 +52,9 @@ impl Fetch<'_> {
         let (size, mut start) = (self.size(name)?, Vec::new());
         loop {
             let range = start.len() as u64..(4 * start.len() as u64).clamp(FIRST_READ, LONGEST_HEADER).min(size);
+            let (file, part) = (name.to_owned(), range.clone());
             let bytes = self
-                .repo
-                .download_file_to_bytes()
-                .filename(name)
-                .range(range.clone())
-                .send()
+                .ask(move |repo| repo.download_file_to_bytes().filename(file).range(part).send())
                 .map_err(|error| explain(&error))?;
             if bytes.len() as u64 != range.end - range.start {
                 return Err(format!("the hub does not serve parts of {name}; download the model by running it"));

@@ -14,8 +14,18 @@ const MOST_LINES: usize = 10_000;
 const SHARED: &str = "*";
 const FIRST: &str = "load-on-startup";
 /// What belongs to the server, and not to a model.
-const NOT_FOR_A_MODEL: [&str; 8] =
-    ["host", "port", "api-key", "cors-origin", "queue", "body-limit-mib", "models-preset", "alias"];
+const NOT_FOR_A_MODEL: [&str; 10] = [
+    "host",
+    "port",
+    "api-key",
+    "cors-origin",
+    "queue",
+    "body-limit-mib",
+    "models-preset",
+    "alias",
+    "no-webui",
+    "parallel",
+];
 
 #[derive(Clone)]
 enum Setting {

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-const SHORT_OPTIONS: [(&str, &str); 12] = [
+const SHORT_OPTIONS: [(&str, &str); 13] = [
     ("-cmoe", "cpu-moe"),
     ("-ctk", "cache-type-k"),
     ("-ctv", "cache-type-v"),
@@ -12,6 +12,7 @@ const SHORT_OPTIONS: [(&str, &str); 12] = [
     ("-hf", "model"),
     ("-ncmoe", "n-cpu-moe"),
     ("-ngl", "n-gpu-layers"),
+    ("-np", "parallel"),
     ("-ot", "override-tensor"),
     ("-sys", "system-prompt"),
     ("-ts", "tensor-split"),

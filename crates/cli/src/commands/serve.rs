@@ -26,7 +26,7 @@ pub(crate) struct Args {
     /// The port; 0 takes a free one
     #[arg(long, default_value = "8080")]
     port: u16,
-    /// What requests must bear, as `Authorization: Bearer KEY`. LLAMA_API_KEY serves too
+    /// What requests must bear, as `Authorization: Bearer KEY`, or a comma list. LLAMA_API_KEY serves too
     #[arg(long, value_name = "KEY", env = "HOTSEAT_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// Let pages from this origin call the server; * for any. It may be repeated
@@ -53,6 +53,15 @@ pub(crate) struct Args {
     /// Start warm from this file if it exists, and save what the policy has learnt in it at the end
     #[arg(long, value_name = "FILE")]
     cache_state: Option<PathBuf>,
+    /// Do not serve the page
+    #[arg(long)]
+    no_webui: bool,
+    /// [-np] Accepted; requests are answered one at a time
+    #[arg(long, value_name = "N")]
+    parallel: Option<i32>,
+    /// Accepted; reasoning always goes to `reasoning_content`
+    #[arg(long, value_name = "FORMAT", value_parser = ["auto", "deepseek"])]
+    reasoning_format: Option<String>,
     /// Accepted, since both are always on
     #[arg(long, visible_alias = "metrics")]
     jinja: bool,
@@ -67,14 +76,17 @@ pub(crate) struct Args {
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let mut settings = Settings::default();
-    settings.api_key =
-        args.api_key.clone().or_else(|| std::env::var("LLAMA_API_KEY").ok()).map(|key| key.trim().into());
-    if settings.api_key.as_deref() == Some("") {
+    let keys = args.api_key.clone().or_else(|| std::env::var("LLAMA_API_KEY").ok());
+    settings.api_keys = keys.iter().flat_map(|keys| keys.split(',')).map(|key| key.trim().into()).collect();
+    if settings.api_keys.iter().any(String::is_empty) {
         return Err(WrongUsage("the API key is empty; give one, or leave it out".into()).into());
     }
     (settings.origins, settings.queue, settings.body_limit) =
         (args.cors_origin.clone(), args.queue, args.body_limit_mib.try_into()?);
-    settings.policies = app.policies.clone();
+    (settings.policies, settings.has_page) = (app.policies.clone(), !args.no_webui);
+    if args.parallel.is_some_and(|slots| slots > 1) {
+        note!("warning: requests are answered one at a time, whatever -np says");
+    }
 
     let mut models = Presets { app, models: models(args)?, written: Vec::new(), open: None };
     for (_, own) in &models.models {
@@ -86,7 +98,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
         .with_context(|| format!("cannot listen on {}:{}; try another --port or --host", args.host, args.port))?;
     let address = listener.local_addr()?;
     note!("listen  http://{address}");
-    if !address.ip().is_loopback() && settings.api_key.is_none() {
+    if !address.ip().is_loopback() && settings.api_keys.is_empty() {
         note!("warning: anyone who can reach this address can use the server; set --api-key");
     }
 
@@ -201,6 +213,10 @@ impl Models for Presets<'_> {
 
     fn load(&mut self, name: &str) -> Result<Model, ModelError> {
         self.open(name).map_err(flatten)
+    }
+
+    fn report(&mut self, problem: &str) {
+        note!("warning: {problem}");
     }
 
     fn unload(&mut self, engine: Engine) -> Result<(), ModelError> {

@@ -114,6 +114,11 @@ fn what_is_corrupt_gated_or_misspelt_is_explained() {
     bench.assert_refused(&format!("{RUN} owner/gated"), 1, "hash");
     hub.lock().unwrap().corrupts = false;
     bench.run(&format!("{RUN} owner/gated"));
+
+    bench.environment.push(("HF_HUB_DOWNLOAD_TIMEOUT", "1".into()));
+    let _silenced = hub.lock().unwrap();
+    bench.run("tokenize -f config.json -m owner/gated");
+    bench.assert_refused(&format!("{RUN} owner/open"), 1, "does not answer");
 }
 
 #[test]

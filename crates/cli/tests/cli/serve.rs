@@ -150,6 +150,8 @@ fn every_route_gives_what_run_does_whole_or_streamed() {
     assert!(streamed.body.ends_with("data: [DONE]\n\n"));
 
     let prompt = server.post("/apply-template", &json!({"messages": parts})).json()["prompt"].take();
+    let begun = json!({"messages": [parts[0], {"role": "assistant", "content": "So, "}]});
+    assert_eq!(server.post("/apply-template", &begun).json()["prompt"], "user: hi<end>assistant: So, ");
     let tokens = server.post("/tokenize", &json!({"content": prompt})).json()["tokens"].take();
     assert_eq!(server.post("/detokenize", &json!({"tokens": tokens})).json()["content"], prompt);
     let native = server
@@ -226,7 +228,8 @@ fn bad_input_is_named_and_the_server_carries_on() {
 fn key_host_and_origin_are_checked() {
     const KEY: &str = "Authorization: Bearer secret\r\n";
     let bench = Bench::new();
-    let server = Server::start(&bench, &format!("{CACHED} --api-key secret --cors-origin http://friend.test"));
+    let server =
+        Server::start(&bench, &format!("{CACHED} -np 1 --api-key other,secret --cors-origin http://friend.test"));
     for (route, headers, status) in [
         ("GET /", "".into(), 200),
         ("GET /v1/health", "".into(), 200),
@@ -292,6 +295,10 @@ fn shadows_and_a_warm_start_count_what_a_replay_does() {
         );
         assert_eq!(cache["resident"], 12);
     }
+    let dense = Bench { folder: TinyModel::recorded("llama").0.save(), environment: Vec::new() };
+    let server = Server::start(&dense, "-m . -dev cpu --cache-state state");
+    server.chat(json!({}));
+    assert!(server.stop().contains("do nothing") && !dense.path("state").exists());
     bench.write("state", "damaged");
     bench.assert_refused(&format!("serve --port 0 {options}"), 1, "cache state");
 }
@@ -314,6 +321,9 @@ fn a_request_chooses_among_presets_and_names_no_file() {
         ["unloaded", "loaded"]
     );
     assert_eq!([ask(".").status, ask("broken").status], [404, 500]);
+    eventually(|| server.send("GET /health", "", "").status == 200);
+    assert_eq!(server.send("GET /props?model=%6Fne", "", "").status, 400);
     assert_eq!(content(&ask("one")), first);
-    assert!(server.stop().contains("`cache-reuse`") && bench.path("2-t.jsonl").exists());
+    let log = server.stop();
+    assert!(log.contains("`cache-reuse`") && log.contains("absent.gguf") && bench.path("2-t.jsonl").exists());
 }

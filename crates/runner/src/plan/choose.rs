@@ -18,7 +18,7 @@ impl Planner<'_> {
         self.outline.layers.len() + 1
     }
 
-    pub(super) fn is_by_hand(&self) -> bool {
+    fn is_by_hand(&self) -> bool {
         self.options.gpu_layers.is_some()
             || self.options.cpu_expert_layers.is_some()
             || !self.options.tensor_overrides.is_empty()
@@ -56,8 +56,14 @@ impl Planner<'_> {
                 .filter(|layout| planner.overflow(layout).is_none())
         };
         let Some(usual) = resize(self, wanted.0, wanted.1) else {
-            if [DEFAULT_CONTEXT, 2048, 1024].into_iter().all(|context| resize(self, context, 128).is_none()) {
-                resize(self, wanted.0, wanted.1);
+            const SMALLER: [(usize, usize); 4] = [(DEFAULT_CONTEXT, 128), (2048, 128), (1024, 128), (1024, 32)];
+            if SMALLER.into_iter().all(|(context, micro_batch)| resize(self, context, micro_batch).is_none()) {
+                // Some layers stay on the CPU in any case, and scratch should not be what keeps them there.
+                let least = self.budgets[1..].iter().map(|budget| budget.usable).min().unwrap_or(0);
+                let is_modest =
+                    |&micro_batch: &usize| self.outline.buffers.for_batch(micro_batch).bytes() as u64 <= least / 4;
+                let micro_batch = [DEFAULT_MICRO_BATCH, 128].into_iter().find(is_modest).unwrap_or(32);
+                resize(self, wanted.0, micro_batch);
             }
             return;
         };
@@ -139,9 +145,17 @@ impl Planner<'_> {
         self.overflow(layout).filter(|&gpu| !self.budgets[gpu].is_assumed)
     }
 
+    /// On its own, `auto` leaves the choice open, as it does by default.
+    pub(super) fn wants_cache(&self) -> bool {
+        match self.options.cache {
+            Some(CacheBudget::Bytes(bytes)) => bytes > 0,
+            auto => auto.is_some() && self.is_by_hand(),
+        }
+    }
+
     /// What the options say of the cut, unless they leave the strategy open. A cache implies experts on the host.
     fn given_cut(&self) -> Option<Cut> {
-        let wants_cache = self.options.cache.is_some_and(|cache| cache != CacheBudget::Bytes(0));
+        let wants_cache = self.wants_cache();
         let implied = if wants_cache && self.options.tensor_overrides.is_empty() { usize::MAX } else { 0 };
         (wants_cache || self.is_by_hand()).then(|| Cut {
             gpu_layers: self.options.gpu_layers.unwrap_or(usize::MAX),
@@ -171,9 +185,12 @@ impl Planner<'_> {
         let (used, context, micro_batch) = (layout.footprints[gpu], self.context, self.micro_batch);
         let remedies = [
             self.most_experts(cut.gpu_layers).map(|fits| format!("use -ncmoe {} at least", fits.cut.cpu_expert_layers)),
-            Some(self.most_layers(cut.cpu_expert_layers).map_or("use -dev cpu, since no -ngl fits".into(), |fits| {
-                format!("use -ngl {} at most", fits.cut.gpu_layers)
-            })),
+            Some(
+                self.most_layers(cut.cpu_expert_layers)
+                    .map_or("lower -ub or use -dev cpu, since no -ngl fits".into(), |fits| {
+                        format!("use -ngl {} at most", fits.cut.gpu_layers)
+                    }),
+            ),
             self.budgets[gpu].usable.checked_sub(used.total() - used.kv).filter(|&room| room > 0).map(|room| {
                 format!("use about -c {} at most", u128::from(room) * context as u128 / u128::from(used.kv.max(1)))
             }),
@@ -194,7 +211,8 @@ impl Planner<'_> {
         &self,
         layouts: impl Iterator<Item = &'a (Strategy, Layout)>,
     ) -> Option<&'a (Strategy, Layout)> {
-        let allowed = layouts.filter(|(strategy, _)| *strategy != Strategy::Cache || self.options.cache.is_none());
+        let allowed = layouts
+            .filter(|(strategy, _)| *strategy != Strategy::Cache || self.options.cache != Some(CacheBudget::Bytes(0)));
         allowed.min_by(|(_, a), (_, b)| self.decode_speed(b).total_cmp(&self.decode_speed(a)))
     }
 }

@@ -201,7 +201,14 @@ impl Plan {
         }
 
         let (needed, host) = (layout.footprints[HOST], &devices[HOST].info);
-        if options.load_mode == LoadMode::Copied && host.memory.is_some_and(|all| needed.weights > all) {
+        if let Some(all) = host.memory.filter(|&all| needed.kv > all) {
+            let (context, most) = (planner.context, u128::from(all) * planner.context as u128 / u128::from(needed.kv));
+            return Err(Error::Options(format!(
+                "a context of {context} takes {}, and there is {} of RAM; use well below -c {most}",
+                mib(needed.kv),
+                mib(all)
+            )));
+        } else if options.load_mode == LoadMode::Copied && host.memory.is_some_and(|all| needed.weights > all) {
             let sizes = format!(
                 "the CPU's weights take {}, and there is {} of RAM",
                 mib(needed.weights),

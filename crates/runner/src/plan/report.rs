@@ -65,6 +65,12 @@ impl Planner<'_> {
             }),
             (layout.on_miss != OnMiss::Cpu).then(|| format!("--on-miss {}", layout.on_miss)),
         ];
+        let overrides = self
+            .options
+            .tensor_overrides
+            .iter()
+            .filter(|_| on_gpus)
+            .map(|(pattern, device)| format!("-ot '{pattern}={device}'"));
         Alternative {
             placement: match strategy {
                 Strategy::Cpu => "CPU alone",
@@ -74,7 +80,7 @@ impl Planner<'_> {
                 Strategy::Cache => "expert cache",
                 Strategy::AsGiven => "as given",
             },
-            flags: flags.into_iter().flatten().collect::<Vec<_>>().join(" "),
+            flags: flags.into_iter().flatten().chain(overrides).collect::<Vec<_>>().join(" "),
             device_mib: if strategy == Strategy::Cpu { 0.0 } else { layout.device_bytes() as f64 / MIB },
             predicted_decode_ts: self.decode_speed(layout),
             predicted_prefill_ts: self.prefill_speed(layout),

@@ -166,6 +166,20 @@ fn the_context_shrinks_before_a_dense_layer_leaves_the_gpu() {
 }
 
 #[test]
+fn a_small_card_gets_small_scratch_and_auto_means_the_default() {
+    let devices = machine(9000, 400e9, 20e9);
+    let small = plan(medium(), &devices, |options| {
+        (options.device, options.device_bytes) = (Some("gpu0".into()), Some(280 << 20))
+    })
+    .unwrap();
+    assert_eq!((small.layout.placement.output, small.micro_batch()), (1, 128));
+    let fitting =
+        plan(outline(3, 32, [8, 2], 1000), &devices, |options| options.cache = Some(CacheBudget::Auto)).unwrap();
+    assert_eq!((places(&fitting), fitting.warnings.len()), ("11 11 11 ".into(), 0));
+    assert!(plan(medium(), &devices[..1], |options| options.context = Some(1 << 24)).unwrap_err().contains("of RAM"));
+}
+
+#[test]
 fn a_slow_gpu_is_used_only_when_it_is_named() {
     let devices = machine(9000, 10e9, 10e9);
     let unnamed = plan(medium(), &devices, |_| ()).unwrap();

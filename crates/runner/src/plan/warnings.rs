@@ -21,7 +21,7 @@ impl Planner<'_> {
             (self.devices.len() == 1 && wants_gpu)
                 .then(|| "-ngl has no effect, since there is no GPU; see `hotseat devices`".into()),
             self.dense_on_host(layout),
-            self.beyond_ram(layout),
+            self.beyond_ram(layout).or_else(|| self.context_beyond_ram(layout)),
         ];
         let of_gpus = (1..self.devices.len()).flat_map(|gpu| self.of_gpu(gpu, layout));
         of_gpus
@@ -82,9 +82,21 @@ impl Planner<'_> {
         ))
     }
 
+    /// The host's KV cache takes memory only as it fills.
+    fn context_beyond_ram(&self, layout: &Layout) -> Option<String> {
+        let (used, free) = (layout.footprints[HOST], self.budgets[HOST].usable);
+        (used.total() > free).then(|| {
+            format!(
+                "with the context full the CPU needs {}, and only {} of RAM is free; lower -c",
+                mib(used.total()),
+                mib(free)
+            )
+        })
+    }
+
     fn of_cache(&self, layout: &Layout) -> Vec<String> {
         let (geometry, shape) = (&layout.geometry, layout.geometry.shape());
-        let is_asked = self.options.cache.is_some_and(|cache| cache != crate::CacheBudget::Bytes(0));
+        let is_asked = self.wants_cache();
         let mut warnings = Vec::new();
         if is_asked && shape.total_bytes() == 0 {
             warnings.push("there is no cache, since no layer on the GPU has its experts on the CPU".into());

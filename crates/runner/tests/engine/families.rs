@@ -108,9 +108,23 @@ fn a_recurrent_model_goes_back_to_a_snapshot() {
             engine.generate(&[&text()[..shared], own].concat(), &mut sampler).unwrap().take(3).for_each(drop);
             engine.take_stats().timings().cache_n
         };
-        // A prompt that ends otherwise, one that goes on, and two that part early at the same place.
-        let turns: [(usize, &[u32]); 5] = [(20, &[1, 2, 1, 2]), (25, &[]), (30, &[]), (10, &[1; 9]), (10, &[2; 9])];
-        assert_eq!(turns.map(|(shared, own)| reused(&mut engine, shared, own)), [0, 20, 25, 0, 10], "{device}");
+        // A prompt that ends otherwise, one that goes on, and then conversations that share only their start.
+        let turns: [(usize, &[u32]); 9] = [
+            (20, &[1, 2, 1, 2]),
+            (25, &[]),
+            (30, &[]),
+            (10, &[1; 9]),
+            (10, &[2; 9]),
+            (20, &[]),
+            (25, &[]),
+            (30, &[]),
+            (10, &[3; 9]),
+        ];
+        assert_eq!(
+            turns.map(|(shared, own)| reused(&mut engine, shared, own)),
+            [0, 20, 25, 0, 10, 10, 20, 25, 10],
+            "{device}"
+        );
         assert_eq!(engine.truncate(12), 10);
         assert_close(&recorded_part(score(&mut engine, &text()[10..]), &want), &want[10..], &device);
     }
