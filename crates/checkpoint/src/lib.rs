@@ -165,11 +165,11 @@ impl Checkpoint {
     }
 }
 
-/// Writes a small file in the [`cache_folder`] so that another process sees all of it or none.
+/// Writes a small file so that another process sees all of it or none.
 pub fn write_whole(path: &Path, contents: &[u8]) -> std::io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
     std::io::Write::write_all(&mut file, contents)?;
     Ok(file.persist(path).map(drop)?)
 }

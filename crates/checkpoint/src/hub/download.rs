@@ -1,8 +1,9 @@
-//! Bringing one file's contents into the hub's cache. hf-hub's own download cannot resume, and checks nothing.
+//! Bringing one file into the hub's cache. hf-hub's own download cannot resume, checks nothing, and for a moment
+//! unlinks a file that another process may be opening.
 
 use std::fs::File;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -37,8 +38,39 @@ enum Failure {
 }
 
 impl Download<'_> {
+    /// Returns its path in the snapshot of its commit, which links to a blob that is named by its hash.
+    pub(super) fn into_cache(self) -> Result<PathBuf, String> {
+        let root = hf_hub::resolve_cache_dir().join(format!("models--{}--{}", self.repo.0, self.repo.1));
+        let (blob, path) =
+            (root.join("blobs").join(self.hash), root.join("snapshots").join(self.commit).join(self.name));
+        self.ensure(&blob)?;
+        let branch = root.join("refs").join("main");
+        let record = || match std::fs::read_to_string(&branch) {
+            Ok(commit) if commit == self.commit => Ok(()),
+            _ => crate::write_whole(&branch, self.commit.as_bytes()),
+        };
+        self.link(&blob, &path).and_then(|()| record()).map_err(|error| Error::io(&path)(error).to_string())?;
+        Ok(path)
+    }
+
+    fn link(&self, blob: &Path, path: &Path) -> std::io::Result<()> {
+        if path.canonicalize().ok() == Some(blob.canonicalize()?) {
+            return Ok(());
+        }
+        let folder = path.parent().unwrap_or(path);
+        std::fs::create_dir_all(folder)?;
+        #[cfg(unix)]
+        let make = |link: &Path| {
+            let target = format!("{}blobs/{}", "../".repeat(1 + Path::new(self.name).components().count()), self.hash);
+            std::os::unix::fs::symlink(target, link)
+        };
+        #[cfg(not(unix))]
+        let make = |link: &Path| std::fs::hard_link(blob, link);
+        Ok(tempfile::Builder::new().make_in(folder, make)?.persist(path)?)
+    }
+
     /// A blob takes its name only once it has passed its check. Until then it grows in a file that is kept for next time.
-    pub(super) fn ensure(&self, blob: &Path) -> Result<(), String> {
+    fn ensure(&self, blob: &Path) -> Result<(), String> {
         let is_right = |path: &Path| {
             Ok::<_, String>(
                 path.exists()

@@ -170,43 +170,37 @@ impl Fetch<'_> {
 
     /// Checks a file, after downloading it if need be.
     fn file(&mut self, name: &str) -> Result<(), String> {
-        let (size, explain) = (self.size(name)?, |error: HFError| explain(&error));
+        let size = self.size(name)?;
         // The first file goes by the branch's name, and fixes the revision of the others.
         let commit = self.fetched.first().and_then(|path| snapshot_of(path)?.file_name()?.to_str().map(str::to_owned));
-        let mut checked = None;
-        if !self.offline {
-            let (file, revision) = (name.to_owned(), commit.clone());
-            let found = self
-                .ask(move |repo| repo.get_file_metadata().filepath(file).maybe_revision(revision.as_deref()).send())
-                .map_err(explain)?;
-            let (repo, hash) = ((self.repo.owner(), self.repo.name()), checked.insert(found.etag));
-            if ![&found.commit_hash, &*hash]
-                .iter()
-                .all(|id| [40, 64].contains(&id.len()) && id.bytes().all(|digit| digit.is_ascii_hexdigit()))
-            {
-                return Err(format!("the hub gives no hash for {name}; check HF_ENDPOINT"));
-            }
-            let blob =
-                hf_hub::resolve_cache_dir().join(format!("models--{}--{}", repo.0, repo.1)).join("blobs").join(&*hash);
-            Download { repo, commit: &found.commit_hash, name, size, hash, progress: self.progress }.ensure(&blob)?;
+        let path = if self.offline { self.cached(name, size, commit) } else { self.download(name, size, commit) };
+        path.map(|path| self.fetched.push(path))
+    }
+
+    fn download(&self, name: &str, size: u64, commit: Option<String>) -> Result<PathBuf, String> {
+        let file = name.to_owned();
+        let found =
+            self.ask(move |repo| repo.get_file_metadata().filepath(file).maybe_revision(commit.as_deref()).send());
+        let found = found.map_err(|error| explain(&error))?;
+        let is_hash = |id: &str| [40, 64].contains(&id.len()) && id.bytes().all(|digit| digit.is_ascii_hexdigit());
+        if !is_hash(&found.commit_hash) || !is_hash(&found.etag) {
+            return Err(format!("the hub gives no hash for {name}; check HF_ENDPOINT"));
         }
-        // The blob is there, so this only links to it.
-        let (file, offline) = (name.to_owned(), self.offline);
-        let path = self
-            .ask(move |repo| {
-                repo.download_file().filename(file).maybe_revision(commit).local_files_only(offline).send()
-            })
-            .map_err(explain)?;
+        let repo = (self.repo.owner(), self.repo.name());
+        Download { repo, commit: &found.commit_hash, name, size, hash: &found.etag, progress: self.progress }
+            .into_cache()
+    }
+
+    fn cached(&self, name: &str, size: u64, commit: Option<String>) -> Result<PathBuf, String> {
+        let path = self.repo.download_file().filename(name).maybe_revision(commit).local_files_only(true).send();
+        let path = path.map_err(|error| explain(&error))?;
         let hash =
             hash_of(&path).ok_or(format!("the cache holds {name} without its hash; delete {}", path.display()))?;
         let report = |done| self.progress.report(&format!("verifying {name}"), done, size);
-        if checked.as_ref() != Some(&hash)
-            && !matches_hash(&path, size, &hash, report).map_err(|error| error.to_string())?
-        {
-            return Err(format!("the cached {name} does not match its hash; run again without HF_HUB_OFFLINE"));
+        match matches_hash(&path, size, &hash, report).map_err(|error| error.to_string())? {
+            true => Ok(path),
+            false => Err(format!("the cached {name} does not match its hash; run again without HF_HUB_OFFLINE")),
         }
-        self.fetched.push(path);
-        Ok(())
     }
 }
 

@@ -162,11 +162,16 @@ fn a_plan_is_what_runs_and_speeds_are_measured_once() {
     assert!(
         plan["placements"][0]["predicted_decode_ts"].as_f64() > Some(0.0) && !bench.path("cache/quantized").exists()
     );
-    assert_eq!(bench.json("plan -m . -dev cpu -t 1 -c 64 --quantize q8_0 -o json")["placements"], plan["placements"]);
-    assert_ne!(
-        bench.json("plan -m . -dev cpu -t 1 -c 64 --quantize q8_0 -o json --recalibrate")["placements"],
-        plan["placements"]
-    );
+    let record = bench.path("cache/calibration").read_dir().unwrap().next().unwrap().unwrap().path();
+    let mut slowed = read_json(&record);
+    slowed["speeds"]["read"] = 1.into();
+    std::fs::write(&record, slowed.to_string()).unwrap();
+    let speed = |more: &str| {
+        bench.json(&format!("plan -m . -dev cpu -t 1 -o json{more}"))["placements"][0]["predicted_decode_ts"]
+            .as_f64()
+            .unwrap()
+    };
+    assert!(speed("") < 1e-4 && speed(" --recalibrate") > 1e-2);
     bench.assert_refused("plan -m . -dev cpu -ot exps", 2, "REGEX=DEVICE");
 }
 

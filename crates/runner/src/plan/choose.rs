@@ -60,10 +60,13 @@ impl Planner<'_> {
             if SMALLER.into_iter().all(|(context, micro_batch)| resize(self, context, micro_batch).is_none()) {
                 // Some layers stay on the CPU in any case, and scratch should not be what keeps them there.
                 let least = self.budgets[1..].iter().map(|budget| budget.usable).min().unwrap_or(0);
-                let is_modest =
-                    |&micro_batch: &usize| self.outline.buffers.for_batch(micro_batch).bytes() as u64 <= least / 4;
-                let micro_batch = [DEFAULT_MICRO_BATCH, 128].into_iter().find(is_modest).unwrap_or(32);
-                resize(self, wanted.0, micro_batch);
+                for micro_batch in [DEFAULT_MICRO_BATCH, 128, 32] {
+                    resize(self, wanted.0, micro_batch);
+                    let scratch = self.outline.buffers.for_batch(self.micro_batch).bytes() as u64;
+                    if scratch <= least / 4 && self.most_layers(usize::MAX).is_some() {
+                        break;
+                    }
+                }
             }
             return;
         };

@@ -172,7 +172,7 @@ fn a_small_card_gets_small_scratch_and_auto_means_the_default() {
         (options.device, options.device_bytes) = (Some("gpu0".into()), Some(280 << 20))
     })
     .unwrap();
-    assert_eq!((small.layout.placement.output, small.micro_batch()), (1, 128));
+    assert_eq!((small.layout.placement.output, small.micro_batch()), (1, 32));
     let fitting =
         plan(outline(3, 32, [8, 2], 1000), &devices, |options| options.cache = Some(CacheBudget::Auto)).unwrap();
     assert_eq!((places(&fitting), fitting.warnings.len()), ("11 11 11 ".into(), 0));
