@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = hotseat::fuzzing::size(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    hotseat::fuzzing::size(bytes);
+});
