@@ -26,14 +26,30 @@ impl Simd for Avx2 {
 
     run_with!("avx2,fma,f16c");
 
+    /// One by one, since a gather can take several times as long. Left to itself, the compiler spills every index.
     #[inline(always)]
     fn entries<const N: usize>(self, table: &Table<N>, pairs: __m256i) -> __m256i {
-        let [low, high] = [self.bits(pairs, 0, N.ilog2() as usize, 0), self.bits(pairs, 16, N.ilog2() as usize, 0)];
-        let start = std::ptr::from_ref(table).cast();
-        // SAFETY: `self` proves the features. The indices are below `N`, and an entry's word ends within the padding.
+        let indices = self.and(pairs, self.splat((N as u32 - 1) * 0x0001_0001));
+        let (low, high): (__m128i, __m128i);
+        // SAFETY: `self` proves the features. It reads the sixteen indices, which are below `N`, and their entries.
         unsafe {
-            let high = _mm256_slli_epi32::<16>(_mm256_i32gather_epi32::<2>(start, high));
-            _mm256_blend_epi16::<0b1010_1010>(_mm256_i32gather_epi32::<2>(start, low), high)
+            std::arch::asm!(
+                "vpxor {low}, {low}, {low}",
+                "vpxor {high}, {high}, {high}",
+                ".irp lane, 0, 1, 2, 3, 4, 5, 6, 7",
+                r"movzx {index:e}, word ptr [{indices} + 2 * \lane]",
+                r"vpinsrw {low}, {low}, word ptr [{table} + 2 * {index}], \lane",
+                r"movzx {index:e}, word ptr [{indices} + 2 * \lane + 16]",
+                r"vpinsrw {high}, {high}, word ptr [{table} + 2 * {index}], \lane",
+                ".endr",
+                indices = in(reg) &indices,
+                table = in(reg) table,
+                index = out(reg) _,
+                low = out(xmm_reg) low,
+                high = out(xmm_reg) high,
+                options(pure, readonly, nostack, preserves_flags),
+            );
+            _mm256_set_m128i(high, low)
         }
     }
 

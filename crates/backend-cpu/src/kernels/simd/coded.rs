@@ -34,7 +34,7 @@ impl<const N: usize> Book<N> {
             at += 1;
         }
         let entries = *codebook.entries.first_chunk().expect("the codebook has N entries");
-        Self { table: Table { entries, padding: 0 }, quants, bits: 16 / codebook.width }
+        Self { table: Table { entries }, quants, bits: 16 / codebook.width }
     }
 
     /// Four entries, given as the first and third and as the second and fourth, with a weight at the foot of each byte.

@@ -38,7 +38,6 @@ pub(super) use array;
 #[repr(C, align(64))]
 pub(super) struct Table<const N: usize> {
     pub(super) entries: [u16; N],
-    padding: u16,
 }
 
 /// The same stretch of the tiles that a vector spans. An instruction set that spans one ignores the second.
