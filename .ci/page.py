@@ -31,6 +31,7 @@ def use(page: Page) -> None:
     cache = swapped.value.json()
     assert cache["policy"] == "slru" and cache["resident"] > 0, cache
     expect(page.locator("#slots")).to_contain_text(f"{cache['resident']} of")
+    page.wait_for_timeout(1500)  # for a refresh that began after the reply
     assert page.evaluate(PAINTED) == cache["resident"]
 
 

@@ -27,7 +27,9 @@ impl Plugin for CountingPlugin {
 
     fn devices(&self) -> Vec<DeviceInfo> {
         // A software device is used only when it is named.
-        vec![DeviceInfo::new("counting0", "The CPU, counted", DeviceKind::Software)]
+        let mut device = DeviceInfo::new("counting0", "The CPU, counted", DeviceKind::Software);
+        device.free_memory = CpuPlugin.devices()[0].free_memory;
+        vec![device]
     }
 
     fn open(&self, device: &DeviceInfo, options: &OpenOptions) -> Result<Box<dyn Backend>> {
@@ -44,6 +46,7 @@ impl Counting {
     }
 }
 
+/// With `create_slots` too, it could hold a cache.
 impl Backend for Counting {
     fn device(&self) -> &DeviceInfo {
         &self.device
@@ -53,9 +56,8 @@ impl Backend for Counting {
         self.usage
     }
 
-    /// It has no slots for a cache, so it leaves the experts to the host.
     fn supports(&mut self, op: &Op) -> bool {
-        !matches!(op, Op::Experts(_)) && self.inner.supports(op)
+        self.inner.supports(op)
     }
 
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
