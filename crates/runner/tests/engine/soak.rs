@@ -1,4 +1,5 @@
-//! The slot protocol under stress. It reads the process's memory, so it runs alone: see `.ci/run`.
+//! The slot protocol under stress. It reads the process's memory, so it runs alone:
+//! `cargo test --workspace --test engine -- --ignored --nocapture soak`.
 
 use crate::oracle::oracle;
 use crate::*;
