@@ -50,11 +50,21 @@ impl Governor {
         }
     }
 
+    /// The ceiling follows from the CPU's time, which a calibration on a busy machine overstates.
+    fn correct_calibration(&mut self) -> Option<u64> {
+        let faster = self.window.host_bytes as f64 / self.window.computing.as_secs_f64() / self.machine.cpu;
+        (faster.is_finite() && faster > 1.5).then(|| {
+            self.machine.cpu *= faster;
+            [self.ceiling, self.allowance] = [self.ceiling, self.allowance].map(|bytes| (bytes as f64 / faster) as u64);
+            self.allowance
+        })
+    }
+
     /// Takes the time spent on background uploads so far, and returns a new allowance if there is to be one.
     pub(super) fn end_token(&mut self, uploading: Duration) -> Option<u64> {
         self.window.tokens += 1;
         if self.window.tokens < WINDOW {
-            return None;
+            return self.correct_calibration();
         }
         let Window { hit_bytes, host_bytes, computing, .. } = std::mem::take(&mut self.window);
         let uploading = uploading.saturating_sub(std::mem::replace(&mut self.uploading_before, uploading));
@@ -104,6 +114,13 @@ mod tests {
     #[test]
     fn uploads_that_bring_no_hits_stop_and_are_tried_ever_more_seldom() {
         assert_eq!(allowances(&[0.0; 13]), [32, 16, 8, 4, 0, 0, 4, 0, 0, 0, 4, 0, 0]);
+    }
+
+    #[test]
+    fn a_cpu_that_is_faster_than_its_calibration_cuts_the_allowance_at_once() {
+        let mut governor = Governor::new(Machine::new(100.0, 1e3, 1e5, 0.0), 0.2, true, 64);
+        (governor.window.host_bytes, governor.window.computing) = (1000, Duration::from_millis(125));
+        assert_eq!([(); 2].map(|()| governor.end_token(Duration::ZERO)), [Some(8), None]);
     }
 
     #[test]
