@@ -6,8 +6,8 @@ use std::time::Instant;
 use crate::op::State;
 use crate::{BufferId, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, StateId, View};
 
-/// What sort of processor a device is, from the most to the least wanted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// What sort of processor a device is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceKind {
     /// A GPU with memory of its own.
@@ -21,6 +21,11 @@ pub enum DeviceKind {
 }
 
 impl DeviceKind {
+    /// Whether it is a GPU in hardware.
+    pub fn is_real_gpu(self) -> bool {
+        matches!(self, Self::Discrete | Self::Integrated)
+    }
+
     /// Its name in lower case.
     pub fn name(self) -> &'static str {
         match self {
@@ -91,7 +96,7 @@ pub struct Usage {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct OpenOptions {
-    /// Busy threads for a CPU device, the caller among them; by default as many as the process may use.
+    /// Busy threads for a CPU device, the caller among them; by default one for each core that the process may use.
     pub threads: Option<usize>,
 }
 

@@ -112,6 +112,9 @@ impl ExpertStore {
     pub fn to_tiled(&self) -> Result<Self> {
         /// Few enough that the file's pages and their copy overlap by little.
         const EXPERTS_AT_ONCE: usize = 16;
+        if self.contiguous.is_some() {
+            return Ok(self.clone());
+        }
         let (shape, size) = (self.shape, self.shape.bytes());
         let mut memory = HostMemory::for_weights(self.experts() * size)?;
         for (batch, out) in memory.chunks_mut(EXPERTS_AT_ONCE * size).enumerate() {

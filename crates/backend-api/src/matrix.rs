@@ -37,11 +37,10 @@ impl Matrix {
         require(rows > 0 && cols > 0 && cols.is_multiple_of(block), || {
             format!("a {rows} × {cols} matrix of {dtype}: its rows must be a positive multiple of {block} long")
         })?;
-        let stored_rows = if layout == Layout::Tiled { rows.next_multiple_of(TILE_ROWS) } else { rows };
-        require(
-            stored_rows.checked_mul(cols).and_then(|weights| dtype.bytes_for(weights)) == Some(bytes.len()),
-            || format!("{} bytes are not a {rows} × {cols} matrix of {dtype}", bytes.len()),
-        )?;
+        let stored_rows = if layout == Layout::Tiled { rows.checked_next_multiple_of(TILE_ROWS) } else { Some(rows) };
+        require(stored_rows.and_then(|rows| dtype.bytes_for(rows.checked_mul(cols)?)) == Some(bytes.len()), || {
+            format!("{} bytes are not a {rows} × {cols} matrix of {dtype}", bytes.len())
+        })?;
         Ok(Self { dtype, rows, cols, heads: 1, layout, bytes })
     }
 
@@ -58,7 +57,7 @@ impl Matrix {
 
     /// Makes it block-diagonal: its rows are cut into `heads` equal parts, and each multiplies an input of its own.
     pub fn in_heads(self, heads: usize) -> Result<Self> {
-        require(heads > 0 && self.rows.is_multiple_of(heads * TILE_ROWS), || {
+        require(heads > 0 && self.rows.is_multiple_of(heads.saturating_mul(TILE_ROWS)), || {
             format!("{} rows are not {heads} heads of a multiple of {TILE_ROWS}", self.rows)
         })?;
         Ok(Self { heads, ..self })
@@ -106,14 +105,16 @@ impl Matrix {
 
     /// The size in the tiled layout.
     pub fn tiled_bytes(&self) -> usize {
-        self.tiles() * self.tile_bytes()
+        tiling::tiled_bytes(self.dtype, self.rows, self.cols)
     }
 
     /// Some rows of a matrix in the file's layout, without a copy.
     pub fn slice_rows(&self, rows: Range<usize>) -> Result<Self> {
         let row_bytes = self.dtype.row_bytes(self.cols);
-        let bytes =
-            self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes).filter(|_| self.layout == Layout::Rows);
+        let bytes = self
+            .bytes
+            .slice(rows.start.saturating_mul(row_bytes)..rows.end.saturating_mul(row_bytes))
+            .filter(|_| self.layout == Layout::Rows);
         let bytes = bytes.ok_or_else(|| Error::Invalid(format!("cannot take rows {rows:?} of {self:?}")))?;
         Self::new(self.dtype, rows.len(), self.cols, Layout::Rows, bytes)
     }

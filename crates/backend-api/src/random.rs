@@ -12,7 +12,7 @@ impl Matrix {
     pub fn random(dtype: DType, rows: usize, cols: usize, seed: u64) -> Result<Self> {
         const BLOCKS_PER_TASK: usize = 4096;
         let deviation = (cols as f32).sqrt().recip();
-        let mut memory = HostMemory::for_weights(rows * dtype.row_bytes(cols))?;
+        let mut memory = HostMemory::for_weights(rows.saturating_mul(dtype.row_bytes(cols)))?;
         memory.par_chunks_mut(BLOCKS_PER_TASK * dtype.block_bytes()).enumerate().for_each(|(task, blocks)| {
             let mut rng = ChaCha8Rng::seed_from_u64(seed);
             rng.set_stream(task as u64);

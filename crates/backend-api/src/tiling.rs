@@ -26,7 +26,7 @@ const fn lead_and_words(dtype: DType) -> (usize, usize) {
 }
 
 /// Permutes up to eight rows, in the file's layout, into one tile.
-pub fn tile(dtype: DType, rows: &[u8], tile: &mut [u8]) {
+pub(crate) fn tile(dtype: DType, rows: &[u8], tile: &mut [u8]) {
     let row_bytes = tile.len() / TILE_ROWS;
     if rows.len() < tile.len() {
         let mut padded = rows.to_vec();

@@ -83,6 +83,20 @@ impl View {
 
     /// Whether it has rows that do not overlap, all within a buffer of this many floats.
     pub(crate) fn fits(self, buffer_floats: usize) -> bool {
-        self.floats() > 0 && self.width <= self.stride && self.row(self.rows - 1).end <= buffer_floats
+        let end =
+            || self.rows.checked_sub(1)?.checked_mul(self.stride)?.checked_add(self.offset)?.checked_add(self.width);
+        (1..=self.stride).contains(&self.width) && end().is_some_and(|end| end <= buffer_floats)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_view_cannot_wrap_around_into_its_buffer() {
+        let view = View::new(BufferId(0), 2, 8);
+        assert!(view.fits(16) && !view.fits(15));
+        assert!(!View { stride: usize::MAX - 7, ..view }.fits(16) && !View { offset: usize::MAX, ..view }.fits(16));
     }
 }

@@ -1,6 +1,22 @@
 //! Hotseat's CPU back end: it computes the experts that miss the cache, and is the whole engine without a GPU.
 //!
 //! Kernels are chosen at run time. `HOTSEAT_CPU_KERNELS` forces a [`KernelLevel`] by name.
+//!
+//! ```
+//! use hotseat_backend_api::{DType, Matrix, Op, OpenOptions, Plugin, View, op};
+//! use hotseat_backend_cpu::CpuPlugin;
+//!
+//! let mut cpu = CpuPlugin.open(&CpuPlugin.devices()[0], &OpenOptions::default())?;
+//! let weights = cpu.load_matrix(&Matrix::from_f32(DType::F32, 32, &[[1.0; 32], [0.5; 32]].concat())?)?;
+//! let (input, output) = (View::new(cpu.create_buffer(32)?, 1, 32), View::new(cpu.create_buffer(2)?, 1, 2));
+//! cpu.write(input, &[2.0; 32])?;
+//! cpu.enqueue(&Op::Matmul(op::Matmul::new(input, &[weights], output)))?;
+//!
+//! let mut sums = Vec::new();
+//! cpu.read(&[output], &mut sums)?;
+//! assert_eq!(sums, [64.0, 32.0]);
+//! # Ok::<(), hotseat_backend_api::Error>(())
+//! ```
 
 mod activations;
 mod backend;

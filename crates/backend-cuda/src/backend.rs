@@ -118,8 +118,8 @@ impl<D: Driver> CandleBackend<D> {
         Bound { buffer: &self.buffers[view.buffer.0], view }
     }
 
-    fn add_pool(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Arc<Arena<D>>)> {
-        let arena = Arc::new(self.hold(slots * slot_bytes, Arena::new(self.driver(), slots, slot_bytes))?);
+    fn add_pool(&mut self, slots: usize, slot_bytes: usize, has_writer: bool) -> Result<(PoolId, Arc<Arena<D>>)> {
+        let arena = Arc::new(self.hold(slots * slot_bytes, Arena::new(self.driver(), slots, slot_bytes, has_writer))?);
         self.pools.push(Arc::clone(&arena));
         Ok((PoolId(self.pools.len() - 1), arena))
     }
@@ -200,7 +200,7 @@ impl<D: Driver> CandleBackend<D> {
                         twins::experts(op, bytes, *slot_bytes, bound)
                     }
                 };
-                op.slots.map_or_else(work, |table| self.pools[op.pool.0].reading(table, work))
+                self.pools[op.pool.0].reading(op.slots, work)
             }
             _ => candle_core::bail!("no way to run {op:?}"),
         }
@@ -249,7 +249,7 @@ impl<D: Driver> Backend for CandleBackend<D> {
     }
 
     /// Without their kernels, routed experts would have to be widened, so they are declined. A recurrent operation
-    /// has no state to create, so this is the first chance to compile and check its kernel.
+    /// has no state to create, so its kernel is compiled and checked when it is first asked about or queued.
     fn supports(&mut self, op: &Op) -> bool {
         match op {
             Op::Experts(op) => self.way == Way::Twins || self.trusts(Family::experts(op.shape)),
@@ -298,7 +298,7 @@ impl<D: Driver> Backend for CandleBackend<D> {
 
     fn load_experts(&mut self, store: &ExpertStore) -> Result<PoolId> {
         let (size, mut scratch) = (store.shape().bytes(), Vec::new());
-        let (id, arena) = self.add_pool(store.experts(), size)?;
+        let (id, arena) = self.add_pool(store.experts(), size, false)?;
         let copy = |expert| {
             self.driver().copy(Stream::Compute, &arena.bytes, expert * size, store.slot_bytes(expert, &mut scratch))
         };
@@ -306,7 +306,7 @@ impl<D: Driver> Backend for CandleBackend<D> {
     }
 
     fn create_slots(&mut self, slots: usize, slot_bytes: usize) -> Result<(PoolId, Box<dyn SlotWriter>)> {
-        let (id, arena) = self.add_pool(slots, slot_bytes)?;
+        let (id, arena) = self.add_pool(slots, slot_bytes, true)?;
         Ok((id, Box::new(StreamWriter { arena, device: self.device.clone() })))
     }
 

@@ -1,8 +1,14 @@
 //! Hotseat's back end for NVIDIA GPUs, written against a candle `Device`.
 //!
 //! Every operation has a twin in candle's operations, which runs on any device. Where candle has no fit operation, a
-//! kernel of our own takes the twin's place, once the two have agreed on that very device. Only `driver/cuda.rs` needs
+//! kernel of our own takes the twin's place, once the two have agreed on that very device. Only `driver/cuda*.rs` need
 //! CUDA, and the feature `cuda`; all else also runs on candle's CPU device, as [`CandleCpuPlugin`].
+//!
+//! ```
+//! use hotseat_backend_api::Plugin;
+//!
+//! assert_eq!(hotseat_backend_cuda::CandleCpuPlugin.devices()[0].id, "candle0");
+//! ```
 
 mod backend;
 mod driver;
@@ -17,5 +23,5 @@ mod weights;
 mod tests;
 
 #[cfg(feature = "cuda")]
-pub use driver::cuda::CudaPlugin;
+pub use driver::cuda_plugin::CudaPlugin;
 pub use driver::host::CandleCpuPlugin;

@@ -21,25 +21,38 @@ pub(crate) struct Arena<D: Driver> {
     pub(crate) bytes: Tensor,
     pub(crate) slots: usize,
     pub(crate) slot_bytes: usize,
+    /// Whether a slot may change after loading.
+    has_writer: bool,
     driver: Arc<D>,
     fences: Mutex<Vec<Fences<D::Event>>>,
 }
 
 impl<D: Driver> Arena<D> {
-    pub(crate) fn new(driver: &Arc<D>, slots: usize, slot_bytes: usize) -> Result<Self> {
+    pub(crate) fn new(driver: &Arc<D>, slots: usize, slot_bytes: usize, has_writer: bool) -> Result<Self> {
         let bytes = Tensor::zeros(slots * slot_bytes, DType::U8, driver.device())?;
         // Allocating and zeroing are queued on the compute stream too.
         let fences = Fences { read: Some(driver.record(Stream::Compute, false)?), written: None };
-        Ok(Self { bytes, slots, slot_bytes, driver: Arc::clone(driver), fences: Mutex::new(vec![fences; slots]) })
+        Ok(Self {
+            bytes,
+            slots,
+            slot_bytes,
+            has_writer,
+            driver: Arc::clone(driver),
+            fences: Mutex::new(vec![fences; slots]),
+        })
     }
 
     fn fences(&self) -> MutexGuard<'_, Vec<Fences<D::Event>>> {
         self.fences.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Queues work that reads the slots of a table.
-    pub(crate) fn reading(&self, table: &[Option<u32>], work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let slots = || table.iter().flatten().map(|&slot| slot as usize);
+    /// Queues work that reads the slots of a table, or with none any slot.
+    pub(crate) fn reading(&self, table: Option<&[Option<u32>]>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        if table.is_none() && !self.has_writer {
+            return work();
+        }
+        let named = || table.into_iter().flatten().flatten().map(|&slot| slot as usize);
+        let slots = || named().chain(0..table.map_or(self.slots, |_| 0));
         let uploads: Vec<_> = slots().filter_map(|slot| self.fences()[slot].written.take()).collect();
         uploads.iter().try_for_each(|upload| self.driver.order(Stream::Compute, upload))?;
         work()?;
@@ -75,7 +88,7 @@ pub(crate) struct StreamWriter<D: Driver> {
 
 impl<D: Driver> SlotWriter for StreamWriter<D> {
     fn write(&mut self, slot: usize, offset: usize, bytes: &[u8]) -> hotseat_backend_api::Result<()> {
-        if slot >= self.arena.slots || offset + bytes.len() > self.arena.slot_bytes {
+        if slot >= self.arena.slots || offset.saturating_add(bytes.len()) > self.arena.slot_bytes {
             return Err(Error::Invalid(format!("{} bytes at {offset} are not within slot {slot}", bytes.len())));
         }
         self.arena.upload(slot, offset, bytes).map_err(|error| explain(&self.device, &error))

@@ -73,18 +73,21 @@ fn a_wrong_kernel_is_reported_and_not_used() {
 fn an_upload_waits_for_its_own_slots_last_reader_and_no_other() {
     use hotseat_backend_api::SlotWriter;
     let host = Arc::new(Host::default());
-    let arena = Arc::new(Arena::new(&host, 2, 4).unwrap());
+    let arena = Arc::new(Arena::new(&host, 2, 4, true).unwrap());
     let mut writer =
         crate::slots::StreamWriter { arena: Arc::clone(&arena), device: CandleCpuPlugin.devices().remove(0) };
     // The compute stream's events: 1 after zeroing, 2 after reading slot 0, and 3 after reading slot 1.
-    [0, 1].iter().for_each(|&slot| arena.reading(&[Some(slot)], || Ok(())).unwrap());
+    [0, 1].iter().for_each(|&slot| arena.reading(Some(&[Some(slot)]), || Ok(())).unwrap());
     for (slot, reader) in [(0, 2), (1, 3)] {
         writer.write(slot, 0, &[7; 4]).unwrap();
         assert_eq!(host.streams().copies_follow, reader);
     }
     arena
-        .reading(&[None, Some(0)], || {
+        .reading(Some(&[None, Some(0)]), || {
             arena.bytes.to_vec1::<u8>().map(|bytes| assert_eq!(bytes, [7, 7, 7, 7, 0, 0, 0, 0]))
         })
         .unwrap();
+
+    // Without a table any slot may be read.
+    arena.reading(None, || arena.bytes.to_vec1::<u8>().map(|bytes| assert_eq!(bytes, [7; 8]))).unwrap();
 }

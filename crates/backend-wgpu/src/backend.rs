@@ -65,6 +65,22 @@ impl WgpuBackend {
     }
 }
 
+/// What the shaders cannot do of an operation, if anything.
+fn declined(op: &Op) -> Option<String> {
+    match op {
+        Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_) => None,
+        Op::Route(op) => (op.logits.width > MOST_EXPERTS || op.routing.width / 2 > MOST_CHOSEN)
+            .then(|| format!("routing among more than {MOST_EXPERTS} experts, or to more than {MOST_CHOSEN}")),
+        Op::Convolve(op) => (op.taps() > MOST_TAPS).then(|| format!("a convolution of more than {MOST_TAPS} taps")),
+        Op::DeltaRule(op) => (op.heads.key_dim > LONGEST_DELTA_KEY)
+            .then(|| format!("a delta net with keys longer than {LONGEST_DELTA_KEY}")),
+        Op::Experts(op) => {
+            op.shape.dtypes.iter().find(|&&dtype| unpacker(dtype).is_none()).map(|dtype| format!("experts in {dtype}"))
+        }
+        op => Some(format!("{op:?}")),
+    }
+}
+
 impl Backend for WgpuBackend {
     fn device(&self) -> &DeviceInfo {
         &self.gpu.info
@@ -79,13 +95,7 @@ impl Backend for WgpuBackend {
     }
 
     fn supports(&mut self, op: &Op) -> bool {
-        match op {
-            Op::Route(op) => op.logits.width <= MOST_EXPERTS && op.routing.width / 2 <= MOST_CHOSEN,
-            Op::Convolve(op) => op.taps() <= MOST_TAPS,
-            Op::DeltaRule(op) => op.heads.key_dim <= LONGEST_DELTA_KEY,
-            Op::Experts(op) => op.shape.dtypes.iter().all(|&dtype| unpacker(dtype).is_some()),
-            op => matches!(op, Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_)),
-        }
+        declined(op).is_none()
     }
 
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
@@ -132,22 +142,20 @@ impl Backend for WgpuBackend {
         if op.check(|id| self.floats(id))?.rows > MAX_GROUPS {
             return Err(self.gpu.info.unsupported(format!("more than {MAX_GROUPS} tokens at once; {SMALLER_BATCH}")));
         }
-        let supported = self.supports(op);
+        if let Some(what) = declined(op) {
+            return Err(self.gpu.info.unsupported(format!("{what}; use -dev cpu")));
+        }
         let (executor, bind) = (&mut self.executor, |view: View| Bound { buffer: &self.buffers[view.buffer.0], view });
         match op {
             Op::Add(op) => executor.add(op, [op.input, op.output].map(bind)),
             Op::Gate(op) => executor.gate(op.activation, [op.gate, op.up, op.output].map(bind)),
             Op::RmsNorm(op) => executor.rms_norm(op, [op.input, op.weight, op.output].map(bind)),
-            Op::Route(op) if supported => match op.sigmoid {
+            Op::Route(op) => match op.sigmoid {
                 Some(how) => executor.route_by_sigmoid(op, how, [op.logits, how.bias, op.routing].map(bind)),
                 None => executor.route(op, [op.logits, op.routing].map(bind)),
             },
-            Op::Convolve(op) if supported => {
-                executor.convolve(op, [op.input, op.weight, op.state, op.output].map(bind))
-            }
-            Op::DeltaRule(op) if supported => {
-                executor.delta_rule(op, [op.qkv, op.gates, op.decay, op.state, op.output].map(bind))
-            }
+            Op::Convolve(op) => executor.convolve(op, [op.input, op.weight, op.state, op.output].map(bind)),
+            Op::DeltaRule(op) => executor.delta_rule(op, [op.qkv, op.gates, op.decay, op.state, op.output].map(bind)),
             Op::Matmul(op) => {
                 op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows, matrix.heads * matrix.cols)))?;
                 executor.matmul(op, &self.matrices, [op.input, op.output].map(bind))
@@ -158,7 +166,7 @@ impl Backend for WgpuBackend {
                 let bound = [op.qkv, op.rotation, op.output].map(bind);
                 state.attend(executor, op, &mut self.attention_partials, bound, op.sinks.map(bind))
             }
-            Op::Experts(op) if supported => {
+            Op::Experts(op) => {
                 let pool = self.pools.get(op.pool.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.pool)))?;
                 self.experts.run(executor, op, pool, [op.input, op.routing, op.output].map(bind))
             }

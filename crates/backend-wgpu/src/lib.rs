@@ -3,10 +3,22 @@
 //! Weights stay quantised and tiled on the device, exactly as the host holds them. Subgroups, halves and packed
 //! dot products are used where the adapter has them; `HOTSEAT_WGPU_FEATURES` narrows that to `none`, or to a list of
 //! `subgroups`, `f16` and `int8`.
+//!
+//! ```no_run
+//! use hotseat_backend_api::{OpenOptions, Plugin, conformance};
+//!
+//! let plugin = hotseat_backend_wgpu::WgpuPlugin::default();
+//! for device in plugin.devices() {
+//!     conformance::run(&mut *plugin.open(&device, &OpenOptions::default())?)?;
+//!     println!("{} conforms", device.name);
+//! }
+//! # Ok::<(), conformance::Failure>(())
+//! ```
 
 mod backend;
 mod clock;
 mod codebooks;
+mod dispatch;
 mod features;
 mod gpu;
 mod kernels;
@@ -54,7 +66,7 @@ fn find_adapters() -> Vec<wgpu::Adapter> {
             adapters.push(adapter);
         }
     }
-    adapters.sort_by_key(kind_of);
+    adapters.sort_by_key(|adapter| (!kind_of(adapter).is_real_gpu(), kind_of(adapter) != DeviceKind::Discrete));
     adapters
 }
 

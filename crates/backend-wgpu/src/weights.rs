@@ -56,8 +56,12 @@ impl SlotPool {
 
     pub(crate) fn write(&self, recorder: &mut Recorder, slot: usize, offset: usize, bytes: &[u8]) -> Result<()> {
         let piece = self.pieces.iter().find(|(slots, _)| slots.contains(&slot));
-        let Some((slots, storage)) = piece.filter(|_| offset + bytes.len() <= self.slot_bytes) else {
-            return Err(Error::Invalid(format!("{} bytes at {offset} are not within slot {slot}", bytes.len())));
+        let fits = offset.saturating_add(bytes.len()) <= self.slot_bytes && (offset | bytes.len()).is_multiple_of(4);
+        let Some((slots, storage)) = piece.filter(|_| fits) else {
+            return Err(Error::Invalid(format!(
+                "{} bytes at {offset} are not whole words within slot {slot}",
+                bytes.len()
+            )));
         };
         recorder.write(storage, (slot - slots.start) * self.slot_bytes + offset, bytes)
     }

@@ -38,7 +38,7 @@ impl Codebook {
     }
 
     /// One weight of an entry.
-    pub fn weight(&self, entry: usize, weight: usize) -> u8 {
+    pub(crate) fn weight(&self, entry: usize, weight: usize) -> u8 {
         let bits = 16 / self.width;
         self.levels[usize::from(self.entries[entry] >> (weight % 2 * 8 + weight / 2 * bits)) & ((1 << bits) - 1)]
     }

@@ -43,6 +43,7 @@ pub fn run(backend: &mut dyn Backend) -> Result<(), Failure> {
 ///
 /// # Panics
 /// If `CI` is `true`: there a skipped test is a failure.
+#[doc(hidden)]
 pub fn skip(reason: &str) {
     assert!(std::env::var("CI").as_deref() != Ok("true"), "CI may skip no test, but {reason}");
     // Not `eprintln!`, whose output the test harness hides.
@@ -50,6 +51,7 @@ pub fn skip(reason: &str) {
 }
 
 /// The devices that a test should run on. If there are none, it calls [`skip`].
+#[doc(hidden)]
 pub fn devices_or_skip(plugin: &dyn Plugin) -> Vec<DeviceInfo> {
     let devices = plugin.devices();
     if devices.is_empty() {

@@ -117,7 +117,7 @@ impl KvCache {
         let widths = op.qkv.width == self.qkv_width() && op.output.width == self.heads * self.value_dim();
         let parts = op.rotation.width <= self.query_columns(0)[0].len()
             && op.sinks.is_none_or(|sinks| sinks.width == self.heads);
-        require(widths && parts && op.position + op.qkv.rows <= self.context, || {
+        require(widths && parts && op.position.saturating_add(op.qkv.rows) <= self.context, || {
             format!("{op:?} does not fit {self:?}")
         })
     }

@@ -77,7 +77,9 @@ impl DeltaHeads {
 
     /// Whether the heads divide as they must.
     pub fn divide(&self) -> bool {
-        self.value_heads.is_multiple_of(self.key_heads) && (self.key_dim | self.value_dim).is_multiple_of(8)
+        ![self.value_heads, self.key_dim, self.value_dim].contains(&0)
+            && self.value_heads.is_multiple_of(self.key_heads)
+            && (self.key_dim | self.value_dim).is_multiple_of(8)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Choosing experts, and running them.
 
-use crate::{BufferId, ExpertShape, PoolId, View};
+use crate::{BufferId, DType, ExpertShape, PoolId, View};
 
 /// Keeps each token's top k experts, the lower id on a tie.
 #[derive(Clone, Copy, Debug)]
@@ -85,7 +85,10 @@ impl<'a> Experts<'a> {
 
     /// Whether its experts and its table fit a pool.
     pub fn fits_pool(&self, slots: usize, slot_bytes: usize) -> bool {
-        self.shape.bytes() <= slot_bytes
+        let is_whole =
+            |((rows, cols), dtype): ((usize, usize), DType)| rows > 0 && cols.is_multiple_of(dtype.block_weights());
+        self.shape.dims().into_iter().zip(self.shape.dtypes).all(is_whole)
+            && self.shape.bytes() <= slot_bytes
             && self.slots.into_iter().flatten().flatten().all(|&slot| (slot as usize) < slots)
     }
 

@@ -44,7 +44,9 @@ unsafe impl<T: Send> Sync for GridMut<'_, T> {}
 
 impl<'a, T> GridMut<'a, T> {
     fn new(data: &'a mut [T], rows: usize, width: usize, stride: usize) -> Self {
-        assert!(width <= stride && (rows == 0 || (rows - 1) * stride + width <= data.len()));
+        assert!(
+            width <= stride && (rows == 0 || (rows - 1).saturating_mul(stride).saturating_add(width) <= data.len())
+        );
         Self { start: data.as_mut_ptr(), rows, width, stride, borrow: PhantomData }
     }
 

@@ -6,18 +6,19 @@
 #![expect(unsafe_code)]
 
 mod grid;
+mod job;
+#[cfg(test)]
+mod model_check;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, atomic};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam::queue::ArrayQueue;
-use crossbeam::utils::CachePadded;
 pub(crate) use grid::{Bands, Grid, GridMut};
 use hotseat_backend_api::{Error, Result};
+use job::Job;
 
 /// Polls before a waiting thread starts to offer its core to others.
 const SPINS: u32 = 400;
@@ -32,46 +33,6 @@ pub(crate) struct Scratch {
 }
 
 type Work<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
-
-struct Share {
-    next: AtomicUsize,
-    end: usize,
-}
-
-struct Job {
-    /// Borrowed from the caller's stack, and so valid only while a task is unfinished.
-    work: *const Work<'static>,
-    shares: Box<[CachePadded<Share>]>,
-    unfinished: CachePadded<AtomicUsize>,
-    panicked: AtomicBool,
-}
-
-// SAFETY: `work` points to a `Sync` closure, and the rest is atomics.
-unsafe impl Send for Job {}
-// SAFETY: as above.
-unsafe impl Sync for Job {}
-
-impl Job {
-    fn drain(&self, own: usize, scratch: &mut Scratch) {
-        let mut finished = 0;
-        for share in self.shares[own..].iter().chain(&self.shares[..own]) {
-            while share.next.load(Relaxed) < share.end {
-                let task = share.next.fetch_add(1, Relaxed);
-                if task < share.end {
-                    // SAFETY: this task is claimed and not yet counted, so `Pool::run` has not returned.
-                    let work = unsafe { &*self.work };
-                    if catch_unwind(AssertUnwindSafe(|| work(task, scratch))).is_err() {
-                        self.panicked.store(true, Relaxed);
-                    }
-                    finished += 1;
-                }
-            }
-        }
-        if finished > 0 {
-            self.unfinished.fetch_sub(finished, Release);
-        }
-    }
-}
 
 enum Message {
     Work(Arc<Job>),
@@ -151,20 +112,13 @@ impl Pool {
             let alone = AssertUnwindSafe(|| (0..tasks).for_each(|task| work(task, &mut self.scratch)));
             return catch_unwind(alone).map_err(|_| task_panicked());
         }
-        let share = |i| Share { next: AtomicUsize::new(i * tasks / threads), end: (i + 1) * tasks / threads };
-        let job = Arc::new(Job {
-            // SAFETY: only the lifetime changes, and nobody follows the pointer once this function has returned.
-            work: unsafe { std::mem::transmute::<*const Work, *const Work<'static>>(work) },
-            shares: (0..threads).map(share).map(CachePadded::new).collect(),
-            unfinished: CachePadded::new(AtomicUsize::new(tasks)),
-            panicked: AtomicBool::new(false),
-        });
+        // SAFETY: nothing below returns or unwinds before the job has an outcome.
+        let job = Arc::new(unsafe { Job::new(work, tasks, threads) });
         for worker in &self.workers[..threads - 1] {
             worker.send(Message::Work(Arc::clone(&job)));
         }
         job.drain(0, &mut self.scratch);
-        poll(|| (job.unfinished.load(Acquire) == 0).then_some(()), Duration::MAX);
-        if job.panicked.load(Relaxed) { Err(task_panicked()) } else { Ok(()) }
+        poll(|| job.outcome(), Duration::MAX).and_then(|outcome| outcome.ok()).ok_or_else(task_panicked)
     }
 }
 
@@ -188,6 +142,8 @@ fn task_panicked() -> Error {
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
 

@@ -13,67 +13,12 @@ use candle_core::cuda::cudarc::driver::{
 use candle_core::cuda::cudarc::nvrtc::{self, CompileOptions, Ptx};
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{Device, Result, Storage, Tensor, bail};
-use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, HostBytes, OpenOptions, Plugin};
+use hotseat_backend_api::HostBytes;
 
 use super::{Driver, Stream};
-use crate::backend::{CandleBackend, explain};
 use crate::kernels::{Argument, Kernel};
 
-/// Offers the devices `cuda0`, `cuda1` and so on, numbered as `CUDA_VISIBLE_DEVICES` leaves them.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct CudaPlugin;
-
-fn describe(ordinal: i32) -> std::result::Result<DeviceInfo, DriverError> {
-    let context = CudaContext::new(ordinal as usize)?;
-    let integrated = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
-    let kind = if integrated { DeviceKind::Integrated } else { DeviceKind::Discrete };
-    let (mut device, (free, total)) =
-        (DeviceInfo::new(format!("cuda{ordinal}"), context.name()?, kind), context.mem_get_info()?);
-    (device.memory, device.free_memory) = (Some(total as u64), Some(free as u64));
-    let domain = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
-    let bus = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
-    let slot = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?;
-    let mut version = 0;
-    // SAFETY: the driver writes one integer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-    (device.driver, device.bus) = (format!("CUDA {version}"), Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.0")));
-    Ok(device)
-}
-
-impl CudaPlugin {
-    /// Compiles every kernel for an architecture such as `sm_75`, and returns their number. It needs no GPU.
-    #[doc(hidden)]
-    pub fn compile_every_kernel(architecture: &str) -> Result<usize> {
-        Kernel::samples().try_fold(0, |count, kernel| compile(kernel, architecture).map(|_| count + 1))
-    }
-}
-
-impl Plugin for CudaPlugin {
-    fn name(&self) -> &'static str {
-        "cuda"
-    }
-
-    fn devices(&self) -> Vec<DeviceInfo> {
-        (0..CudaContext::device_count().unwrap_or(0)).filter_map(|ordinal| describe(ordinal).ok()).collect()
-    }
-
-    fn trouble(&self) -> Option<String> {
-        let error = CudaContext::device_count()
-            .and_then(|count| (0..count).try_for_each(|ordinal| describe(ordinal).map(drop)))
-            .err()?;
-        // Only the code: without a working driver, asking for its description fails too.
-        Some(format!("the CUDA driver answers {:?}; check that `nvidia-smi` works", error.0))
-    }
-
-    fn open(&self, device: &DeviceInfo, _: &OpenOptions) -> hotseat_backend_api::Result<Box<dyn Backend>> {
-        let ordinal = device.id.strip_prefix("cuda").and_then(|number| number.parse().ok());
-        let ordinal = ordinal.ok_or_else(|| Error::Invalid(format!("there is no device {}", device.id)))?;
-        let driver = Cuda::open(ordinal).map_err(|error| explain(device, &error))?;
-        Ok(Box::new(CandleBackend::new(Arc::new(driver), device.clone())))
-    }
-}
-
-struct Cuda {
+pub(super) struct Cuda {
     device: Device,
     compute: Arc<CudaStream>,
     copy: Arc<CudaStream>,
@@ -84,13 +29,13 @@ struct Cuda {
 }
 
 /// PTX for an architecture such as `compute_90`. For one such as `sm_90` it is also assembled, which checks its limits.
-fn compile(kernel: Kernel, architecture: &str) -> Result<Ptx> {
+pub(super) fn compile(kernel: Kernel, architecture: &str) -> Result<Ptx> {
     let options = vec![format!("--gpu-architecture={architecture}"), "--std=c++17".into()];
     nvrtc::compile_ptx_with_opts(kernel.source(), CompileOptions { options, ..CompileOptions::default() }).w()
 }
 
 impl Cuda {
-    fn open(ordinal: usize) -> Result<Self> {
+    pub(super) fn open(ordinal: usize) -> Result<Self> {
         // Not `new_cuda`, whose stream is a different one in every thread.
         let device = Device::new_cuda_with_stream(ordinal)?;
         let compute = device.as_cuda_device()?.cuda_stream();
@@ -148,7 +93,7 @@ impl Driver for Cuda {
     }
 
     fn copy(&self, stream: Stream, to: &Tensor, byte_offset: usize, bytes: &[u8]) -> Result<()> {
-        if byte_offset + bytes.len() > to.elem_count() * to.dtype().size_in_bytes() {
+        if byte_offset.saturating_add(bytes.len()) > to.elem_count() * to.dtype().size_in_bytes() {
             bail!("{} bytes at {byte_offset} are beyond {to:?}", bytes.len());
         }
         let address = Argument::Tensor(to, 0).encode(|tensor| self.address(tensor))? + byte_offset as u64;

@@ -1,7 +1,9 @@
 //! What a device offers beyond candle: a second stream, events, and kernels of our own.
 
 #[cfg(feature = "cuda")]
-pub(crate) mod cuda;
+mod cuda;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda_plugin;
 #[cfg(test)]
 pub(crate) mod emulator;
 pub(crate) mod host;

@@ -1,5 +1,5 @@
 //! Products with tiled weights, dense or routed. A *use* is one token's visit to one expert. Routing stays on the
-//! device, and all of a layer's uses take one launch for each projection.
+//! device, and thousands of uses share one launch for each projection.
 
 use candle_core::{Result, Tensor};
 use hotseat_backend_api::DType;

@@ -55,6 +55,6 @@ pub(crate) fn route(op: &Route, [logits, routing]: [Bound; 2], bias: Option<Boun
     };
     let (ids, places) = largest(&ranked, top_k)?;
     let weights = places.broadcast_mul(&shares.unsqueeze(1)?)?.sum(2)?;
-    let weights = if op.normalise { weights.broadcast_div(&weights.sum_keepdim(1)?)? } else { weights };
+    let weights = if op.normalise { weights.broadcast_div(&(weights.sum_keepdim(1)? + 1e-20)?)? } else { weights };
     routing.set(&Tensor::cat(&[ids, weights], 1)?)
 }

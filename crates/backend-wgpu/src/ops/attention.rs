@@ -7,8 +7,9 @@ use hotseat_backend_api::Result;
 use hotseat_backend_api::op::{Attention, KvCache, RopePairs};
 
 use super::{Bound, Executor};
+use crate::dispatch::{Dispatch, float};
 use crate::gpu::{Gpu, Storage};
-use crate::kernels::{Dispatch, Heads, Kernel, float};
+use crate::kernels::{Heads, Kernel};
 
 const BLOCK: usize = 64;
 /// lavapipe abandons a shader's loops after 65,535 turns, and a desktop's watchdog resets a GPU that runs too long.
@@ -27,7 +28,9 @@ pub(crate) struct KvMemory {
 impl KvMemory {
     pub(crate) fn new(gpu: &Gpu, shape: KvCache) -> Result<Self> {
         if shape.head_dim > LONGEST_KEY || shape.value_dim() > LONGEST_VALUE {
-            let what = format!("attention with keys longer than {LONGEST_KEY} or values longer than {LONGEST_VALUE}");
+            let what = format!(
+                "attention with keys longer than {LONGEST_KEY} or values longer than {LONGEST_VALUE}; use -dev cpu"
+            );
             return Err(gpu.info.unsupported(what));
         }
         let [keys, values] = shape.head_bytes().map(|head_bytes| {

@@ -6,8 +6,9 @@ use hotseat_backend_api::{BufferId, Error, Result, View};
 
 use super::product::{BATCH, shape_params};
 use super::{Bound, Executor};
+use crate::dispatch::{Dispatch, float};
 use crate::gpu::Storage;
-use crate::kernels::{Dispatch, Kernel, Product, float};
+use crate::kernels::{Kernel, Product};
 use crate::weights::SlotPool;
 
 /// Uses in one pass, which bounds the scratch memory whatever the batch.

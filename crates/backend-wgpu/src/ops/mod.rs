@@ -9,8 +9,8 @@ pub(crate) mod rowwise;
 use hotseat_backend_api::{Result, View};
 
 use crate::codebooks;
+use crate::dispatch::{Dispatch, Pipelines};
 use crate::gpu::Storage;
-use crate::kernels::{Dispatch, Kernels};
 use crate::recorder::Recorder;
 
 /// Workgroups that a dispatch may have in one dimension.
@@ -33,7 +33,7 @@ impl<'a> Bound<'a> {
 /// What every operation runs on.
 pub(crate) struct Executor {
     pub(crate) recorder: Recorder,
-    kernels: Kernels,
+    pipelines: Pipelines,
     codebooks: Storage,
     /// A product's input, rounded to 8 bits.
     quantised: Option<Storage>,
@@ -44,19 +44,19 @@ impl Executor {
         Ok(Self {
             codebooks: codebooks::upload(&mut recorder)?,
             recorder,
-            kernels: Kernels::default(),
+            pipelines: Pipelines::default(),
             quantised: None,
         })
     }
 
     fn dispatch(&mut self, dispatch: &Dispatch) -> Result<()> {
-        self.kernels.dispatch(&mut self.recorder, dispatch)
+        self.pipelines.dispatch(&mut self.recorder, dispatch)
     }
 
     /// A scratch buffer of at least this many words. It only grows, so a decode step after the first finds it ready.
     fn scratch<'a>(&mut self, held: &'a mut Option<Storage>, words: usize) -> Result<&'a wgpu::Buffer> {
         if let Some(outgrown) = held.take_if(|storage| storage.floats() < words) {
-            self.kernels.forget(&outgrown);
+            self.pipelines.forget(&outgrown);
         }
         match held {
             Some(storage) => Ok(storage),

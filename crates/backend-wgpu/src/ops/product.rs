@@ -5,7 +5,8 @@ use hotseat_backend_api::tiling::{TILE_ROWS, tile_bytes};
 use hotseat_backend_api::{DType, Result, View};
 
 use super::{Bound, Executor};
-use crate::kernels::{Dispatch, Kernel, Product, float};
+use crate::dispatch::{Dispatch, float};
+use crate::kernels::{Kernel, Product};
 use crate::weights::DeviceMatrix;
 
 /// Tokens that a tiled workgroup multiplies.

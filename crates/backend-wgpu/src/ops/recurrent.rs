@@ -4,7 +4,8 @@ use hotseat_backend_api::Result;
 use hotseat_backend_api::op::{Convolve, DeltaRule};
 
 use super::{Bound, Executor};
-use crate::kernels::{Dispatch, Kernel, float};
+use crate::dispatch::{Dispatch, float};
+use crate::kernels::Kernel;
 
 /// Tokens that one thread convolves.
 const STRETCH: usize = 32;

@@ -4,7 +4,8 @@ use hotseat_backend_api::Result;
 use hotseat_backend_api::op::{Activation, Add, Gating, RmsNorm, Route, SigmoidRouting};
 
 use super::{Bound, Executor};
-use crate::kernels::{Dispatch, Kernel, float};
+use crate::dispatch::{Dispatch, float};
+use crate::kernels::Kernel;
 
 /// A router's scores and choices must fit in workgroup memory.
 pub(crate) const MOST_EXPERTS: usize = 2048;

@@ -59,7 +59,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     for (var choice = thread; choice < TOP_K; choice += THREADS) {
         let own = chosen[choice];
         var place = 0u;
-        var total = 0.0;
+        var total = 1e-20; // every sigmoid may have underflowed
         for (var i = 0u; i < TOP_K; i++) {
             let other = chosen[i];
             place += u32(beats(key_of(other.logit), other.expert, key_of(own.logit), own.expert));

@@ -16,6 +16,8 @@ const CACHE_BYTES: u64 = 162 << 20;
 
 pub(crate) fn all(criterion: &mut Criterion) {
     let plugins = Plugins::new(CpuPlugin).with(WgpuPlugin::default());
+    #[cfg(feature = "cuda")]
+    let plugins = plugins.with(hotseat_backend_cuda::CudaPlugin);
     let checkpoint = LazyLock::new(|| Checkpoint::synthetic("qwen3-30b-a3b:layers=2").unwrap());
     for device in plugins.devices() {
         let mut options = Options::default();

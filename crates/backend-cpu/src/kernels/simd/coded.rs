@@ -6,9 +6,8 @@
 use hotseat_backend_api::DType;
 use hotseat_backend_api::codebook::Codebook;
 
-use super::small_blocks::Quants;
 use super::super_blocks::{Header, SuperBlock};
-use super::{Block, Simd, Table, array};
+use super::{Block, Quants, Simd, Table, array};
 
 /// Where a sign goes in an index.
 const SIGN: usize = 3;

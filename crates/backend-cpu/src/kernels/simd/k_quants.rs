@@ -3,9 +3,8 @@
 use hotseat_backend_api::DType;
 use hotseat_backend_api::codebook::IQ4_LEVELS;
 
-use super::small_blocks::Quants;
 use super::super_blocks::{Header, SuperBlock};
-use super::{Block, Simd, array, for_dot};
+use super::{Block, Quants, Simd, array, for_dot};
 
 /// Eight 6-bit values: four in the low bits of one word, and four from its top bits and one nibble of another.
 #[inline(always)]

@@ -22,6 +22,16 @@ use hotseat_backend_api::op::{Gating, RopePairs};
 use super::{BlockProduct, KV_BLOCK, Kernels, PANEL, Softmax, TileSums, lanes, portable::Portable};
 use crate::activations::Format;
 
+/// What a type's quants are.
+enum Quants {
+    /// As [`for_dot`] leaves them.
+    Signed,
+    /// Unsigned, and this power of two too large.
+    Offset(u8),
+    /// Unsigned up to this, and added to a minimum.
+    UpTo(u8),
+}
+
 /// `std::array::from_fn` without a closure.
 macro_rules! array {
     ($len:expr, $at:ident => $element:expr) => {{

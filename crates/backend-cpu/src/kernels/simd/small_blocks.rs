@@ -4,19 +4,9 @@ use bytemuck::Zeroable;
 use hotseat_backend_api::DType;
 use hotseat_backend_api::codebook::{IQ4_LEVELS, MXFP4_LEVELS};
 
-use super::{Block, Product, Simd, array, for_dot};
+use super::{Block, Product, Quants, Simd, array, for_dot};
 use crate::activations::Block32;
 use crate::kernels::{PANEL, TileSums};
-
-/// What a type's quants are.
-pub(super) enum Quants {
-    /// As [`for_dot`] leaves them.
-    Signed,
-    /// Unsigned, and this power of two too large.
-    Offset(u8),
-    /// Unsigned up to this, and added to a minimum.
-    UpTo(u8),
-}
 
 pub(super) trait SmallBlock {
     const DTYPE: DType;

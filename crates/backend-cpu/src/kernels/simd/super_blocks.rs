@@ -6,8 +6,7 @@
 use bytemuck::Zeroable;
 use hotseat_backend_api::DType;
 
-use super::small_blocks::Quants;
-use super::{Block, Product, Simd};
+use super::{Block, Product, Quants, Simd};
 use crate::activations::Block256;
 use crate::kernels::{PANEL, TileSums};
 

@@ -37,6 +37,6 @@ KERNEL(const float* logits, u32 logits_stride, float* routing, u32 routing_strid
             total += sigmoid(logits[*other]);
         }
         routing[place] = expert;
-        routing[top_k + place] = sigmoid(logits[expert]) / (normalise ? total : 1);
+        routing[top_k + place] = sigmoid(logits[expert]) / (normalise ? total + 1e-20f : 1); // all may underflow
     }
 }

@@ -39,7 +39,7 @@ fn main() -> Result<()> {
 
 fn check_all<P: Plugin + 'static>(plugin: fn() -> P, args: &Args, checked: &mut usize) -> Result<()> {
     let is_wanted = |device: &DeviceInfo| {
-        args.device.as_ref().map_or(device.kind < DeviceKind::Cpu, |id| id.eq_ignore_ascii_case(&device.id))
+        args.device.as_ref().map_or(device.kind.is_real_gpu(), |id| id.eq_ignore_ascii_case(&device.id))
     };
     plugin().trouble().iter().for_each(|trouble| eprintln!("warning: {trouble}"));
     for device in plugin().devices().into_iter().filter(is_wanted) {

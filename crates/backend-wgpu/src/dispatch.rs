@@ -1,0 +1,112 @@
+//! Launching a kernel, with caches that build a pipeline or a bind group only once.
+
+use std::collections::HashMap;
+
+use hotseat_backend_api::Result;
+
+use crate::features::Features;
+use crate::kernels::Kernel;
+use crate::recorder::Recorder;
+
+/// One launch. Buffers are bound in order, those that are read and then those that are written.
+pub(crate) struct Dispatch<'a> {
+    pub(crate) kernel: Kernel,
+    pub(crate) reads: &'a [&'a wgpu::Buffer],
+    pub(crate) writes: &'a [&'a wgpu::Buffer],
+    /// The fields of the shader's `Params`, in order; see [`float`].
+    pub(crate) params: &'a [usize],
+    pub(crate) groups: [usize; 3],
+}
+
+/// A float among the parameters.
+pub(crate) fn float(value: f32) -> usize {
+    value.to_bits() as usize
+}
+
+const MOST_BINDINGS: usize = 7;
+const MOST_PARAMS: usize = 32;
+
+struct Pipeline {
+    pipeline: wgpu::ComputePipeline,
+    layout: wgpu::BindGroupLayout,
+    bind_groups: HashMap<[Option<wgpu::Buffer>; MOST_BINDINGS], wgpu::BindGroup>,
+}
+
+impl Pipeline {
+    #[expect(unsafe_code)]
+    fn new(device: &wgpu::Device, features: Features, dispatch: &Dispatch) -> Self {
+        let label = format!("{:?}", dispatch.kernel);
+        let label = Some(label.as_str());
+        let source = wgpu::ShaderSource::Wgsl(dispatch.kernel.source(features).into());
+        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+        // SAFETY: only the guard against endless loops is off, because it keeps drivers from unrolling. Every loop in
+        // these shaders counts up to a bound.
+        let module =
+            unsafe { device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks) };
+        let entry = |binding: usize| wgpu::BindGroupLayoutEntry {
+            binding: binding as u32,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty: wgpu::BufferBindingType::Storage { read_only: binding < dispatch.reads.len() },
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
+            count: None,
+        };
+        let entries: Vec<_> = (0..dispatch.reads.len() + dispatch.writes.len()).map(entry).collect();
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: 4 * dispatch.params.len() as u32,
+            })),
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
+            cache: None,
+        });
+        Self { pipeline, layout, bind_groups: HashMap::new() }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Pipelines(HashMap<Kernel, Pipeline>);
+
+impl Pipelines {
+    pub(crate) fn dispatch(&mut self, recorder: &mut Recorder, dispatch: &Dispatch) -> Result<()> {
+        let device = &recorder.gpu.device;
+        let Pipeline { pipeline, layout, bind_groups } =
+            self.0.entry(dispatch.kernel).or_insert_with(|| Pipeline::new(device, recorder.gpu.features, dispatch));
+        let mut buffers = dispatch.reads.iter().chain(dispatch.writes).map(|&buffer| buffer.clone());
+        let bind_group = bind_groups.entry(std::array::from_fn(|_| buffers.next())).or_insert_with_key(|buffers| {
+            let bound = (0..).zip(buffers.iter().flatten());
+            let entries: Vec<_> = bound
+                .map(|(binding, buffer)| wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() })
+                .collect();
+            device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
+        });
+        recorder.gpu.check()?;
+
+        let mut params = [0u32; MOST_PARAMS];
+        params.iter_mut().zip(dispatch.params).for_each(|(word, &value)| *word = value as u32);
+        let [x, y, z] = dispatch.groups.map(|groups| groups as u32);
+        let pass = recorder.pass();
+        pass.set_pipeline(pipeline);
+        pass.set_bind_group(0, &*bind_group, &[]);
+        pass.set_immediates(0, bytemuck::cast_slice(&params[..dispatch.params.len()]));
+        pass.dispatch_workgroups(x, y, z);
+        Ok(())
+    }
+
+    /// Drops the bind groups that would keep a replaced buffer alive.
+    pub(crate) fn forget(&mut self, buffer: &wgpu::Buffer) {
+        for pipeline in self.0.values_mut() {
+            pipeline.bind_groups.retain(|buffers, _| !buffers.iter().flatten().any(|bound| bound == buffer));
+        }
+    }
+}
