@@ -115,12 +115,13 @@ impl Cache {
     /// Swaps the policy between two tokens, and keeps the contents. On an error the old policy stays.
     pub fn set_policy(&mut self, policy: &PolicyChoice) -> Result<(), Error> {
         let geometry = self.slots.geometry();
-        self.policy = policy.build(geometry)?;
+        let mut policy = policy.build(geometry)?;
         for key in self.slots.resident() {
             if let Some(pool) = geometry.pool_of(key) {
-                self.policy.adopt(key, pool);
+                policy.adopt(key, pool);
             }
         }
+        self.policy = policy;
         Ok(())
     }
 
@@ -174,7 +175,7 @@ impl Cache {
     }
 
     /// Looks one layer's experts up and lets the policy react. Returns the event's own counts;
-    /// [`Slots::admissions`] then lists what must be uploaded.
+    /// [`Slots::admissions`] then lists what must be uploaded. The layer and its experts must be the model's.
     #[inline]
     pub fn access(&mut self, access: &Access) -> Counts {
         let Self { slots, keys, lookup, .. } = self;

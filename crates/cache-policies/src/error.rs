@@ -4,6 +4,7 @@
 pub enum Error {
     /// No policy is registered under the name.
     #[error("unknown cache policy `{name}`; choose from {known}")]
+    #[non_exhaustive]
     UnknownPolicy {
         /// The name that was asked for.
         name: String,
@@ -12,6 +13,7 @@ pub enum Error {
     },
     /// The policy exists, but not with these parameters or inputs.
     #[error("cache policy `{policy}`: {problem}")]
+    #[non_exhaustive]
     Unusable {
         /// The policy's name.
         policy: String,
@@ -26,6 +28,7 @@ pub enum Error {
     Trace(String),
     /// A cache size is malformed, or too small for the trace.
     #[error("cache size `{size}`: {problem}")]
+    #[non_exhaustive]
     Size {
         /// The size as it was given.
         size: String,

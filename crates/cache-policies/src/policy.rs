@@ -38,6 +38,28 @@ pub struct PrefillToken<'a> {
 }
 
 /// Decides who stays in the cache.
+///
+/// ```
+/// use hotseat_cache_policies::{Event, Key, Policy, PolicyKind, Registry, Slots};
+///
+/// struct FirstCome;
+///
+/// impl Policy for FirstCome {
+///     fn decode(&mut self, event: &Event, slots: &mut Slots) {
+///         for &miss in event.misses {
+///             // With no victim, a full pool refuses.
+///             _ = slots.admit(miss, None);
+///         }
+///     }
+///
+///     fn adopt(&mut self, _: Key, _: usize) {}
+/// }
+///
+/// let mut registry = Registry::builtin();
+/// registry.register(PolicyKind::new("first-come", "Keep the experts that came first.", |_| FirstCome));
+/// assert_eq!(registry.resolve("first-come:per-layer")?.to_string(), "first-come:per-layer=1");
+/// # Ok::<(), hotseat_cache_policies::Error>(())
+/// ```
 pub trait Policy: Send {
     /// Reacts to an event by calling [`Slots::admit`] any number of times.
     fn decode(&mut self, event: &Event, slots: &mut Slots);

@@ -17,6 +17,8 @@ pub struct Parameter {
     pub default: f64,
     /// The values that it may take.
     pub range: RangeInclusive<f64>,
+    /// Whether it takes only whole numbers.
+    pub whole: bool,
     /// What it means.
     pub help: &'static str,
 }
@@ -72,7 +74,21 @@ impl PolicyKind {
         range: RangeInclusive<f64>,
         help: &'static str,
     ) -> Self {
-        self.parameters.push(Parameter { name, default, range, help });
+        self.parameters.push(Parameter { name, default, range, whole: false, help });
+        self
+    }
+
+    /// The same for one that takes only whole numbers.
+    #[must_use]
+    pub fn whole_parameter(
+        mut self,
+        name: &'static str,
+        default: u32,
+        range: RangeInclusive<u32>,
+        help: &'static str,
+    ) -> Self {
+        let range = (*range.start()).into()..=(*range.end()).into();
+        self.parameters.push(Parameter { name, default: default.into(), range, whole: true, help });
         self
     }
 
@@ -205,9 +221,11 @@ impl PolicyChoice {
             let known = known.join(", ");
             return Err(kind.unusable(format!("no parameter `{name}`; it takes {known}")));
         };
-        let range = &kind.parameters[at].range;
-        self.values[at] = value.parse().ok().filter(|value| range.contains(value)).ok_or_else(|| {
-            kind.unusable(format!("`{name}` takes a number from {} to {}, not `{value}`", range.start(), range.end()))
+        let Parameter { range, whole, .. } = &kind.parameters[at];
+        let fits = |value: &f64| range.contains(value) && !(*whole && value.fract() != 0.0);
+        self.values[at] = value.parse().ok().filter(fits).ok_or_else(|| {
+            let number = if *whole { "whole number" } else { "number" };
+            kind.unusable(format!("`{name}` takes a {number} from {} to {}, not `{value}`", range.start(), range.end()))
         })?;
         Ok(())
     }
@@ -241,7 +259,7 @@ impl Registry {
 
     /// Adds a policy, in place of any of the same name.
     pub fn register(&mut self, kind: PolicyKind) {
-        self.kinds.retain(|known| known.name != kind.name);
+        self.kinds.retain(|known| !known.name.eq_ignore_ascii_case(kind.name));
         self.kinds.push(kind);
     }
 
@@ -279,6 +297,7 @@ mod tests {
             ("slru:protected=7", "from 0 to 1"),
             ("slru:protected=NaN", "from 0 to 1"),
             ("slru:protected", "from 0 to 1"),
+            ("default:lead=2.5", "whole number from 0 to 4096"),
             ("slru:size=1", "it takes protected"),
         ] {
             let message = resolve(text).unwrap_err().to_string();

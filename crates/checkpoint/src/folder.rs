@@ -1,8 +1,7 @@
 //! A folder in the layout of Hugging Face transformers.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use hotseat_backend_api::{DType, HostBytes};
@@ -12,7 +11,7 @@ use serde_json::Value;
 
 use crate::reorder::NIBBLE_BYTES;
 use crate::tensor::{Storage, WeightFile, map_weights, unsupported_type};
-use crate::{Error, Result, Tensor, Weights};
+use crate::{Error, Result, Tensor, Weights, config, files};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -21,25 +20,15 @@ pub(crate) struct Folder(pub(crate) PathBuf);
 
 impl Folder {
     pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
-        /// Many times the largest tokenizer.
-        const LARGEST: u64 = 256 << 20;
-        let (path, mut bytes) = (self.0.join(name), Vec::new());
-        match File::open(&path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(Error::io(&path)(error)),
-            Ok(len) if len as u64 > LARGEST => {
-                return Err(Error::invalid(&path, format!("it is over the limit of {} MiB", LARGEST >> 20)));
-            }
-            Ok(_) => {}
-        }
-        match encoding_rs::UTF_8.decode(&bytes) {
-            (text, _, false) if !text.contains('\0') => Ok(Some(text.replace("\r\n", "\n"))),
-            _ => Err(Error::invalid(&path, "not UTF-8 text; save it as UTF-8")),
+        match files::read_text(&self.0.join(name)) {
+            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            text => text.map(Some),
         }
     }
 
+    /// An object of settings, with its keys in lower case.
     pub(crate) fn json(&self, name: &str) -> Result<Option<Value>> {
-        let parse = |text: String| serde_json::from_str(&text);
+        let parse = |text: String| serde_json::from_str(&text).map(|json| config::fields(&json).into());
         let damaged = |error| Error::invalid(&self.0.join(name), format!("not valid JSON: {error}"));
         self.text(name)?.map(parse).transpose().map_err(damaged)
     }

@@ -15,6 +15,8 @@
 
 mod config;
 mod error;
+#[doc(hidden)]
+pub mod files;
 mod folder;
 mod gguf;
 mod hub;
@@ -132,7 +134,7 @@ impl Checkpoint {
 
     /// Replaces float matrices with quantised ones, which are made once and kept in the user's cache folder.
     pub fn quantize(&mut self, quantization: Quantization, progress: &Progress) -> Result<()> {
-        self.weights = Some(quantize::quantized(&self.weights()?, quantization, &cache_folder()?, progress)?);
+        self.weights = Some(quantize::quantized(&self.weights()?, quantization, &files::cache_folder()?, progress)?);
         self.name = format!("{} {quantization}", self.name);
         Ok(())
     }
@@ -163,19 +165,4 @@ impl Checkpoint {
             Source::Folder(folder) => ChatTemplate::from_folder(folder),
         }
     }
-}
-
-/// Writes a small file so that another process sees all of it or none.
-pub fn write_whole(path: &Path, contents: &[u8]) -> std::io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
-    std::io::Write::write_all(&mut file, contents)?;
-    Ok(file.persist(path).map(drop)?)
-}
-
-/// Where Hotseat keeps what it can make again: `HOTSEAT_CACHE`, or `hotseat` in the user's cache folder.
-pub fn cache_folder() -> Result<PathBuf> {
-    let chosen = std::env::var_os("HOTSEAT_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
-    chosen.or_else(|| Some(dirs::cache_dir()?.join("hotseat"))).ok_or(Error::NoCacheFolder)
 }

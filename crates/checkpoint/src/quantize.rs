@@ -1,6 +1,7 @@
 //! Quantising float weights once. The result is a GGUF file of the changed tensors alone, under their own names.
 
 use std::fmt;
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
@@ -8,9 +9,10 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use hotseat_backend_api::DType;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::hub::{Stamp, hex};
-use crate::{Error, Progress, Result, Tensor, Weights, gguf};
+use crate::{Error, Progress, Result, Tensor, Weights, files, gguf};
 
 const VERSION_KEY: &str = "hotseat.quantized.version";
 const VERSION: u32 = 1;
@@ -85,11 +87,11 @@ pub(crate) fn quantized(
     let identity =
         hex(&Sha256::digest(serde_json::to_vec(&stamps).map_err(|error| Error::invalid(first, error))?)[..12]);
     let path = cache.join("quantized").join(format!("{identity}-{quantization}.gguf"));
-    if !path.exists() {
-        write(&path, &jobs, progress)?;
-    }
-
-    let (metadata, stored) = gguf::open(&path)?;
+    // One that is absent or damaged is made again, unless another process has done so meanwhile.
+    let (metadata, stored) = gguf::open(&path).or_else(|_| {
+        let _lock = files::lock(&path).map_err(Error::io(&path))?;
+        gguf::open(&path).or_else(|_| write(&path, &jobs, progress).and_then(|()| gguf::open(&path)))
+    })?;
     if metadata.integer(VERSION_KEY) != Some(VERSION.into()) {
         return Err(Error::invalid(&path, "a later version of Hotseat wrote it; upgrade, or delete it"));
     }
@@ -98,11 +100,13 @@ pub(crate) fn quantized(
     Ok(weights)
 }
 
-/// Writes beside `path` and renames, so that the file is whole or absent.
+/// Writes beside `path` and renames, so that the file is whole or absent. What a kill has left there is overwritten.
 fn write(path: &Path, jobs: &[Job], progress: &Progress) -> Result<()> {
-    let (folder, failed) = (path.parent().unwrap_or(path), Error::io(path));
-    std::fs::create_dir_all(folder).map_err(&failed)?;
-    let mut file = tempfile::Builder::new().suffix(".partial").tempfile_in(folder).map_err(&failed)?;
+    let (partial, failed) = (path.with_extension("partial"), Error::io(path));
+    let mut file = NamedTempFile::from_parts(
+        File::create(&partial).map_err(&failed)?,
+        TempPath::try_from_path(partial).map_err(&failed)?,
+    );
     let mut out = BufWriter::new(&mut file);
     let entries: Vec<_> = jobs.iter().map(|(tensor, (dtype, _))| (&*tensor.name, &*tensor.shape, *dtype)).collect();
     out.write_all(&gguf::header(&[(VERSION_KEY, VERSION)], &entries)).map_err(&failed)?;
@@ -166,6 +170,18 @@ mod tests {
         quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
         let weights = quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
         assert_eq!(reports.load(Ordering::Relaxed), 3);
+
+        // As after a kill, and a copy that was cut short.
+        let kept =
+            || Vec::from_iter(folder.path().join("quantized").read_dir().unwrap().map(|file| file.unwrap().path()));
+        let path = kept()[0].with_extension("gguf");
+        std::fs::rename(&path, folder.path().join("still mapped")).unwrap();
+        [&path, &path.with_extension("partial")]
+            .map(|path| std::fs::write(path, "GGUF"))
+            .into_iter()
+            .for_each(|written| written.unwrap());
+        quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
+        assert!(reports.load(Ordering::Relaxed) == 6 && !path.with_extension("partial").exists());
 
         for (name, cols, dtype, tolerance) in cases {
             let [got, want] = [&weights, &source].map(|weights| weights.tensors[name].matrix(&[301, cols]).unwrap());

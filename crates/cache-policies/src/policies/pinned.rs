@@ -13,7 +13,7 @@ pub(super) fn kind() -> PolicyKind {
         first_step: None,
         plans: setup.geometry.pools().iter().map(|_| None).collect(),
     })
-    .parameter("warmup", 16.0, 0.0..=1e9, "decoded tokens to count before pinning")
+    .whole_parameter("warmup", 16, 0..=u32::MAX, "decoded tokens to count before pinning")
 }
 
 struct Pinned {

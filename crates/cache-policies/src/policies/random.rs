@@ -11,7 +11,7 @@ pub(super) fn kind() -> PolicyKind {
         residents: vec![Vec::new(); setup.geometry.pools().len()],
         rng: ChaCha8Rng::seed_from_u64(setup.parameter("seed") as u64),
     })
-    .parameter("seed", 0.0, 0.0..=1e15, "the generator's seed")
+    .whole_parameter("seed", 0, 0..=u32::MAX, "the generator's seed")
 }
 
 struct Random {

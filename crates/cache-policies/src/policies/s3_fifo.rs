@@ -15,7 +15,7 @@ pub(super) fn kind() -> PolicyKind {
         promote: setup.parameter("promote") as u8,
     })
     .parameter("small", 0.1, 0.0..=1.0, "the small queue's share of the slots")
-    .parameter("promote", 2.0, 1.0..=3.0, "hits that earn a place in the main queue")
+    .whole_parameter("promote", 2, 1..=3, "hits that earn a place in the main queue")
 }
 
 struct S3Fifo {

@@ -1,4 +1,18 @@
 //! Running a recorded routing through the same cache and policies that run live.
+//!
+//! ```
+//! use hotseat_cache_policies::Registry;
+//! use hotseat_cache_policies::replay::{Replayer, Settings, Size};
+//! use hotseat_cache_policies::trace::Trace;
+//!
+//! let trace = Trace::read("step,layer,expert\n0,0,0\n1,0,1\n2,0,2\n3,0,0\n4,0,1\n".as_bytes())?;
+//! let (replayer, two_slots) = (Replayer::new(&trace, Settings::default()), "2".parse::<Size>()?.lay_out(trace.header())?);
+//! for (name, misses) in [("lru", 5), ("belady", 3)] {
+//!     let outcome = replayer.run(&Registry::builtin().resolve(name)?, two_slots.clone(), |_| ())?;
+//!     assert_eq!(outcome.total.misses, misses);
+//! }
+//! # Ok::<(), hotseat_cache_policies::Error>(())
+//! ```
 
 mod future;
 mod size;
@@ -94,6 +108,15 @@ impl<'a> Replayer<'a> {
         self.replay(policy, Some(registry), geometry, &progress)
     }
 
+    /// Checks a policy, and gives it the run's profile unless it has one.
+    fn equip(&self, policy: PolicyChoice) -> Result<PolicyChoice, Error> {
+        self.check(&policy)?;
+        Ok(match self.trace.header().profile.clone() {
+            Some(profile) if policy.profile().is_none() => policy.with_profile(profile),
+            _ => policy,
+        })
+    }
+
     fn replay(
         &self,
         policy: PolicyChoice,
@@ -153,11 +176,11 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(replayer: &'a Replayer<'a>, mut policy: PolicyChoice, geometry: Geometry) -> Result<Self, Error> {
+    fn new(replayer: &'a Replayer<'a>, policy: PolicyChoice, geometry: Geometry) -> Result<Self, Error> {
         let header = replayer.trace.header();
-        replayer.check(&policy)?;
-        if let Some(profile) = header.profile.clone().filter(|_| policy.profile().is_none()) {
-            policy = policy.with_profile(profile);
+        let (theirs, policy) = (geometry.shape(), replayer.equip(policy)?);
+        if (theirs.layers(), theirs.experts) != (header.shape.layers(), header.shape.experts) {
+            return Err(Error::Trace("the cache was laid out for another model than the trace's".into()));
         }
         let future =
             policy.kind().needs(Input::Future).then(|| replayer.future.get_or_init(|| Future::of(replayer.trace)));
@@ -179,7 +202,8 @@ impl<'a> Run<'a> {
                 self.cache.set_allowance(self.replayer.settings.allowance.unwrap_or(*recorded));
             }
             (Control::Policy(name), Some(registry)) => {
-                self.policy = registry.resolve(name)?;
+                self.policy = self.replayer.equip(registry.resolve(name)?)?;
+                self.policy.check_without(Input::Future)?;
                 self.cache.set_policy(&self.policy)?;
             }
             (Control::Reset, _) => self.cache.reset(&self.policy)?,

@@ -112,3 +112,20 @@ fn the_default_learns_what_a_token_uses_and_keeps_to_half_the_uploads() {
     );
     assert!(with.useful_prefetches > 20 * with.wasted_prefetches && without.prefetches == 0);
 }
+
+#[test]
+fn a_recorded_swap_gets_the_recorded_profile_and_cannot_see_the_future() {
+    let hits = |policy: &str| {
+        let header = r#"{"format":"hotseat-trace","version":1,"layers":1,"experts":3,"top_k":1,"policy":"lru","profile":[0,0,9]}"#;
+        let steps =
+            [0, 2, 1, 2, 0, 2].map(|expert| format!(r#"{{"phase":"decode","experts":[[[{expert}]]]}}"#)).join("\n");
+        let trace =
+            Trace::read(format!("{header}\n{{\"control\":\"policy\",\"policy\":\"{policy}\"}}\n{steps}").as_bytes())?;
+        let geometry = Geometry::new(&trace.header().shape, CacheSize::Slots(1));
+        Replayer::new(&trace, Settings::default())
+            .run_recorded(&Registry::builtin(), geometry, |_| ())
+            .map(|outcome| outcome.total.hits)
+    };
+    assert_eq!(hits("pinned").unwrap(), 3);
+    assert!(hits("belady").unwrap_err().to_string().contains("needs the future"));
+}

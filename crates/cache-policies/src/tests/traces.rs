@@ -64,6 +64,8 @@ fn text_formats_read_alike_however_they_were_saved() {
             text.replace('\n', "\n \n"),
             text.replace(',', ", "),
             text.trim_end().into(),
+            format!("My run, 2026\n\n```\n{text}// the end\n```\n"),
+            text.replace("phase", "Phase").replace("expert", "EXPERT").replace("version", "Version"),
         ];
         for bytes in plain.map(String::into_bytes).into_iter().chain([utf16, gzip(text)]) {
             let trace = read(&bytes);
@@ -200,4 +202,15 @@ fn what_is_written_is_read_back() {
         [(0, Some(17)), (0, Some(90_000)), (1, None)]
     );
     assert_eq!(trace.row(0).weights().next().unwrap().collect::<Vec<_>>(), [2.5, 0.0124]);
+}
+
+#[test]
+fn a_small_file_cannot_ask_for_gigabytes() {
+    let sparse = (0..140_000).fold("layer,expert,step\n".to_owned(), |text, step| text + &format!("4095,0,{step}\n"));
+    let mut batch = mct(&[(0, &[0, 1].repeat(140_000))]);
+    batch[4..8].copy_from_slice(&4096u32.to_le_bytes());
+    for bytes in [sparse.into_bytes(), batch] {
+        let message = Trace::read(&bytes[..]).unwrap_err().to_string();
+        assert!(message.contains("limit of 131072 tokens of 4096 layers"), "{message}");
+    }
 }

@@ -7,8 +7,9 @@ use std::io::BufRead;
 use super::{Builder, Header, Lines, MOST_EXPERTS, MOST_LAYERS, Phase, Trace, encode_weight};
 use crate::{Error, ModelShape};
 
-/// Lines other than comments that may stand above the header.
-const MOST_TITLES: usize = 50;
+const MOST_USES: usize = 1 << 28;
+/// Splitting a line takes nine times its size.
+const LONGEST_LINE: usize = 1 << 16;
 
 #[derive(Clone, Copy)]
 struct Use {
@@ -23,13 +24,13 @@ struct Use {
 }
 
 #[derive(Default)]
-struct Preamble {
+pub(super) struct Preamble {
     settings: HashMap<String, String>,
     expert_bytes: BTreeMap<usize, u64>,
 }
 
 impl Preamble {
-    fn read(&mut self, comment: &str) {
+    pub(super) fn read(&mut self, comment: &str) {
         let pairs =
             comment.split([' ', '\t', ',', ';', '"']).filter_map(|word| word.trim_start_matches('#').split_once('='));
         let pairs: HashMap<_, _> = pairs.map(|(key, value)| (key.to_ascii_lowercase(), value.to_owned())).collect();
@@ -76,7 +77,7 @@ impl Splitter {
     }
 }
 
-struct Table {
+pub(super) struct Table {
     splitter: Splitter,
     header: Vec<u8>,
     names: Vec<String>,
@@ -87,8 +88,8 @@ struct Table {
 }
 
 impl Table {
-    fn with_header(line: &[u8]) -> Option<Self> {
-        b",;\t|".iter().find_map(|&delimiter| {
+    pub(super) fn with_header(line: &[u8]) -> Option<Self> {
+        b",;\t|".iter().filter(|_| line.len() <= LONGEST_LINE).find_map(|&delimiter| {
             let mut splitter = Splitter::new(delimiter);
             splitter.split(line);
             let names: Vec<_> =
@@ -97,6 +98,28 @@ impl Table {
             let table = Self { splitter, header: line.into(), names, turns, uses, expert_bytes };
             (table.has("layer") && table.has("expert")).then_some(table)
         })
+    }
+
+    pub(super) fn read(mut self, mut lines: Lines<impl BufRead>, preamble: &Preamble) -> Result<Trace, Error> {
+        let mut warning = None;
+        while lines.advance()? {
+            if lines.is_remark() {
+                continue;
+            }
+            if lines.line.len() > LONGEST_LINE || self.uses.len() == MOST_USES {
+                return Err(lines.damaged(format!("a table may have {MOST_USES} rows of {LONGEST_LINE} bytes")));
+            }
+            let (rows, added) = (self.uses.len(), self.add(&lines.line, lines.number));
+            if !lines.ended && (added.is_err() || self.splitter.ends.len() < self.names.len()) {
+                self.uses.truncate(rows);
+                warning = Some(lines.cut_off());
+            } else {
+                added.map_err(|problem| lines.damaged(problem))?;
+            }
+        }
+        let mut trace = self.into_trace(preamble).map_err(Error::Trace)?;
+        trace.warnings.extend(warning);
+        Ok(trace)
     }
 
     fn has(&self, name: &str) -> bool {
@@ -191,6 +214,7 @@ impl Table {
         let mut builder =
             Builder::new(Header::new(model, ModelShape::new(experts, top_k.min(experts), sizes.collect())))?;
 
+        builder.check_room(self.uses.chunk_by(same_token).count())?;
         let (weighted, mut ids, mut weights) = (self.has("weight"), Vec::new(), Vec::new());
         let advice = if self.has("step") { "" } else { "; add a `step` column" };
         for (request, turn) in (0..).zip(self.uses.chunk_by(|a, b| a.turn == b.turn)) {
@@ -210,38 +234,4 @@ impl Table {
         }
         Ok(builder.trace)
     }
-}
-
-pub(super) fn read(mut lines: Lines<impl BufRead>) -> Result<Trace, Error> {
-    let is_comment = |line: &[u8]| line.starts_with(b"#") || line.starts_with(b"\"#");
-    let (mut preamble, mut titles) = (Preamble::default(), 0);
-    let mut table = loop {
-        if is_comment(lines.text()) {
-            preamble.read(&String::from_utf8_lossy(lines.text()));
-        } else if let Some(table) = Table::with_header(&lines.line) {
-            break table;
-        } else {
-            titles += 1;
-        }
-        if titles > MOST_TITLES || !lines.advance()? {
-            let formats = "JSON Lines from --trace, CSV with `layer` and `expert` columns, or llama.cpp's MCT1";
-            return Err(Error::Trace(format!("not a trace; give {formats}")));
-        }
-    };
-    let mut warning = None;
-    while lines.advance()? {
-        if is_comment(lines.text()) {
-            continue;
-        }
-        let (rows, added) = (table.uses.len(), table.add(&lines.line, lines.number));
-        if !lines.ended && (added.is_err() || table.splitter.ends.len() < table.names.len()) {
-            table.uses.truncate(rows);
-            warning = Some(lines.cut_off());
-        } else {
-            added.map_err(|problem| lines.damaged(problem))?;
-        }
-    }
-    let mut trace = table.into_trace(&preamble).map_err(Error::Trace)?;
-    trace.warnings.extend(warning);
-    Ok(trace)
 }

@@ -1,11 +1,12 @@
-//! Hotseat's own format. The nested lists of numbers are nearly all of a file, so they have a parser of their own.
+//! Hotseat's own format.
 
 use std::io::BufRead;
 
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::{Builder, Control, Header, Lines, Phase, Trace, VERSION, check_size, encode_weight};
+use super::cursor::Cursor;
+use super::{Builder, Control, Header, Lines, Phase, Trace, VERSION, check_size};
 use crate::{Allowance, Error, ModelShape, OnMiss};
 
 const FORMAT: &str = "hotseat-trace";
@@ -81,9 +82,15 @@ impl From<&Control> for ControlLine {
     }
 }
 
+/// A line's object, with its keys in lower case.
+fn object(text: &[u8]) -> serde_json::Result<serde_json::Value> {
+    let fields: serde_json::Map<_, _> = serde_json::from_slice(text)?;
+    Ok(fields.into_iter().map(|(key, value)| (key.trim().to_lowercase(), value)).collect())
+}
+
 fn parse_header(text: &[u8]) -> Result<Header, String> {
     let not_ours = format!("not the header of a trace, which is one line of JSON with \"format\":\"{FORMAT}\"");
-    let json: serde_json::Value = serde_json::from_slice(text).or(Err(&*not_ours))?;
+    let json = object(text).or(Err(&*not_ours))?;
     if json["format"] != FORMAT {
         return Err(not_ours);
     }
@@ -114,6 +121,9 @@ pub(super) fn read(mut lines: Lines<impl BufRead>) -> Result<Trace, Error> {
     let mut builder = parse_header(lines.text()).and_then(Builder::new).map_err(|problem| lines.damaged(problem))?;
     let mut step = StepLine::default();
     while lines.advance()? {
+        if lines.is_remark() {
+            continue;
+        }
         let rows = builder.trace.heads.len();
         let Err(problem) = step.parse(lines.text()).and_then(|()| step.add_to(&mut builder, lines.text())) else {
             continue;
@@ -190,7 +200,9 @@ impl StepLine {
         self.weights.clear();
         let (mut cursor, mut field) = (Cursor { rest: text }, &b""[..]);
         let parsed = cursor.sequence(*b"{}", |cursor| {
-            field = cursor.string().filter(|_| cursor.eat(b':'))?;
+            const KNOWN: [&[u8]; 7] = [b"request", b"phase", b"tokens", b"experts", b"weights", b"control", b"format"];
+            let spelt = cursor.string().filter(|_| cursor.eat(b':'))?.trim_ascii();
+            field = KNOWN.into_iter().find(|known| known.eq_ignore_ascii_case(spelt)).unwrap_or(spelt);
             match field {
                 b"experts" if !self.is_header => self.experts.parse(cursor, Cursor::integer),
                 b"weights" => self.weights.parse(cursor, Cursor::weight),
@@ -243,6 +255,7 @@ impl StepLine {
         if !self.tokens.is_empty() && self.tokens.len() != tokens {
             return Err(format!("{} ids in `tokens`, but {tokens} tokens in `experts`", self.tokens.len()));
         }
+        builder.check_room(tokens)?;
         if phase == Phase::Decode && tokens > 1 {
             builder.begin_row(self.request, phase, None);
             return (0..layers).try_for_each(|layer| {
@@ -265,7 +278,10 @@ impl StepLine {
 
 fn add_control(trace: &mut Trace, text: &[u8]) -> Result<(), String> {
     const UNKNOWN: &str = "a `control` line of an unknown kind is left out, so a replay may differ from the run";
-    let control = match serde_json::from_slice(text).map_err(|error| format!("a damaged `control` line: {error}"))? {
+    let control = match object(text)
+        .and_then(serde_json::from_value)
+        .map_err(|error| format!("a damaged `control` line: {error}"))?
+    {
         ControlLine::Allowance { allowance_bytes } => Control::Allowance(allowance_of(allowance_bytes)),
         ControlLine::Policy { policy } => Control::Policy(policy),
         ControlLine::Reset => Control::Reset,
@@ -276,96 +292,4 @@ fn add_control(trace: &mut Trace, text: &[u8]) -> Result<(), String> {
     };
     trace.controls.push((trace.heads.len(), control));
     Ok(())
-}
-
-/// Every method gives `None` where the text is not what it reads.
-struct Cursor<'a> {
-    rest: &'a [u8],
-}
-
-impl<'a> Cursor<'a> {
-    #[inline(always)]
-    fn eat(&mut self, byte: u8) -> bool {
-        if self.rest.first() != Some(&byte) {
-            self.rest = self.rest.trim_ascii_start();
-        }
-        let Some(rest) = self.rest.strip_prefix(&[byte]) else { return false };
-        self.rest = rest;
-        true
-    }
-
-    #[inline(always)]
-    fn sequence(&mut self, [open, close]: [u8; 2], mut item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
-        self.eat(open).then_some(())?;
-        if self.eat(close) {
-            return Some(());
-        }
-        loop {
-            item(self)?;
-            if !self.eat(b',') {
-                return self.eat(close).then_some(());
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn list(&mut self, item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
-        self.sequence(*b"[]", item)
-    }
-
-    /// Any JSON value.
-    #[inline(always)]
-    fn value<T: DeserializeOwned>(&mut self) -> Option<T> {
-        #[cold]
-        fn split<T: DeserializeOwned>(text: &[u8]) -> Option<(T, &[u8])> {
-            let mut values = serde_json::Deserializer::from_slice(text).into_iter();
-            Some((values.next()?.ok()?, &text[values.byte_offset()..]))
-        }
-        let value;
-        (value, self.rest) = split(self.rest)?;
-        Some(value)
-    }
-
-    /// A string as it is spelt, escapes and all.
-    fn string(&mut self) -> Option<&'a [u8]> {
-        self.eat(b'"').then_some(())?;
-        let mut escaped = false;
-        let end = self.rest.iter().position(|&byte| {
-            !std::mem::replace(&mut escaped, false) && {
-                escaped = byte == b'\\';
-                byte == b'"'
-            }
-        })?;
-        self.rest.split_off(..=end).map(|quoted| &quoted[..end])
-    }
-
-    /// Up to three digits and their number, without a branch on how many there are.
-    #[inline(always)]
-    fn short_integer(&self) -> Option<(u32, usize)> {
-        let digits = u32::from_le_bytes(*self.rest.first_chunk()?) ^ 0x3030_3030;
-        let len = ((digits.wrapping_add(0x7676_7676) | digits) & 0x8080_8080).trailing_zeros() / 8;
-        if !matches!(len, 1..=3) || !matches!(self.rest[len as usize], b',' | b']') {
-            return None;
-        }
-        let [_, hundreds, tens, units] = (digits << (32 - 8 * len)).to_le_bytes().map(u32::from);
-        Some((100 * hundreds + 10 * tens + units, len as usize))
-    }
-
-    #[inline(always)]
-    fn integer(&mut self) -> Option<u32> {
-        let Some((value, len)) = self.short_integer() else { return self.value() };
-        self.rest = &self.rest[len..];
-        Some(value)
-    }
-
-    #[inline(always)]
-    fn weight(&mut self) -> Option<u16> {
-        if let [b'0', b'.', a, b, c, d, b',' | b']', ..] = *self.rest
-            && [a, b, c, d].iter().all(u8::is_ascii_digit)
-        {
-            self.rest = &self.rest[6..];
-            return Some([a, b, c, d].iter().fold(0, |sum, digit| 10 * sum + u16::from(digit - b'0')));
-        }
-        self.value().map(encode_weight)
-    }
 }

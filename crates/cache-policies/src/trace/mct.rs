@@ -86,6 +86,7 @@ fn add_step(builder: &mut Builder, records: &[Record]) -> Result<(), String> {
     let Some(phase) = records.first().map(Record::phase) else { return Ok(()) };
     let request = builder.trace.heads.last().map_or(0, |last| last.request + u32::from(last.phase > phase));
     let rows = if phase == Phase::Decode { 1 } else { records.iter().map(Record::tokens).max().unwrap_or(0) };
+    builder.check_room(rows)?;
     for row in 0..rows {
         builder.begin_row(request, phase, None);
         let mut records = records.iter().peekable();

@@ -1,15 +1,20 @@
 //! Recorded routing: reading it in any of three formats, writing it, and making it up.
 
+mod builder;
 mod csv;
+mod cursor;
 mod jsonl;
 mod mct;
+mod source;
 mod synthetic;
 mod write;
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
+use builder::{Builder, check_size};
+use source::{Lines, UntilCut, peek};
 pub use write::{Choices, Writer};
 
 use crate::{Allowance, Error, ModelShape, OnMiss};
@@ -17,8 +22,6 @@ use crate::{Allowance, Error, ModelShape, OnMiss};
 const VERSION: u64 = 1;
 const MOST_LAYERS: usize = 4096;
 const MOST_EXPERTS: usize = u16::MAX as usize;
-const MOST_KEYS: usize = 1 << 22;
-const MOST_EXPERT_BYTES: u64 = 1 << 36;
 /// Weights are kept to four decimals.
 const WEIGHT_UNIT: f32 = 1e4;
 
@@ -166,12 +169,7 @@ impl Trace {
         } else {
             let text =
                 encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
-            let mut lines =
-                Lines { source: BufReader::with_capacity(1 << 16, text), line: Vec::new(), number: 0, ended: false };
-            if !lines.advance()? {
-                return Err(Error::Trace("the file is empty".into()));
-            }
-            if lines.text().starts_with(b"{") { jsonl::read(lines)? } else { csv::read(lines)? }
+            Self::read_text(Lines::new(BufReader::with_capacity(1 << 16, text)))?
         };
         if !trace.rows().any(|row| row.phase == Phase::Decode && row.lengths.iter().any(|&len| len > 0)) {
             return Err(Error::Trace(
@@ -179,6 +177,31 @@ impl Trace {
             ));
         }
         Ok(trace)
+    }
+
+    /// Passes over titles and remarks, to either format's header.
+    fn read_text(mut lines: Lines<impl BufRead>) -> Result<Self, Error> {
+        const MOST_TITLES: usize = 50;
+        const MOST_REMARKS: usize = 100_000;
+        let (mut preamble, mut titles, mut remarks) = (csv::Preamble::default(), 0, 0);
+        while titles <= MOST_TITLES && remarks <= MOST_REMARKS && lines.advance()? {
+            if lines.text().starts_with(b"{") {
+                return jsonl::read(lines);
+            } else if lines.is_remark() {
+                preamble.read(&String::from_utf8_lossy(lines.text()));
+                remarks += 1;
+            } else if let Some(table) = csv::Table::with_header(&lines.line) {
+                return table.read(lines, &preamble);
+            } else {
+                titles += 1;
+            }
+        }
+        let formats = "JSON Lines from --trace, CSV with `layer` and `expert` columns, or llama.cpp's MCT1";
+        Err(Error::Trace(if titles + remarks == 0 {
+            "the file is empty".into()
+        } else {
+            format!("not a trace; give {formats}")
+        }))
     }
 
     /// What it says of the run as a whole.
@@ -236,169 +259,5 @@ impl Trace {
     pub(crate) fn weights_at(&self, place: Range<usize>) -> impl Iterator<Item = f32> {
         let weights = if self.has_weights() { &self.weights[place] } else { &[] };
         weights.iter().map(|&weight| f32::from(weight) / WEIGHT_UNIT)
-    }
-}
-
-/// Fills a trace row by row, checking what every format must obey.
-struct Builder {
-    trace: Trace,
-    /// For each expert, the number of the last event that listed it.
-    listed: Vec<usize>,
-}
-
-impl Builder {
-    fn new(header: Header) -> Result<Self, String> {
-        let ModelShape { experts, top_k, ref expert_bytes, .. } = header.shape;
-        check_size(expert_bytes.len(), experts)?;
-        if !(1..=experts).contains(&top_k) {
-            return Err(format!("a token cannot use {top_k} of {experts} experts"));
-        }
-        if let Some(bytes) = expert_bytes.iter().find(|&&bytes| bytes > MOST_EXPERT_BYTES) {
-            return Err(format!("an expert cannot be {bytes} bytes"));
-        }
-        let (heads, lengths, weights, controls, warnings) = Default::default();
-        Ok(Self {
-            listed: vec![0; experts],
-            trace: Trace { header, heads, lengths, experts: Vec::new(), weights, controls, warnings },
-        })
-    }
-
-    fn begin_row(&mut self, request: u32, phase: Phase, token: Option<u32>) {
-        self.trace.heads.push(Head { start: self.trace.experts.len(), request, token, phase });
-    }
-
-    /// Adds the row's next layer. If several tokens are `merged` into one event, an expert counts once.
-    #[inline]
-    fn push_layer(&mut self, experts: &[u32], weights: &[u16], merged: bool) -> Result<(), String> {
-        let Trace { header, heads, lengths, experts: kept, weights: kept_weights, .. } = &mut self.trace;
-        let (event, before) = (lengths.len() + 1, kept.len());
-        let (layer, weighted) =
-            (lengths.len() - (heads.len() - 1) * header.shape.layers(), kept_weights.len() == before);
-        if header.shape.expert_bytes[layer] == 0 && !experts.is_empty() {
-            return Err(format!("layer {layer} uses experts, but its expert_bytes is 0"));
-        }
-        let (mut repeats, listed) = (false, &mut self.listed[..]);
-        for &expert in experts {
-            let Some(listed) = listed.get_mut(expert as usize) else {
-                let last = header.shape.experts - 1;
-                return Err(format!("expert {expert} of layer {layer} is out of range: ids run from 0 to {last}"));
-            };
-            repeats |= std::mem::replace(listed, event) == event;
-        }
-        let weights = if weighted { weights } else { &[] };
-        if !repeats {
-            kept.extend(experts.iter().map(|&expert| expert as u16));
-            kept_weights.extend(weights);
-        }
-        for (nth, &expert) in experts.iter().enumerate().take_while(|_| repeats) {
-            if std::mem::take(&mut listed[expert as usize]) == event {
-                kept.push(expert as u16);
-                kept_weights.extend(weights.get(nth));
-            } else if !merged {
-                return Err(format!("layer {layer} lists expert {expert} twice for one token"));
-            }
-        }
-        lengths.push((kept.len() - before) as u16);
-        Ok(())
-    }
-
-    /// Forgets every row from the `rows`th on.
-    fn truncate(&mut self, rows: usize) {
-        let trace = &mut self.trace;
-        let accesses = trace.heads.get(rows).map_or(trace.experts.len(), |head| head.start);
-        trace.heads.truncate(rows);
-        trace.lengths.truncate(rows * trace.header.shape.layers());
-        trace.experts.truncate(accesses);
-        trace.weights.truncate(accesses);
-    }
-}
-
-fn check_size(layers: usize, experts: usize) -> Result<(), String> {
-    if (1..=MOST_LAYERS).contains(&layers) && (1..=MOST_EXPERTS).contains(&experts) && layers * experts <= MOST_KEYS {
-        return Ok(());
-    }
-    Err(format!(
-        "{layers} layers of {experts} experts are beyond the limits: 1 to {MOST_LAYERS} layers, 1 to {MOST_EXPERTS} experts, {MOST_KEYS} in all"
-    ))
-}
-
-/// The first few bytes, and a reader that still has them.
-fn peek<R: Read>(mut source: R) -> io::Result<(Vec<u8>, impl Read + use<R>)> {
-    let mut start = Vec::new();
-    source.by_ref().take(4).read_to_end(&mut start)?;
-    Ok((start.clone(), io::Cursor::new(start).chain(source)))
-}
-
-/// Takes a cut in a compressed stream as its end.
-struct UntilCut<R> {
-    inner: R,
-    cut: bool,
-}
-
-impl<R: Read> Read for UntilCut<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.inner.read(buffer) {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                self.cut = true;
-                Ok(0)
-            }
-            read => read,
-        }
-    }
-}
-
-/// The lines of a text that are not blank, with their numbers.
-struct Lines<R> {
-    source: R,
-    line: Vec<u8>,
-    number: u64,
-    /// Whether the line has its line break.
-    ended: bool,
-}
-
-impl<R: BufRead> Lines<R> {
-    fn advance(&mut self) -> Result<bool, Error> {
-        /// Above a prompt of 32,768 tokens of the largest model.
-        const LONGEST: usize = 1 << 29;
-        loop {
-            self.line.clear();
-            self.number += 1;
-            self.ended = false;
-            let mut after_return = false;
-            while !self.ended || after_return {
-                let buffer = self.source.fill_buf()?;
-                if std::mem::take(&mut after_return) {
-                    let line_feed = buffer.starts_with(b"\n");
-                    self.source.consume(line_feed.into());
-                    continue;
-                }
-                if buffer.is_empty() {
-                    return Ok(!self.text().is_empty());
-                }
-                let end = memchr::memchr2(b'\n', b'\r', buffer);
-                self.line.extend_from_slice(&buffer[..end.unwrap_or(buffer.len())]);
-                (self.ended, after_return) = (end.is_some(), end.is_some_and(|end| buffer[end] == b'\r'));
-                let used = end.map_or(buffer.len(), |end| end + 1);
-                self.source.consume(used);
-                if self.line.len() > LONGEST {
-                    return Err(self.damaged(format!("it is longer than {} MiB", LONGEST >> 20)));
-                }
-            }
-            if !self.text().is_empty() {
-                return Ok(true);
-            }
-        }
-    }
-
-    fn text(&self) -> &[u8] {
-        self.line.trim_ascii()
-    }
-
-    fn damaged(&self, problem: impl std::fmt::Display) -> Error {
-        Error::Trace(format!("line {}: {problem}", self.number))
-    }
-
-    fn cut_off(&self) -> String {
-        format!("line {}, the last, is cut off and is left out", self.number)
     }
 }

@@ -24,6 +24,7 @@ impl Trace {
     pub fn synthetic(layers: usize, experts: usize, top_k: usize, steps: usize, seed: u64) -> Result<Self, Error> {
         let mut builder = Builder::new(Header::new("synthetic", ModelShape::new(experts, top_k, vec![1; layers])))
             .map_err(Error::Trace)?;
+        builder.check_room(steps).map_err(Error::Trace)?;
         let mut rng = ChaCha8Rng::seed_from_u64(seed);
         let popularity = WeightedIndex::new((0..experts).map(|rank| (-SKEW * rank as f64 / experts as f64).exp()));
         let popularity = popularity.map_err(|error| Error::Trace(error.to_string()))?;

@@ -31,7 +31,7 @@ fn defaults(model_type: &str) -> Json {
 }
 
 /// An object's fields. A key in another letter case would otherwise be passed over for its default.
-pub(super) fn fields(json: &Json) -> Map<String, Json> {
+pub(crate) fn fields(json: &Json) -> Map<String, Json> {
     json.as_object().into_iter().flatten().map(|(key, value)| (key.trim().to_lowercase(), value.clone())).collect()
 }
 

@@ -6,6 +6,7 @@ mod rope;
 mod settings;
 
 use hotseat_backend_api::op::Activation;
+pub(crate) use json::fields;
 pub use parts::{DeltaNet, Latent, Router};
 pub use rope::Rope;
 use serde_json::Value as Json;
@@ -71,8 +72,7 @@ pub(crate) fn gguf_architecture(metadata: &Metadata) -> Parsed<&str> {
 }
 
 pub(crate) fn json_architecture(json: &Json) -> Parsed<String> {
-    json::fields(json)
-        .get("model_type")
+    json.get("model_type")
         .and_then(Json::as_str)
         .map(str::to_lowercase)
         .ok_or_else(|| "config.json has no model_type".into())

@@ -65,7 +65,7 @@ impl DeltaNet {
             if settings.is_gguf() { values / value_heads } else { values },
         );
         heads.in_turns = settings.is_gguf();
-        if !heads.divide() || taps < 2 {
+        if !heads.divide() || taps < 2 || settings.is_gguf() && !values.is_multiple_of(value_heads) {
             return Err(format!("its linear attention has {taps} taps and {heads:?}, which is not supported"));
         }
         Ok(Some(Self { heads, taps }))

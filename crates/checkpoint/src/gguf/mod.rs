@@ -126,4 +126,13 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn a_repeated_name_and_an_absurd_text_are_refused() {
+        let mut file = header(&[], &[("a", &[8], DType::F32), ("a", &[8], DType::F32)]);
+        file.extend([0; 64]);
+        assert!(parse(&file).unwrap_err().contains("two tensors named a"));
+        file[24..32].copy_from_slice(&(1u64 << 33).to_le_bytes());
+        assert!(parse(&file).unwrap_err().contains("a text of 8589934592 bytes"));
+    }
 }

@@ -9,6 +9,8 @@ type Parsed<T> = Result<T, String>;
 const MOST_ENTRIES: u64 = 1 << 20;
 /// Several times the largest vocabulary with its scores, types and merges.
 const MOST_VALUES: u64 = 1 << 24;
+/// In all of a header's names and texts.
+const MOST_TEXT_BYTES: u64 = 256 << 20;
 const MOST_DIMENSIONS: u32 = 4;
 const MOST_NESTING: u32 = 4;
 
@@ -23,6 +25,7 @@ pub(crate) fn is_cut_short(problem: &str) -> bool {
 struct Cursor<'a> {
     rest: &'a [u8],
     values_left: u64,
+    text_bytes_left: u64,
 }
 
 impl Cursor<'_> {
@@ -46,8 +49,10 @@ impl Cursor<'_> {
     }
 
     fn string(&mut self) -> Parsed<String> {
-        let len = usize::try_from(self.u64()?).unwrap_or(usize::MAX);
-        let bytes = self.rest.split_off(..len).ok_or_else(|| truncated("its header"))?;
+        let len = self.u64()?;
+        let damaged = || format!("the header is damaged: it claims a text of {len} bytes");
+        self.text_bytes_left = self.text_bytes_left.checked_sub(len).ok_or_else(damaged)?;
+        let bytes = self.rest.split_off(..len as usize).ok_or_else(|| truncated("its header"))?;
         Ok(String::from_utf8_lossy(bytes).into_owned())
     }
 
@@ -109,7 +114,7 @@ impl Entry {
 /// Adds the file's tensors to `weights`, and returns its metadata.
 pub(crate) fn parse(file: &WeightFile, weights: &mut Weights) -> Parsed<Metadata> {
     let rest = file.bytes.strip_prefix(MAGIC).ok_or("not a GGUF file; name one, or a folder of safetensors")?;
-    let mut cursor = Cursor { rest, values_left: MOST_VALUES };
+    let mut cursor = Cursor { rest, values_left: MOST_VALUES, text_bytes_left: MOST_TEXT_BYTES };
     match cursor.u32()? {
         2 | 3 => {}
         version if matches!(version.swap_bytes(), 2 | 3) => return Err("big-endian GGUF is not supported".into()),
@@ -127,6 +132,9 @@ pub(crate) fn parse(file: &WeightFile, weights: &mut Weights) -> Parsed<Metadata
     let data = ((file.bytes.len() - cursor.rest.len()) as u64).checked_next_multiple_of(alignment);
     let data = data.ok_or_else(|| format!("the header is damaged: its alignment is {alignment}"))?;
     for entry in entries {
+        if weights.get(&entry.name).is_some() {
+            return Err(format!("it is damaged: there are two tensors named {}", entry.name));
+        }
         weights.insert(entry.resolve(file, data)?);
     }
     Ok(metadata)

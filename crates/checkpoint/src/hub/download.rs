@@ -47,7 +47,7 @@ impl Download<'_> {
         let branch = root.join("refs").join("main");
         let record = || match std::fs::read_to_string(&branch) {
             Ok(commit) if commit == self.commit => Ok(()),
-            _ => crate::write_whole(&branch, self.commit.as_bytes()),
+            _ => crate::files::write_whole(&branch, self.commit.as_bytes()),
         };
         self.link(&blob, &path).and_then(|()| record()).map_err(|error| Error::io(&path)(error).to_string())?;
         Ok(path)
@@ -81,12 +81,8 @@ impl Download<'_> {
         let partial = blob.with_extension("partial");
         let disk =
             |error| format!("{}; what has arrived is kept, so make room and try again", Error::io(&partial)(error));
-        // Another process may be fetching it.
-        let lock = blob
-            .parent()
-            .map_or(Ok(()), std::fs::create_dir_all)
-            .and_then(|()| File::create(blob.with_extension("lock")));
-        let lock = lock.and_then(|lock| lock.lock().map(|()| lock));
+        // A cache that cannot be written may still hold it.
+        let lock = crate::files::lock(blob);
         if is_right(blob)? {
             return Ok(());
         }

@@ -4,6 +4,7 @@
 //! so later runs need neither the network nor another pass over the weights.
 
 mod download;
+mod layout;
 mod outline;
 mod verify;
 
@@ -13,6 +14,8 @@ use std::sync::{Arc, mpsc};
 use download::{Download, patience};
 use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+pub(crate) use layout::repo_of_snapshot;
+use layout::{hash_of, list_folder, snapshot_of};
 pub(crate) use outline::outline;
 use verify::{Receipt, matches_hash};
 pub(crate) use verify::{Stamp, hex};
@@ -79,12 +82,6 @@ fn split_repo(name: &str) -> Option<(&str, &str)> {
     };
     let is_file = name.ends_with(".gguf") || name.ends_with(".safetensors");
     name.split_once('/').filter(|(owner, repo)| plain(owner) && plain(repo) && !is_file)
-}
-
-/// The name of the repository, for a folder in the hub's cache.
-pub(crate) fn repo_of_snapshot(folder: &Path) -> Option<String> {
-    let repo = folder.parent()?.parent()?.file_name()?.to_str()?.strip_prefix("models--")?;
-    Some(repo.replacen("--", "/", 1))
 }
 
 fn explain(error: &HFError) -> String {
@@ -207,33 +204,6 @@ impl Fetch<'_> {
 /// Whether a file's name stays within its folder.
 pub(crate) fn is_within(name: &str) -> bool {
     Path::new(name).components().all(|part| matches!(part, std::path::Component::Normal(_)))
-}
-
-/// The folder of one revision, for a file in the hub's cache.
-fn snapshot_of(file: &Path) -> Option<&Path> {
-    file.ancestors().find(|folder| folder.parent().is_some_and(|parent| parent.ends_with("snapshots")))
-}
-
-/// The cache names each blob by the hash that the hub gave. A snapshot links to it, or on Windows is a copy.
-fn hash_of(file: &Path) -> Option<String> {
-    let copied_from = || {
-        let size = file.metadata().ok()?.len();
-        let mut blobs = snapshot_of(file)?.parent()?.with_file_name("blobs").read_dir().ok()?.flatten();
-        Some(blobs.find(|blob| blob.metadata().is_ok_and(|metadata| metadata.len() == size))?.path())
-    };
-    std::fs::read_link(file).ok().or_else(copied_from)?.file_name()?.to_str().map(str::to_owned)
-}
-
-fn list_folder(folder: &Path, prefix: &str, files: &mut Vec<(String, u64)>) -> std::io::Result<()> {
-    for entry in folder.read_dir()? {
-        let path = entry?.path();
-        let name = format!("{prefix}{}", path.file_name().unwrap_or_default().to_string_lossy());
-        match path.metadata() {
-            Ok(metadata) if metadata.is_dir() => list_folder(&path, &format!("{name}/"), files)?,
-            metadata => files.push((name, metadata?.len())),
-        }
-    }
-    Ok(())
 }
 
 /// The one GGUF file whose name ends in `quant`, or its shards.

@@ -10,7 +10,8 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::Need;
-use crate::{Error, Result, cache_folder};
+use crate::files::cache_folder;
+use crate::{Error, Result};
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -86,7 +87,7 @@ impl Receipt {
         let files = files.iter().map(|file| Stamp::of(file)).collect::<Result<_>>()?;
         let write = || {
             let receipt = Self { version: Self::VERSION, model: std::path::absolute(model)?, files };
-            crate::write_whole(path, &serde_json::to_vec(&receipt)?)
+            crate::files::write_whole(path, &serde_json::to_vec(&receipt)?)
         };
         write().map_err(Error::io(path))
     }

@@ -15,7 +15,8 @@ use crate::tokenizer::token_text;
 use crate::{Error, Result};
 
 const NAME: &str = "chat";
-/// Instructions that one rendering may take: far beyond any conversation, and a few seconds' work.
+/// Steps that one rendering may take, where 64 bytes of data count as one too: far beyond any conversation, and at
+/// most a few seconds and 1.3 GB.
 const FUEL: u64 = 20_000_000;
 /// Millions of tokens.
 const LONGEST_PROMPT: usize = 64 << 20;
@@ -183,6 +184,8 @@ mod tests {
             )
         };
         assert!(endless("").unwrap_err().to_string().contains("not ended"));
+        let doubling = "{% set n = namespace(s='a') %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}";
+        assert!(render(doubling).unwrap_err().to_string().contains("not ended"));
         assert!(endless("{{ 'a' * 9999 }}").unwrap_err().to_string().contains("64 MiB"));
         assert!(
             render("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}").unwrap_err().to_string().contains("recursion")

@@ -13,6 +13,9 @@ use crate::gguf::{Metadata, Value};
 
 type Built<T> = tokenizers::Result<T>;
 
+/// Finding a piece's merges takes the square of its length.
+const LONGEST_PIECE: usize = 4096;
+
 const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
@@ -66,6 +69,9 @@ fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Built<tokenizers::Token
 /// in two as a merge, ranked by that piece's score.
 fn sentence_piece(metadata: &Metadata, tokens: &[&str], vocabulary: Vocab) -> Built<tokenizers::Tokenizer> {
     let scores = metadata.array("tokenizer.ggml.scores").ok_or("its tokenizer has no scores")?;
+    if let Some(id) = tokens.iter().position(|token| token.len() > LONGEST_PIECE) {
+        return Err(format!("its tokenizer is damaged: token {id} is longer than {LONGEST_PIECE} bytes").into());
+    }
     let mut merges = Vec::new();
     for (token, score) in tokens.iter().zip(scores) {
         let halves = token.char_indices().skip(1).map(|(cut, _)| token.split_at(cut));

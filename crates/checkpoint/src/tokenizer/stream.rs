@@ -1,6 +1,11 @@
 //! Whole characters from tokens that may each hold part of one.
 
 /// Turns bytes into text as they come, holding back a character that is not yet complete.
+///
+/// ```
+/// let mut stream = hotseat_checkpoint::TextStream::default();
+/// assert_eq!([stream.push(b"caf\xc3"), stream.push(b"\xa9")], ["caf", "é"]);
+/// ```
 #[derive(Debug, Default)]
 pub struct TextStream {
     pending: Vec<u8>,

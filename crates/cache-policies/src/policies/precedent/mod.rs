@@ -39,10 +39,10 @@ pub(super) fn kind() -> PolicyKind {
             candidates: Vec::new(),
         }
     })
-    .parameter("lead", 3.0, 0.0..=4096.0, "layers ahead to prefetch for; 0 for no prefetching")
+    .whole_parameter("lead", 3, 0..=4096, "layers ahead to prefetch for; 0 for no prefetching")
     .parameter("uploads", 0.45, 0.0..=10.0, "the most uploads for each expert that had to be fetched or computed")
     .parameter("horizon", 3.0, 0.0..=1e4, "tokens after the next use that a value looks ahead")
-    .parameter("precedents", 16.0, 0.0..=56.0, "earlier tokens that vote")
+    .whole_parameter("precedents", 16, 0..=56, "earlier tokens that vote")
 }
 
 struct Precedent {

@@ -1,0 +1,105 @@
+//! What a trace must obey, whatever its format.
+
+use super::{Head, Header, MOST_EXPERTS, MOST_LAYERS, Phase, Trace};
+use crate::ModelShape;
+
+const MOST_KEYS: usize = 1 << 22;
+const MOST_EXPERT_BYTES: u64 = 1 << 36;
+const MOST_ROWS: usize = 1 << 26;
+const MOST_EVENTS: usize = 1 << 29;
+const MOST_ACCESSES: usize = u32::MAX as usize;
+
+/// Fills a trace row by row, checking what every format must obey.
+pub(super) struct Builder {
+    pub(super) trace: Trace,
+    /// For each expert, the number of the last event that listed it.
+    listed: Vec<usize>,
+}
+
+impl Builder {
+    pub(super) fn new(header: Header) -> Result<Self, String> {
+        let ModelShape { experts, top_k, ref expert_bytes, .. } = header.shape;
+        check_size(expert_bytes.len(), experts)?;
+        if !(1..=experts).contains(&top_k) {
+            return Err(format!("a token cannot use {top_k} of {experts} experts"));
+        }
+        if let Some(bytes) = expert_bytes.iter().find(|&&bytes| bytes > MOST_EXPERT_BYTES) {
+            return Err(format!("an expert cannot be {bytes} bytes"));
+        }
+        let (heads, lengths, weights, controls, warnings) = Default::default();
+        Ok(Self {
+            listed: vec![0; experts],
+            trace: Trace { header, heads, lengths, experts: Vec::new(), weights, controls, warnings },
+        })
+    }
+
+    /// Checks that so many more rows are within the limits. A sparse file can ask for far more memory than it has bytes.
+    pub(super) fn check_room(&self, more: usize) -> Result<(), String> {
+        let (rows, layers) = (self.trace.heads.len().saturating_add(more), self.trace.header.shape.layers());
+        let most = MOST_ROWS.min(MOST_EVENTS / layers);
+        if rows > most || self.trace.experts.len() > MOST_ACCESSES {
+            return Err(format!(
+                "it is beyond the limit of {most} tokens of {layers} layers, or of {MOST_ACCESSES} accesses; split it"
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn begin_row(&mut self, request: u32, phase: Phase, token: Option<u32>) {
+        self.trace.heads.push(Head { start: self.trace.experts.len(), request, token, phase });
+    }
+
+    /// Adds the row's next layer. If several tokens are `merged` into one event, an expert counts once.
+    #[inline]
+    pub(super) fn push_layer(&mut self, experts: &[u32], weights: &[u16], merged: bool) -> Result<(), String> {
+        let Trace { header, heads, lengths, experts: kept, weights: kept_weights, .. } = &mut self.trace;
+        let (event, before) = (lengths.len() + 1, kept.len());
+        let (layer, weighted) =
+            (lengths.len() - (heads.len() - 1) * header.shape.layers(), kept_weights.len() == before);
+        if header.shape.expert_bytes[layer] == 0 && !experts.is_empty() {
+            return Err(format!("layer {layer} uses experts, but its expert_bytes is 0"));
+        }
+        let (mut repeats, listed) = (false, &mut self.listed[..]);
+        for &expert in experts {
+            let Some(listed) = listed.get_mut(expert as usize) else {
+                let last = header.shape.experts - 1;
+                return Err(format!("expert {expert} of layer {layer} is out of range: ids run from 0 to {last}"));
+            };
+            repeats |= std::mem::replace(listed, event) == event;
+        }
+        let weights = if weighted { weights } else { &[] };
+        if !repeats {
+            kept.extend(experts.iter().map(|&expert| expert as u16));
+            kept_weights.extend(weights);
+        }
+        for (nth, &expert) in experts.iter().enumerate().take_while(|_| repeats) {
+            if std::mem::take(&mut listed[expert as usize]) == event {
+                kept.push(expert as u16);
+                kept_weights.extend(weights.get(nth));
+            } else if !merged {
+                return Err(format!("layer {layer} lists expert {expert} twice for one token"));
+            }
+        }
+        lengths.push((kept.len() - before) as u16);
+        Ok(())
+    }
+
+    /// Forgets every row from the `rows`th on.
+    pub(super) fn truncate(&mut self, rows: usize) {
+        let trace = &mut self.trace;
+        let accesses = trace.heads.get(rows).map_or(trace.experts.len(), |head| head.start);
+        trace.heads.truncate(rows);
+        trace.lengths.truncate(rows * trace.header.shape.layers());
+        trace.experts.truncate(accesses);
+        trace.weights.truncate(accesses);
+    }
+}
+
+pub(super) fn check_size(layers: usize, experts: usize) -> Result<(), String> {
+    if (1..=MOST_LAYERS).contains(&layers) && (1..=MOST_EXPERTS).contains(&experts) && layers * experts <= MOST_KEYS {
+        return Ok(());
+    }
+    Err(format!(
+        "{layers} layers of {experts} experts are beyond the limits: 1 to {MOST_LAYERS} layers, 1 to {MOST_EXPERTS} experts, {MOST_KEYS} in all"
+    ))
+}
