@@ -22,6 +22,7 @@ pub enum Error {
     Unsupported(String),
     /// A device was named that is not there.
     #[error("there is no device `{name}`; this machine has {present}{}", trouble.as_ref().map(|trouble| format!(" ({trouble})")).unwrap_or_default())]
+    #[non_exhaustive]
     NoSuchDevice {
         /// The name as it was given.
         name: String,
@@ -35,6 +36,7 @@ pub enum Error {
     Options(String),
     /// More tokens than the context holds.
     #[error("{needed} tokens do not fit in the context of {context}; raise -c or shorten the prompt")]
+    #[non_exhaustive]
     ContextFull {
         /// Those already in it, and the new ones.
         needed: usize,
@@ -43,6 +45,7 @@ pub enum Error {
     },
     /// An id that the model has no embedding for.
     #[error("token {token} is beyond the model's vocabulary of {vocabulary}")]
+    #[non_exhaustive]
     UnknownToken {
         /// The id.
         token: u32,
@@ -55,7 +58,7 @@ pub enum Error {
     /// A step failed part of the way through a recurrent model.
     #[error("an earlier step failed and left the model's state undefined; truncate the sequence before extending it")]
     StateLost,
-    /// The cache policy, or a back end, panicked. The cache may be inconsistent, so steps fail until it is reset.
+    /// The cache policy, or a back end, panicked. If that was within a step, steps fail until the cache is reset.
     #[error("the cache policy or a back end panicked: {0}")]
     Panicked(String),
     /// The trace could not be written.

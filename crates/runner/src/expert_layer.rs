@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use candle_core::quantized::QTensor;
 use candle_core::{Module, Tensor};
 use hotseat_backend_api::{DType, ExpertShape, ExpertStore, HostBytes, Layout, Matrix, MatrixId, Op, PoolId, op};
-use hotseat_cache_policies::{Input, PolicyChoice};
+use hotseat_cache_policies::PolicyChoice;
 
-use crate::device::{BufferSizes, Device};
+use crate::buffers::BufferSizes;
+use crate::device::Device;
 use crate::model::Stage;
 use crate::network::Phase;
 use crate::offload::{Job, Offload};
 use crate::plan::{HOST, LayerOutline, Outline};
-use crate::poison::Poison;
+use crate::poison::{Poison, contain};
 use crate::routing::Routing;
 use crate::{Counters, Error, Options, Plan, Plugins, Result};
 
@@ -92,7 +93,8 @@ struct Stack {
 
 impl ExpertLayer {
     /// Plans and loads a model's layers. Unless the options say otherwise, they take the best GPU's free memory,
-    /// so load the rest of the model first.
+    /// so load the rest of the model first. Of the options, those on attention, loading, shadows, a forced routing and
+    /// interrupts concern a whole engine, and have no effect. After a policy's panic the layers must be loaded again.
     pub fn load(weights: &[ExpertWeights], top_k: usize, plugins: &Plugins, options: &Options) -> Result<Vec<Self>> {
         let (plan, backends) = crate::load::plan(outline(weights, top_k)?, plugins, options, false)?;
         let open = |backend| Device::new(backend, &plan.buffers, options.timeline.clone());
@@ -106,7 +108,7 @@ impl ExpertLayer {
             ));
             stores.push((place.experts == HOST).then(|| experts.clone()));
         }
-        let offload = Offload::new(&plan, &mut devices, stores, &options.live_policy()?, options)?;
+        let offload = contain(|| Offload::new(&plan, &mut devices, stores, &options.live_policy()?, options))?;
         let routing = Routing::new(plan.micro_batch(), plan.cache().shape().clone());
         let shared = Arc::new(Mutex::new((
             Stack { offload, devices, plan, routing, layers, decoded: Counters::default() },
@@ -131,8 +133,7 @@ impl ExpertLayer {
 
     /// Swaps the cache's policy, and keeps its contents.
     pub fn set_policy(&self, policy: &PolicyChoice) -> Result<()> {
-        policy.check_without(Input::Future)?;
-        Ok(self.lock().0.offload.cache.set_policy(policy)?)
+        self.lock().0.offload.set_policy(policy)
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::io::Write;
 
-use hotseat_cache_policies::trace::{self, Control, Header, Trace, Writer};
+use hotseat_cache_policies::trace::{self, Control, Trace, Writer};
 use hotseat_cache_policies::{Allowance, ModelShape};
 
 use crate::network::Phase;
@@ -51,10 +51,11 @@ impl Engine {
             self.set_allowance(Allowance::Unlimited)?;
             for row in saved.rows().filter(|row| row.phase == trace::Phase::Decode && is_whole(row, &shape)) {
                 step.copy_row(0, row);
-                self.shadows
-                    .under(Allowance::Unlimited)
-                    .chain([&mut self.offload.cache])
-                    .for_each(|cache| step.show_decode(cache, row.token));
+                let caches = self.shadows.under(Allowance::Unlimited).chain([&mut self.offload.cache]);
+                self.poison.guard(|| {
+                    caches.for_each(|cache| step.show_decode(cache, row.token));
+                    Ok(())
+                })?;
                 self.recorder.step(Phase::Decode, 1, row.token.as_slice(), &step)?;
                 history.push(row.token, &step);
             }
@@ -76,8 +77,7 @@ impl Engine {
         let Some(history) = self.history.as_ref().filter(|history| history.seen > 0 && shape.experts > 0) else {
             return Ok(false);
         };
-        let unplaced = ModelShape::new(shape.experts, shape.top_k, shape.expert_bytes.clone());
-        let mut writer = Writer::new(out, &Header::new(self.plan().model(), unplaced)).map_err(Error::Trace)?;
+        let mut writer = Writer::new(out, &self.unplaced_header()).map_err(Error::Trace)?;
         let mut step = Routing::new(1, shape.clone());
         for at in (history.seen.saturating_sub(STEPS)..history.seen).map(|nth| nth % STEPS) {
             step.copy_token(0, &history.routing, at);

@@ -14,11 +14,14 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod best_gpu;
+mod buffers;
 mod calibration;
 mod device;
 mod engine;
 mod error;
 mod expert_layer;
+mod forced;
 mod generate;
 mod history;
 mod load;
@@ -38,6 +41,8 @@ mod stats;
 mod timeline;
 
 pub use calibration::{Calibration, Speeds};
+/// The version of candle whose tensors this crate takes and gives.
+pub use candle_core;
 pub use engine::{DevicePeak, Engine};
 pub use error::{Error, Result};
 pub use expert_layer::{ExpertLayer, ExpertWeights};

@@ -32,6 +32,7 @@ pub(crate) fn plan(
     options: &Options,
     predicts: bool,
 ) -> Result<(Plan, Vec<Box<dyn Backend>>)> {
+    options.check()?;
     let (choices, mut open) = (plugins.choose(options.device.as_deref())?, OpenOptions::default());
     open.threads = options.threads;
     let how = if options.deterministic || (choices.len() == 1 && !predicts) {

@@ -7,7 +7,7 @@ use hotseat_backend_api::DType;
 use hotseat_cache_policies::trace::Trace;
 use hotseat_cache_policies::{Input, OnMiss, PolicyChoice, Registry};
 
-use crate::{Calibration, Timeline};
+use crate::{Calibration, Error, Timeline};
 
 /// Device memory for cached experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +50,7 @@ pub enum LoadMode {
 pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
-    /// Makes every step fail with [`Error::Interrupted`](crate::Error::Interrupted).
+    /// Makes every step fail with [`Error::Interrupted`].
     pub fn raise(&self) {
         self.0.store(true, Ordering::Relaxed);
     }
@@ -126,6 +126,23 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn check(&self) -> crate::Result<()> {
+        let share = if let Some(OnMiss::Split(share)) = self.on_miss { Some(share) } else { None };
+        let count = |count: Option<usize>| count.map(|count| count as f64);
+        let limits = [
+            ("context", count(self.context), 0.0, f64::from(1 << 24)),
+            ("micro_batch", count(self.micro_batch), 1.0, f64::from(1 << 15)),
+            ("threads", count(self.threads), 1.0, 1024.0),
+            ("link_limit", self.link_limit, 100.0, 1e16),
+            ("on_miss's share", share, 0.0, 1.0),
+        ];
+        let shares = self.split.iter().map(|&share| ("split", Some(share), 0.0, 1e9));
+        limits.into_iter().chain(shares).try_for_each(|(name, value, least, most)| {
+            let wrong = value.filter(|value| !(least..=most).contains(value));
+            wrong.map_or(Ok(()), |value| Err(Error::Options(format!("{name} is {value}; give {least} to {most}"))))
+        })
+    }
+
     pub(crate) fn live_policy(&self) -> crate::Result<PolicyChoice> {
         let policy = self.policy.clone().map_or_else(|| Registry::builtin().resolve("default"), Ok)?;
         policy.check_without(Input::Future)?;

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use hotseat_cache_policies::ModelShape;
 use hotseat_cache_policies::trace::{self, Control, Header, Writer};
 
 use crate::network::Phase;
@@ -41,17 +42,21 @@ impl Engine {
     ///
     /// A replay starts with an empty cache, so it matches count for count if recording starts before the first token.
     pub fn record(&mut self, out: impl Write + Send + 'static) -> Result<()> {
-        let (plan, shape) = (self.plan(), self.plan().cache().shape());
-        // Without a cache, placement says nothing of which layers a replay should take.
-        let unplaced = hotseat_cache_policies::ModelShape::new(shape.experts, shape.top_k, shape.expert_bytes.clone());
-        let mut header = Header::new(plan.model(), unplaced);
+        let (plan, mut header) = (self.plan(), self.unplaced_header());
         if plan.cache().slots() > 0 {
-            (header.shape, header.allowance, header.on_miss) = (shape.clone(), self.allowance(), plan.on_miss());
+            (header.shape, header.allowance, header.on_miss) =
+                (plan.cache().shape().clone(), self.allowance(), plan.on_miss());
             (header.policy, header.profile) =
                 (Some(self.policy().to_string()), self.policy().profile().map(Into::into));
         }
         self.recorder =
             Recorder { writer: Some(Writer::new(out, &header).map_err(Error::Trace)?), ..Recorder::default() };
         Ok(())
+    }
+
+    /// Without a cache, placement says nothing of which layers a replay should take.
+    pub(crate) fn unplaced_header(&self) -> Header {
+        let shape = self.plan().cache().shape();
+        Header::new(self.plan().model(), ModelShape::new(shape.experts, shape.top_k, shape.expert_bytes.clone()))
     }
 }

@@ -69,6 +69,17 @@ impl Sampling {
 }
 
 /// A seeded source of tokens.
+///
+/// ```
+/// use hotseat_runner::candle_core::{Device, Tensor};
+/// use hotseat_runner::{Sampler, Sampling};
+///
+/// let mut greedy = Sampling::default();
+/// (greedy.temperature, greedy.banned) = (0.0, vec![1]);
+/// let logits = Tensor::new(&[0.5f32, 3.0, 2.0], &Device::Cpu)?;
+/// assert_eq!(Sampler::new(greedy, 0).sample(&logits, &[])?, 2);
+/// # Ok::<(), hotseat_runner::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Sampler {
     settings: Sampling,
@@ -98,7 +109,7 @@ impl Sampler {
         self.keep_top(&logits, top_k);
         let &(best, likeliest) =
             self.candidates.first().ok_or_else(|| Error::Options("every token is banned".into()))?;
-        if self.candidates.len() == 1 {
+        if self.candidates.len() == 1 || best == f32::INFINITY {
             return Ok(likeliest);
         }
         let nucleus = self.count_until(best, 1.0, top_p);
@@ -177,5 +188,12 @@ mod tests {
     #[test]
     fn top_p_is_measured_within_what_top_k_left() {
         assert_draws(|s| (s.top_k, s.top_p) = (3, 0.75), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]);
+    }
+
+    #[test]
+    fn an_infinite_bias_forces_its_token() {
+        let logits = Tensor::new(&[1f32, 2.0, 3.0], &candle_core::Device::Cpu).unwrap();
+        let settings = Sampling { bias: vec![(0, f32::INFINITY)], ..Sampling::default() };
+        assert_eq!(Sampler::new(settings, 0).sample(&logits, &[]).unwrap(), 0);
     }
 }

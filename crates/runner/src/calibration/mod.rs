@@ -113,8 +113,9 @@ pub(crate) fn speeds(
     if how == Calibration::Nominal {
         return Ok(Speeds::nominal(&info));
     }
-    let device =
-        [env!("CARGO_PKG_VERSION"), &info.name, &info.driver, info.bus.as_deref().unwrap_or_default()].join(" ");
+    // A link is measured beside the host's threads, whose number is in the host's name.
+    let (bus, beside) = (info.bus.as_deref().unwrap_or_default(), gpu.map_or("", |_| &host.device().name));
+    let device = [env!("CARGO_PKG_VERSION"), &info.name, &info.driver, bus, beside].join(" ");
     let path = path_for(&device);
     let kept = path.as_deref().filter(|_| how == Calibration::Kept).and_then(read);
     if let Some(record) = kept.filter(|record| record.device == device && record.speeds.is_plausible(&info)) {
@@ -139,7 +140,7 @@ fn path_for(device: &str) -> Option<PathBuf> {
     const LONGEST_NAME: usize = 200;
     let words: Vec<_> = device.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let name: String = words.join("-").chars().take(LONGEST_NAME).collect();
-    Some(hotseat_checkpoint::cache_folder().ok()?.join("calibration").join(name + ".json"))
+    Some(hotseat_checkpoint::files::cache_folder().ok()?.join("calibration").join(name + ".json"))
 }
 
 fn read(path: &Path) -> Option<Record> {
@@ -147,5 +148,5 @@ fn read(path: &Path) -> Option<Record> {
 }
 
 fn write(path: &Path, record: &Record) -> std::io::Result<()> {
-    hotseat_checkpoint::write_whole(path, &serde_json::to_vec_pretty(record)?)
+    hotseat_checkpoint::files::write_whole(path, &serde_json::to_vec_pretty(record)?)
 }

@@ -47,7 +47,7 @@ impl Weight {
 
     /// Its size when loaded.
     pub(crate) fn bytes(&self) -> u64 {
-        (self.rows.div_ceil(tiling::TILE_ROWS) * tiling::tile_bytes(self.dtype, self.cols)) as u64
+        tiling::tiled_bytes(self.dtype, self.rows, self.cols) as u64
     }
 
     fn then(&self, change: impl Fn(Matrix) -> hotseat_backend_api::Result<Matrix> + 'static) -> Self {

@@ -30,10 +30,11 @@ impl Network {
 
         let last = plan.layout.placement.output;
         let output = loader.prepare(last, &[model.output().read()?])?;
+        // A tied embedding is looked up in the output's copy, so that the host does not hold it twice.
+        let embedding = if model.output.is_none() && last == HOST { output.clone() } else { model.embedding.read()? };
+        loader.lock(HOST, &embedding)?;
         let (output_norm, output_id) =
             (devices[last].load_vector(&model.output_norm)?, devices[last].load_matrix(&output)?);
-        // A tied embedding is looked up in the output's copy, so that the host does not hold it twice.
-        let embedding = if model.output.is_none() && last == HOST { output } else { model.embedding.read()? };
         let stretches = layers.chunk_by(|a, b| a.place.device == b.place.device);
         let network = Self {
             stretches: stretches.map(|layers| layers[0].index..layers[0].index + layers.len()).collect(),

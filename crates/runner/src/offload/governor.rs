@@ -24,6 +24,8 @@ pub(super) struct Window {
 
 pub(super) struct Governor {
     machine: Machine,
+    /// The CPU's rate and the ceiling, as they were planned.
+    planned: (f64, u64),
     /// The share of its speed that the CPU loses during an upload.
     contention: f64,
     /// Whether an upload that outlasts the CPU's work holds the GPU up.
@@ -40,6 +42,7 @@ impl Governor {
     pub(super) fn new(machine: Machine, contention: f64, shares_queue: bool, ceiling: u64) -> Self {
         Self {
             machine,
+            planned: (machine.cpu, ceiling),
             contention,
             shares_queue,
             ceiling,
@@ -50,22 +53,31 @@ impl Governor {
         }
     }
 
-    /// The ceiling follows from the CPU's time, which a calibration on a busy machine overstates.
-    fn correct_calibration(&mut self) -> Option<u64> {
-        let faster = self.window.host_bytes as f64 / self.window.computing.as_secs_f64() / self.machine.cpu;
-        (faster.is_finite() && faster > 1.5).then(|| {
-            self.machine.cpu *= faster;
-            [self.ceiling, self.allowance] = [self.ceiling, self.allowance].map(|bytes| (bytes as f64 / faster) as u64);
-            self.allowance
-        })
+    /// The ceiling follows from the CPU's time, which a calibration on a busy machine overstates. It falls at once,
+    /// but only a whole window raises it again.
+    fn correct_calibration(&mut self) {
+        const BEYOND_NOISE: f64 = 1.5;
+        let (rate, (planned_rate, planned_ceiling)) =
+            (self.window.host_bytes as f64 / self.window.computing.as_secs_f64(), self.planned);
+        if rate.is_normal() && (rate > BEYOND_NOISE * self.machine.cpu || self.window.tokens == WINDOW) {
+            self.machine.cpu = if rate > BEYOND_NOISE * planned_rate { rate } else { planned_rate };
+            self.ceiling = (planned_ceiling as f64 * (planned_rate / self.machine.cpu)) as u64;
+            self.allowance = self.allowance.min(self.ceiling);
+        }
     }
 
     /// Takes the time spent on background uploads so far, and returns a new allowance if there is to be one.
     pub(super) fn end_token(&mut self, uploading: Duration) -> Option<u64> {
+        let before = self.allowance;
         self.window.tokens += 1;
-        if self.window.tokens < WINDOW {
-            return self.correct_calibration();
+        self.correct_calibration();
+        if self.window.tokens == WINDOW {
+            self.judge(uploading);
         }
+        (self.allowance != before).then_some(self.allowance)
+    }
+
+    fn judge(&mut self, uploading: Duration) {
         let Window { hit_bytes, host_bytes, computing, .. } = std::mem::take(&mut self.window);
         let uploading = uploading.saturating_sub(std::mem::replace(&mut self.uploading_before, uploading));
         let stalled = if self.shares_queue { uploading.saturating_sub(computing) } else { Duration::ZERO };
@@ -86,7 +98,6 @@ impl Governor {
         } else if before == 0 || cost < saved / 8.0 {
             self.allowance = before.saturating_mul(2).clamp(least, self.ceiling);
         }
-        (self.allowance != before).then_some(self.allowance)
     }
 }
 
@@ -117,10 +128,16 @@ mod tests {
     }
 
     #[test]
-    fn a_cpu_that_is_faster_than_its_calibration_cuts_the_allowance_at_once() {
+    fn a_cpu_that_is_faster_than_its_calibration_cuts_the_allowance_at_once_but_not_for_good() {
         let mut governor = Governor::new(Machine::new(100.0, 1e3, 1e5, 0.0), 0.2, true, 64);
         (governor.window.host_bytes, governor.window.computing) = (1000, Duration::from_millis(125));
         assert_eq!([(); 2].map(|()| governor.end_token(Duration::ZERO)), [Some(8), None]);
+        for _ in 2..3 * WINDOW {
+            (governor.window.hit_bytes, governor.window.host_bytes, governor.window.computing) =
+                (1000, 1000, Duration::from_secs(1));
+            governor.end_token(Duration::ZERO);
+        }
+        assert_eq!(governor.allowance, 64);
     }
 
     #[test]

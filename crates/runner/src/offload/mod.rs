@@ -5,17 +5,21 @@
 
 mod governor;
 mod link;
+#[cfg(test)]
+mod model_check;
 mod shares;
 mod slots;
 mod stream;
+mod tickets;
 mod uploader;
 
 use std::ops::Range;
+use std::sync::atomic;
 use std::time::Instant;
 
 use hotseat_backend_api::op::{Add, Experts};
 use hotseat_backend_api::{ExpertShape, ExpertStore, Op, PoolId, View};
-use hotseat_cache_policies::{Allowance, Cache, OnMiss, PolicyChoice};
+use hotseat_cache_policies::{Allowance, Cache, Input, OnMiss, PolicyChoice};
 pub(crate) use link::Link;
 use shares::Shares;
 use slots::DeviceSlots;
@@ -25,6 +29,7 @@ use uploader::{Need, Upload};
 use crate::device::Device;
 use crate::network::Phase;
 use crate::plan::{HOST, Place, Plan};
+use crate::poison::contain;
 use crate::routing::Routing;
 use crate::timeline::Track;
 use crate::{Counters, Options, Result, Timeline};
@@ -113,6 +118,11 @@ impl Offload {
         })
     }
 
+    pub(crate) fn set_policy(&mut self, policy: &PolicyChoice) -> Result<()> {
+        policy.check_without(Input::Future)?;
+        contain(|| Ok(self.cache.set_policy(policy)?))
+    }
+
     /// The rate at which uploads have crossed the link, in bytes a second.
     pub(crate) fn link_speed(&self) -> Option<f64> {
         self.slots.as_ref()?.uploader.speed()
@@ -184,15 +194,16 @@ impl Offload {
         self.share_out(job, routing)?;
 
         let pool = self.slots.as_ref().and_then(|slots| slots.layers[job.layer]);
-        beside(gpu)?;
-        match pool.zip(self.shares.hits.slots()) {
-            Some((pool, hits)) => job.run_cached(gpu, pool.id, hits)?,
-            None => gpu.backend.submit()?,
-        }
+        let submitted = beside(gpu).and_then(|()| match pool.zip(self.shares.hits.slots()) {
+            Some((pool, hits)) => job.run_cached(gpu, pool.id, hits),
+            None => Ok(gpu.backend.submit()?),
+        });
+        // The policy has given these slots away, so they must be filled even if this step fails.
         if let Some(DeviceSlots { uploader, grant, .. }) = &mut self.slots {
             self.shares.uploads.drain(..).try_for_each(|upload| uploader.upload(upload))?;
             uploader.grant(*grant)?;
         }
+        submitted?;
 
         let mut compute_misses = || -> Result<()> {
             let Some(experts) = self.shares.host.slots() else { return Ok(()) };

@@ -1,13 +1,12 @@
 //! The thread that fills slots.
 //!
-//! Each upload takes a ticket for its slot. A slot may be read only while its latest ticket is the one that was last
-//! finished, and an upload whose ticket has been superseded is dropped. The runner sends an upload only after it has
-//! submitted the slot's last reader, and a [`SlotWriter`] orders writes after what is already submitted.
+//! The runner sends an upload only after it has submitted the slot's last reader, and a [`SlotWriter`] orders writes
+//! after what is already submitted. [`Tickets`] say when the next reader may come.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -15,6 +14,7 @@ use crossbeam::channel::{self, Receiver, Sender};
 use hotseat_backend_api::{Error, ExpertStore, Result, SlotWriter};
 
 use super::Link;
+use super::tickets::{Ticket, Tickets};
 use crate::Timeline;
 use crate::timeline::Track;
 
@@ -42,19 +42,13 @@ pub(super) struct Upload {
 }
 
 enum Message {
-    Upload(Upload, u64),
+    Upload(Upload, Ticket),
     /// This many more bytes may go now.
     Grant(usize),
     /// Answer when the awaited uploads are done, or with `all`, every one.
     Finish {
         all: bool,
     },
-}
-
-#[derive(Default)]
-struct Tickets {
-    issued: AtomicU64,
-    finished: AtomicU64,
 }
 
 #[derive(Default)]
@@ -100,19 +94,18 @@ impl Uploader {
             queue: VecDeque::new(),
             credit: 0,
             finishing: None,
-            tiled: Vec::new(),
+            tiled: Default::default(),
         };
         let thread = thread::Builder::new().name("hotseat-upload".into()).spawn(move || worker.serve(&inbox, &done));
         Ok(Self { shared, messages: Some(messages), finished, thread: Some(thread.map_err(failure)?) })
     }
 
     pub(super) fn is_ready(&self, pool: usize, slot: usize) -> bool {
-        let tickets = &self.shared.tickets[pool][slot];
-        tickets.finished.load(Acquire) == tickets.issued.load(Relaxed)
+        self.shared.tickets[pool][slot].is_ready()
     }
 
     pub(super) fn upload(&mut self, upload: Upload) -> Result<()> {
-        let ticket = self.shared.tickets[upload.pool][upload.slot].issued.fetch_add(1, Relaxed) + 1;
+        let ticket = self.shared.tickets[upload.pool][upload.slot].issue();
         self.shared.pending.fetch_add(1, Relaxed);
         self.send(Message::Upload(upload, ticket))
     }
@@ -159,7 +152,7 @@ impl Drop for Uploader {
 
 struct Transfer {
     upload: Upload,
-    ticket: u64,
+    ticket: Ticket,
     sent: usize,
 }
 
@@ -173,7 +166,8 @@ struct Worker {
     queue: VecDeque<Transfer>,
     credit: usize,
     finishing: Option<bool>,
-    tiled: Vec<u8>,
+    /// The latest expert that had to be tiled for its upload, with its layer and number.
+    tiled: (Vec<u8>, Option<[usize; 2]>),
 }
 
 impl Worker {
@@ -189,16 +183,24 @@ impl Worker {
             let allowed = self.allowed();
             let message = if allowed > 0 { inbox.try_recv() } else { inbox.recv().map_err(Into::into) };
             match message {
-                Ok(Message::Upload(upload, ticket)) => {
-                    let place = self.queue.partition_point(|queued| queued.upload.need <= upload.need);
-                    self.queue.insert(place, Transfer { upload, ticket, sent: 0 });
-                }
+                Ok(Message::Upload(upload, ticket)) => self.enqueue(Transfer { upload, ticket, sent: 0 }),
                 Ok(Message::Grant(bytes)) => self.credit = self.credit.saturating_add(bytes),
                 Ok(Message::Finish { all }) => self.finishing = Some(all),
                 Err(error) if error.is_empty() => self.send_chunk(allowed)?,
                 Err(_) => return Ok(()),
             }
         }
+    }
+
+    /// It replaces any that it supersedes, so that however slow the link, no more wait than there are slots.
+    fn enqueue(&mut self, transfer: Transfer) {
+        let Upload { pool, slot, need, .. } = transfer.upload;
+        if let Some(at) = self.queue.iter().position(|queued| (queued.upload.pool, queued.upload.slot) == (pool, slot))
+        {
+            self.queue.remove(at);
+            self.shared.pending.fetch_sub(1, Relaxed);
+        }
+        self.queue.insert(self.queue.partition_point(|queued| queued.upload.need <= need), transfer);
     }
 
     /// The bytes of the next transfer that may go now.
@@ -220,9 +222,11 @@ impl Worker {
     fn send_chunk(&mut self, len: usize) -> Result<()> {
         let Some(Transfer { upload, ticket, sent }) = self.queue.front_mut() else { return Ok(()) };
         let tickets = &self.shared.tickets[upload.pool][upload.slot];
-        if let Some(store) = self.stores[upload.layer].as_ref().filter(|_| tickets.issued.load(Relaxed) == *ticket) {
+        if let Some(store) = self.stores[upload.layer].as_ref().filter(|_| tickets.is_latest(*ticket)) {
             let (start, writer) = (Instant::now(), &mut self.writers[upload.pool]);
-            let bytes = store.slot_bytes(upload.expert, &mut self.tiled);
+            let ((tiled, held), wanted) = (&mut self.tiled, [upload.layer, upload.expert]);
+            let is_held = store.contiguous().is_none() && held.replace(wanted) == Some(wanted);
+            let bytes = if is_held { tiled } else { store.slot_bytes(upload.expert, tiled) };
             self.link.iter().for_each(|link| link.charge(len));
             writer.write(upload.slot, *sent, &bytes[*sent..][..len])?;
             writer.finish()?;
@@ -240,7 +244,7 @@ impl Worker {
             if *sent < bytes.len() {
                 return Ok(());
             }
-            tickets.finished.store(*ticket, Release);
+            tickets.finish(*ticket);
         }
         self.queue.pop_front();
         self.shared.pending.fetch_sub(1, Relaxed);
@@ -248,5 +252,52 @@ impl Worker {
             self.credit = 0;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use hotseat_backend_api::{DType, Matrix};
+
+    use super::*;
+
+    struct Memory(Arc<Mutex<[Vec<u8>; 2]>>);
+
+    impl SlotWriter for Memory {
+        fn write(&mut self, slot: usize, offset: usize, bytes: &[u8]) -> Result<()> {
+            let slot = &mut self.0.lock().unwrap()[slot];
+            slot.truncate(offset);
+            slot.extend(bytes);
+            Ok(())
+        }
+
+        fn finish(&mut self) -> Result<()> {
+            Ok(())
+        }
+
+        fn shares_compute_queue(&self) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn a_stalled_queue_keeps_one_upload_a_slot_and_untiled_experts_arrive_whole() {
+        // Each is two chunks.
+        let expert = |seed: u64| [0, 1, 2].map(|part| Matrix::random(DType::F32, 512, 512, 3 * seed + part).unwrap());
+        let (store, slots) = (ExpertStore::new((0..3).map(expert).collect()).unwrap(), Arc::default());
+        let pool = (Box::new(Memory(Arc::clone(&slots))) as _, 2);
+        let mut uploader =
+            Uploader::start(vec![pool], vec![Some(store.clone())], None, true, Timeline::default()).unwrap();
+        for nth in 0..1001 {
+            uploader
+                .upload(Upload { pool: 0, slot: nth % 2, layer: 0, expert: nth % 3, need: Need::NextToken })
+                .unwrap();
+        }
+        uploader.finish(false).unwrap();
+        assert_eq!((uploader.shared.pending.load(Relaxed), uploader.is_ready(0, 0)), (2, false));
+        uploader.finish(true).unwrap();
+        assert!(*slots.lock().unwrap() == [1, 0].map(|expert| store.slot_bytes(expert, &mut Vec::new()).to_vec()));
     }
 }

@@ -1,4 +1,4 @@
-//! Every decision that is made before loading. The engine allocates from the plan, and decides nothing itself.
+//! What goes where, and how large it is. The engine allocates from the plan, and adds only the pace of uploads.
 //!
 //! Planning is a pure function of a model's outline, the devices' descriptions and the options.
 
@@ -24,7 +24,7 @@ use placement::Cut;
 pub(crate) use placement::{HOST, Place};
 pub use report::{Alternative, MemoryBudget};
 
-use crate::device::BufferSizes;
+use crate::buffers::BufferSizes;
 use crate::model::Memory;
 use crate::{Error, LoadMode, Options, Result, Speeds};
 

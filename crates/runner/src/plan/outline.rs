@@ -2,7 +2,7 @@
 
 use hotseat_backend_api::{DType, ExpertShape};
 
-use crate::device::BufferSizes;
+use crate::buffers::BufferSizes;
 use crate::model::{Layer, Memory, Model, Weight};
 
 /// The size of some weights, and what computing with them costs.

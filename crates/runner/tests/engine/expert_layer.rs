@@ -40,6 +40,7 @@ fn it_agrees_in_batches_and_token_by_token_and_caches() {
         (options.micro_batch, options.deterministic) = (Some(7), true);
         let layers = ExpertLayer::load(&weights, TOP_K, &plugins(), &options).unwrap();
         for token in 0..20 {
+            layers[0].set_policy(&policy(["lru", "slru"][token / 10])).unwrap();
             for (index, layer) in layers.iter().enumerate() {
                 assert_close(
                     &[layer.forward(&input.get(token).unwrap()).unwrap().to_vec1().unwrap()],

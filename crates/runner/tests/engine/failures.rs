@@ -57,6 +57,10 @@ fn a_policy_that_panics_is_an_error_until_the_cache_is_reset() {
         assert!(matches!(engine.decode(1), Err(Error::Panicked(message)) if message == "my mistake"));
     }
     engine.reset_cache().unwrap();
+    registry.register(PolicyKind::new("unbuildable", "", |_| -> Faulty { panic!("in its constructor") }));
+    options.policy = registry.resolve("unbuildable").ok();
+    assert!(matches!(engine.set_policy(options.policy.as_ref().unwrap()), Err(Error::Panicked(_))));
+    assert!(matches!(try_load(&model, &plugins(), &options), Err(Error::Panicked(_))));
     assert_close(&score(&mut engine, &text()), &oracle(&model), "after the reset");
 }
 
@@ -72,4 +76,36 @@ fn experts_that_a_gpu_declines_stay_on_the_cpu_and_it_is_said() {
         assert!(engine.plan().warnings()[0].contains("stay on the CPU") && engine.plan().cache().slots() == 0);
     }
     assert!(!controls.calls.lock().unwrap().contains(&crate::spy::Call::GpuExperts));
+}
+
+#[test]
+fn a_step_that_failed_can_be_tried_again() {
+    let (model, controls, mut options) =
+        (TinyModel::mixtral(), Arc::<Controls>::default(), cached("candle0", 6, "lru"));
+    options.deterministic = true;
+    let (mut engine, mut got) = (try_load(&model, &controls.plugins(), &options).unwrap(), Logits::new());
+    for token in text() {
+        controls.fails_one_submit.store(true, Ordering::Relaxed);
+        assert!(engine.decode(token).is_err());
+        got.extend(score(&mut engine, &[token]));
+    }
+    assert_close(&got, &oracle(&model), "after a failure at every token");
+}
+
+#[test]
+fn options_beyond_their_range_are_named() {
+    type Spoil = fn(&mut Options);
+    let cases: [(&str, Spoil); 5] = [
+        ("link_limit is 0", |options| options.link_limit = Some(0.0)),
+        ("micro_batch is 0", |options| options.micro_batch = Some(0)),
+        ("context", |options| options.context = Some(usize::MAX)),
+        ("share is NaN", |options| options.on_miss = Some(OnMiss::Split(f64::NAN))),
+        ("split is -1", |options| options.split = vec![-1.0]),
+    ];
+    for (cause, spoil) in cases {
+        let mut options = cached("candle0", 6, "lru");
+        spoil(&mut options);
+        let message = try_load(&TinyModel::mixtral(), &plugins(), &options).err().unwrap().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
 }

@@ -114,12 +114,14 @@ fn a_reply_ends_when_the_context_is_full() {
     options.context = Some(45);
     let (mut engine, mut sampler) = (load(&TinyModel::mixtral(), &options), Sampler::new(Sampling::default(), 3));
     assert_eq!(engine.generate(&text(), &mut sampler).unwrap().map(Result::unwrap).count(), 6);
-    assert!(matches!(engine.decode(1), Err(Error::ContextFull { needed: 46, context: 45 })));
+    assert!(matches!(engine.decode(1), Err(Error::ContextFull { needed: 46, context: 45, .. })));
     engine.truncate(0);
     assert!(matches!(engine.prefill(&[1, 257]), Err(Error::UnknownToken { token: 257, .. })));
     assert!(matches!(engine.prefill(&[]), Err(Error::EmptyPrompt)));
     options.interrupt.raise();
     assert!(matches!(engine.decode(1), Err(Error::Interrupted)));
+    options.interrupt.clear();
+    engine.decode(1).unwrap();
 }
 
 #[test]

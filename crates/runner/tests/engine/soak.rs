@@ -33,7 +33,11 @@ fn twenty_thousand_tokens_with_late_uploads_and_swaps_stay_right_and_take_no_mor
         }
         let (counters, grown) = (engine.stats().decode, resident_pages().saturating_sub(settled));
         assert!(
-            counters.tokens == 20_000 && counters.hits > 1000 && counters.uploads > 10_000 && grown < 512,
+            counters.tokens == 20_000
+                && counters.hits > 1000
+                && counters.late > 100
+                && counters.uploads > 10_000
+                && grown < 512,
             "{gpu}: {grown} pages, {counters:?}"
         );
         eprintln!("{gpu}: grew by {grown} pages, {counters:?}");

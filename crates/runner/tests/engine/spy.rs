@@ -1,6 +1,6 @@
 //! Back ends that pass every call on, and let a test watch and interfere.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use hotseat_backend_api::op::State;
@@ -31,6 +31,7 @@ pub(crate) struct Controls {
     pub(crate) poses_as_discrete: bool,
     /// After this many calls, every call to the GPU fails.
     pub(crate) failure: Option<(usize, Error)>,
+    pub(crate) fails_one_submit: AtomicBool,
     pub(crate) gpu_calls: AtomicUsize,
 }
 
@@ -172,6 +173,9 @@ impl Backend for Watched {
 
     fn submit(&mut self) -> Result<()> {
         self.record(None, Call::GpuSubmit);
+        if !self.is_cpu() && self.controls.fails_one_submit.swap(false, Ordering::Relaxed) {
+            return Err(Error::Invalid("a passing failure".into()));
+        }
         self.checked()?.submit()
     }
 

@@ -1,30 +1,25 @@
-//! The engine: one sequence of tokens, and the steps that extend it.
+//! The engine: one sequence of tokens, and the cache that serves it.
 
-use std::ops::Range;
-use std::time::Instant;
+mod step;
 
 use candle_core::Tensor;
 use hotseat_backend_api::Usage;
 use hotseat_cache_policies::trace::Control;
-use hotseat_cache_policies::{Allowance, Counts, Input, PolicyChoice};
+use hotseat_cache_policies::{Allowance, Counts, PolicyChoice};
 use hotseat_checkpoint::Checkpoint;
 
 use crate::device::Device;
+use crate::forced::Forced;
 use crate::history::History;
 use crate::load::Planned;
-use crate::network::{Batch, Network, Phase};
+use crate::network::{Network, Phase};
 use crate::offload::Offload;
 use crate::plan::HOST;
-use crate::poison::Poison;
+use crate::poison::{Poison, contain};
 use crate::recorder::Recorder;
-use crate::routing::Forced;
 use crate::sequence::Sequence;
 use crate::shadows::Shadows;
-use crate::timeline::Track;
 use crate::{Error, Interrupt, Options, Plan, Plugins, Result, Stats, Timeline};
-
-/// Enough that a GPU takes its batched kernels.
-const WARM_UP_TOKENS: usize = 8;
 
 /// The most memory that an engine has held on a GPU.
 #[derive(Clone, Debug)]
@@ -49,7 +44,7 @@ pub struct Engine {
     timeline: Timeline,
     forced: Option<Forced>,
     sequence: Sequence,
-    poison: Poison,
+    pub(crate) poison: Poison,
     pub(crate) recorder: Recorder,
     pub(crate) shadows: Shadows,
     pub(crate) history: Option<History>,
@@ -73,10 +68,10 @@ impl Engine {
             .map(|backend| Device::new(backend, &plan.buffers, options.timeline.clone()))
             .collect::<Result<_>>()?;
         let (mut network, stores) = Network::load(model, devices, &plan, options)?;
-        let offload = Offload::new(&plan, &mut network.devices, stores, &policy, options)?;
+        let offload = contain(|| Offload::new(&plan, &mut network.devices, stores, &policy, options))?;
         let (interrupt, timeline) = (options.interrupt.clone(), options.timeline.clone());
         let (shadows, (sequence, poison, recorder, history, stats)) =
-            (Shadows::new(&options.shadows, &plan)?, Default::default());
+            (contain(|| Shadows::new(&options.shadows, &plan))?, Default::default());
         let mut engine = Self {
             offload,
             network,
@@ -179,16 +174,14 @@ impl Engine {
 
     /// Swaps the cache policy between two tokens. The cache keeps its contents, and on an error its old policy.
     pub fn set_policy(&mut self, policy: &PolicyChoice) -> Result<()> {
-        policy.check_without(Input::Future)?;
-        self.poison.guard(|| Ok(self.offload.cache.set_policy(policy)?))?;
+        self.offload.set_policy(policy)?;
         self.policy = policy.clone();
         self.recorder.control(&Control::Policy(policy.to_string()))
     }
 
     /// Empties the expert cache, and makes the policy forget what it has learnt. A forced routing starts again.
     pub fn reset_cache(&mut self) -> Result<()> {
-        self.offload.cache.reset(&self.policy)?;
-        self.shadows.reset()?;
+        contain(|| self.offload.cache.reset(&self.policy).map_err(Error::from).and_then(|()| self.shadows.reset()))?;
         self.poison = Poison::default();
         self.forced.iter_mut().for_each(Forced::rewind);
         self.recorder.control(&Control::Reset)
@@ -281,126 +274,5 @@ impl Engine {
             None if needed > context => Err(Error::ContextFull { needed, context }),
             None => Ok(()),
         }
-    }
-
-    fn warm_up(&mut self) -> Result<()> {
-        for len in [WARM_UP_TOKENS.min(self.plan.buffers.micro_batch), 1] {
-            let tokens: Vec<u32> = (0..len).map(|token| (token % self.vocabulary()) as u32).collect();
-            self.last_logits(Phase::WarmUp, &tokens)?;
-            self.truncate(0);
-        }
-        Ok(())
-    }
-
-    fn last_logits(&mut self, phase: Phase, tokens: &[u32]) -> Result<Tensor> {
-        let mut logits = Vec::new();
-        self.step::<Error>(phase, tokens, tokens.len() - 1..tokens.len(), &mut |row| {
-            logits = row;
-            Ok(())
-        })?;
-        Ok(Tensor::from_vec(logits, self.vocabulary(), &candle_core::Device::Cpu)?)
-    }
-
-    /// Runs one micro-batch, and hands over the logits of the `wanted` tokens.
-    fn step<E: From<Error>>(
-        &mut self,
-        phase: Phase,
-        tokens: &[u32],
-        wanted: Range<usize>,
-        deliver: &mut dyn FnMut(Vec<f32>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        if self.interrupt.is_raised() {
-            return Err(Error::Interrupted.into());
-        }
-        let (mut start, before) = (Instant::now(), self.usage());
-        let forced = self.forced.as_mut().filter(|_| phase != Phase::WarmUp);
-        let forced_ids = forced.map(|forced| forced.deal(phase, tokens.len(), &mut self.network.routing));
-        // A forced routing goes with the trace's token ids, if with any.
-        let ids = forced_ids.as_deref().unwrap_or(tokens);
-        if phase == Phase::Decode {
-            self.offload.cache.begin_token(ids.first().copied());
-        }
-        let observed = self.is_observed();
-        let finished = if observed { 0..tokens.len() } else { wanted.clone() };
-        let batch = Batch { phase, tokens, position: self.tokens().len(), finished, forced: forced_ids.is_some() };
-        self.sequence.begin_batch(&mut self.network)?;
-        self.poison.guard(|| self.network.forward(&batch, &mut self.offload))?;
-        for first in wanted.clone().step_by(self.plan.buffers.logit_rows) {
-            let logits = self.network.logits(&(first..wanted.end.min(first + self.plan.buffers.logit_rows)))?;
-            let delivering = Instant::now();
-            deliver(logits)?;
-            start += delivering.elapsed();
-        }
-        if observed {
-            self.observe(&batch, ids)?;
-        }
-        self.sequence.end_batch(tokens);
-        if let Some(allowance) = (phase == Phase::Decode).then(|| self.offload.govern()).flatten() {
-            self.recorder.control(&Control::Allowance(allowance))?;
-        }
-        self.account(phase, tokens.len(), start, before);
-        Ok(())
-    }
-
-    /// Whether anything looks at a prompt's routing, which is held for one micro-batch at a time.
-    fn is_observed(&self) -> bool {
-        self.recorder.is_on() || self.history.is_some() || self.plan.cache().slots() > 0
-    }
-
-    /// Runs whole micro-batches whose logits nobody wants.
-    fn pipeline(&mut self, tokens: &[u32]) -> Result<()> {
-        let (start, before, position, size) =
-            (Instant::now(), self.usage(), self.tokens().len(), self.plan.micro_batch());
-        let batches = (position..).step_by(size).zip(tokens.chunks(size)).take_while(|_| !self.interrupt.is_raised());
-        let batches = batches.map(|(position, tokens)| Batch {
-            phase: Phase::Prefill,
-            tokens,
-            position,
-            finished: 0..0,
-            forced: false,
-        });
-        self.sequence.begin_batch(&mut self.network)?;
-        let done = size * self.poison.guard(|| self.network.pipeline(batches, &mut self.offload))?;
-        self.sequence.end_batch(&tokens[..done]);
-        self.account(Phase::Prefill, done, start, before);
-        if done < tokens.len() { Err(Error::Interrupted) } else { Ok(()) }
-    }
-
-    fn account(&mut self, phase: Phase, tokens: usize, start: Instant, before: Usage) {
-        let (mut counted, after) = (std::mem::take(&mut self.offload.counters), self.usage());
-        counted.tokens = tokens as u64;
-        (counted.device_syncs, counted.device_allocations) =
-            (after.syncs - before.syncs, after.allocations - before.allocations);
-        let (name, counters, time) = match phase {
-            Phase::WarmUp => return,
-            Phase::Prefill => ("prefill", &mut self.stats.prefill, &mut self.stats.prefill_time),
-            Phase::Decode => ("decode", &mut self.stats.decode, &mut self.stats.decode_time),
-        };
-        self.timeline.add(Track::Steps, name, start..Instant::now());
-        *counters += counted;
-        *time += start.elapsed();
-    }
-
-    /// Shows a finished step's routing to all who follow it. The live cache has seen a decode step already.
-    fn observe(&mut self, batch: &Batch, ids: &[u32]) -> Result<()> {
-        if self.recorder.is_on() || self.history.is_some() {
-            self.network.complete_routing(&batch.finished)?;
-        }
-        if batch.phase == Phase::WarmUp {
-            return Ok(());
-        }
-        let (routing, shadows) = (&self.network.routing, self.shadows.under(self.offload.cache.allowance()));
-        self.poison.guard(|| {
-            if batch.phase == Phase::Prefill {
-                shadows
-                    .chain([&mut self.offload.cache])
-                    .for_each(|cache| routing.show_prefill(cache, batch.tokens.len(), ids));
-            } else {
-                shadows.for_each(|cache| routing.show_decode(cache, ids.first().copied()));
-                self.history.iter_mut().for_each(|history| history.push(ids.first().copied(), routing));
-            }
-            Ok(())
-        })?;
-        self.recorder.step(batch.phase, batch.tokens.len(), ids, routing)
     }
 }
