@@ -1,35 +1,12 @@
 //! Files that users name: read as they were saved, and written whole or not at all.
 
 use std::fs::File;
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+pub(crate) use hotseat_checkpoint::files::{read_bytes, read_text};
 use tempfile::NamedTempFile;
-
-pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    /// Tens of millions of tokens.
-    const LARGEST: u64 = 256 << 20;
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes))
-        .with_context(|| path.display().to_string())?;
-    ensure!(
-        bytes.len() as u64 <= LARGEST,
-        "{}: it is over the limit of {} MiB; is it the right file?",
-        path.display(),
-        LARGEST >> 20
-    );
-    Ok(bytes)
-}
-
-/// UTF-8, or UTF-16 with a byte-order mark. Lines end in `\n` whatever they ended in.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = read_bytes(path)?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed && !text.contains('\0'), "{}: not UTF-8 text; save it as UTF-8", path.display());
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
 
 /// Refuses outputs that are inputs, or each other.
 pub(crate) fn keep_apart<'a>(

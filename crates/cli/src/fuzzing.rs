@@ -132,7 +132,7 @@ mod tests {
         for (index, (target, feed, seed)) in seeds().into_iter().enumerate() {
             assert!(feed(&seed), "seed {index}");
             if let Some(folder) = std::env::var_os("HOTSEAT_FUZZ_CORPUS") {
-                hotseat_checkpoint::write_whole(
+                hotseat_checkpoint::files::write_whole(
                     &std::path::Path::new(&folder).join(target).join(index.to_string()),
                     &seed,
                 )

@@ -13,7 +13,9 @@ mod files;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod prompts;
 mod session;
+mod speaker;
 mod table;
 mod traces;
 
@@ -22,6 +24,7 @@ use std::process::ExitCode;
 use hotseat_backend_api::Plugin;
 use hotseat_backend_cpu::CpuPlugin;
 use hotseat_backend_wgpu::WgpuPlugin;
+/// What a policy of your own is written against.
 pub use hotseat_cache_policies as policies;
 use hotseat_cache_policies::{PolicyKind, Registry};
 use hotseat_runner::Plugins;

@@ -11,6 +11,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::generate::{Ending, Event, Piece, Scored, Stop};
+use crate::json::merged;
 use crate::queue::{Shared, Ticket};
 use crate::refusal::{Refusal, Result};
 use crate::request::{Completion, Dialect, Fields};
@@ -20,14 +21,6 @@ const KEEP_ALIVE: Duration = Duration::from_secs(2);
 
 /// A stream that waits longer than this for its turn is opened anyway, and hears of any error as an event.
 const HEADERS_WITHIN: Duration = Duration::from_secs(15);
-
-/// The fields of both objects.
-pub(crate) fn merged(mut first: Value, second: Value) -> Value {
-    if let (Some(first), Value::Object(second)) = (first.as_object_mut(), second) {
-        first.extend(second);
-    }
-    first
-}
 
 fn new_id(prefix: &str) -> String {
     format!("{prefix}{:016x}", RandomState::new().hash_one(()))

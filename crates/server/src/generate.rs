@@ -104,7 +104,7 @@ pub(crate) fn run(
     started();
 
     if settings.ignore_eos {
-        settings.sampling.banned = tokenizer.end_tokens().to_vec();
+        settings.sampling.banned.extend(tokenizer.end_tokens());
     }
     if !request.reuses_prompt {
         engine.truncate(0);

@@ -31,6 +31,7 @@
 mod answer;
 mod generate;
 mod guard;
+mod json;
 mod messages;
 mod queue;
 mod refusal;
@@ -58,7 +59,7 @@ pub type ModelError = Box<dyn std::error::Error + Send + Sync>;
 #[non_exhaustive]
 pub enum Error {
     /// The socket, or the thread that serves it, failed.
-    #[error("cannot serve: {0}")]
+    #[error("cannot serve")]
     Io(#[from] std::io::Error),
     /// The first model could not be loaded, or the last could not be put away.
     #[error("{0}")]
@@ -167,7 +168,8 @@ pub fn serve(
     const GRACE: Duration = Duration::from_secs(5);
     listener.set_nonblocking(true)?;
     let shared = Arc::new(Shared::new(settings, models.names(), listener.local_addr()?.ip().is_loopback()));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // Tokenising waits in no queue, and takes many times a body's size.
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(2).enable_all().build()?;
     let (stop, stopping) = tokio::sync::watch::channel(());
     let stopped = move || {
         let mut stopping = stopping.clone();

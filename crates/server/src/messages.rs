@@ -109,6 +109,11 @@ impl Conversation {
                 message["thinking"] = message["reasoning_content"].clone();
             }
         }
+        // The template will end the turn, so the prompt is cut at a mark that follows the reply's start.
+        const MARK: &str = "HOTSEAT-REPLY-CONTINUES-HERE";
+        if let (Some(begun), Some(last)) = (&self.begun, messages.last_mut()) {
+            last["content"] = format!("{begun}{MARK}").into();
+        }
         let render = |messages: &[Value]| {
             let variables = text.defaults.template_variables.clone().into_iter().chain(self.variables.clone());
             template.render(&variables.chain([("messages".into(), messages.into())]).collect())
@@ -119,11 +124,10 @@ impl Conversation {
         let rendered = render(&parsed)
             .or_else(|error| if parsed == messages { Err(error) } else { render(&messages).or(Err(error)) });
         let prompt = rendered.map_err(|error| Refusal::field("messages", error))?;
-        let Some(begun) = &self.begun else { return Ok(prompt) };
-        // The template has ended the turn, and may have trimmed it.
-        let start = prompt.rfind(begun.trim()).ok_or_else(|| {
-            Refusal::field("messages", "the template leaves out the last one, so it cannot be continued")
-        })?;
-        Ok([&prompt[..start], begun.trim_start()].concat())
+        if self.begun.is_none() {
+            return Ok(prompt);
+        }
+        let cut = prompt.rsplit_once(MARK).map(|(begun, _)| begun.to_owned());
+        cut.ok_or_else(|| Refusal::field("messages", "the template leaves out the last one, so it cannot be continued"))
     }
 }

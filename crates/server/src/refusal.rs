@@ -48,7 +48,7 @@ impl Refusal {
             _ => "invalid_request_error",
         };
         let error = json!({"message": self.message, "type": kind, "param": self.field, "code": self.status.as_u16()});
-        json!({"error": crate::answer::merged(error, self.details.as_deref().cloned().unwrap_or_default())})
+        json!({"error": crate::json::merged(error, self.details.as_deref().cloned().unwrap_or_default())})
     }
 }
 
@@ -57,7 +57,7 @@ impl From<hotseat_runner::Error> for Refusal {
         use hotseat_runner::Error::*;
         match error {
             // Agents shorten their history when they see these words.
-ContextFull { needed, context } => Self {
+ContextFull { needed, context, .. } => Self {
 details: Some(json!({"type": "exceed_context_size_error", "code": "context_length_exceeded", "n_prompt_tokens": needed, "n_ctx": context}).into()),
 ..Self::new(StatusCode::BAD_REQUEST, format!("the request exceeds the available context size: {error}"))
 },

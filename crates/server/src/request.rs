@@ -230,7 +230,7 @@ impl Completion {
             |names| Ok::<_, Refusal>(fields.within(names, -1..=i64::MAX)?.map(|count| usize::try_from(count).ok()));
         *top_k = count(&["top_k"])?.map_or(*top_k, |count| count.unwrap_or(0));
         *penalty_window = count(&["repeat_last_n"])?.map_or(*penalty_window, |count| count.unwrap_or(usize::MAX));
-        *bias = fields.logit_bias()?;
+        bias.extend(fields.logit_bias()?);
         settings.most_tokens =
             count(&["n_predict", "max_completion_tokens", "max_tokens"])?.unwrap_or(settings.most_tokens);
         settings.seed = fields

@@ -75,7 +75,7 @@ impl Status {
             "shadows": self.shadows.iter().map(shadow).collect::<Vec<_>>(),
             "policies": live.map(|kind| kind.name()).collect::<Vec<_>>(),
         });
-        crate::answer::merged(own, json!(self.stats.decode))
+        crate::json::merged(own, json!(self.stats.decode))
     }
 
     pub(crate) fn properties(&self, shared: &Shared) -> Value {

@@ -34,7 +34,7 @@ fn kind() -> PolicyKind {
         last_missed: vec![None; setup.geometry.keys()],
         window: setup.parameter("window") as u64,
     })
-    .parameter("window", 2.0, 1.0..=1e6, "the most tokens between the two misses")
+    .whole_parameter("window", 2, 1..=1_000_000, "the most tokens between the two misses")
 }
 
 fn main() -> ExitCode {

@@ -4,13 +4,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
 use hotseat_backend_api::DType;
-use hotseat_cache_policies::{Input, MIB, OnMiss, PolicyChoice};
+use hotseat_cache_policies::{Input, OnMiss, PolicyChoice};
 use hotseat_checkpoint::{Checkpoint, Need, Quantization};
 use hotseat_runner::{CacheBudget, Calibration, LoadMode, Options, Timeline, Uploads};
 
 use super::WrongUsage;
+use super::values::{
+    Automatic, Overrides, Shares, cache_budget, gigabytes_per_second, gpu_layers, mebibytes, on_miss, overrides,
+    shares, uploads, within,
+};
 use crate::traces::TraceFile;
 use crate::{App, console};
 
@@ -169,68 +172,6 @@ pub(crate) struct EngineArgs {
     /// Write the run's counters as JSON
     #[arg(long, help_heading = "Engine", value_name = "FILE")]
     pub(crate) stats: Option<PathBuf>,
-}
-
-/// `None` leaves the choice to the engine.
-#[derive(Clone, Copy)]
-struct Automatic<T>(Option<T>);
-
-type Shares = Box<[f64]>;
-type Overrides = Box<[(String, String)]>;
-
-fn shares(text: &str) -> Result<Shares, &'static str> {
-    let share = |part: &str| part.trim().parse().ok().filter(|share| (0.0..=1e9).contains(share));
-    text.split([',', '/']).map(share).collect::<Option<_>>().ok_or("give a number for each GPU, as in 3,1")
-}
-
-/// Rules are parted by a comma or a semicolon after a device, since a pattern may have commas of its own.
-fn overrides(text: &str) -> Result<Overrides, &'static str> {
-    let (mut rules, mut rest) = (Vec::new(), text);
-    while !rest.is_empty() {
-        let (pattern, after) = rest.split_once('=').ok_or("give REGEX=DEVICE, as in exps=CPU")?;
-        let device;
-        (device, rest) = after.split_once([',', ';']).unwrap_or((after, ""));
-        rules.push((pattern.to_owned(), device.trim().to_owned()));
-    }
-    Ok(rules.into())
-}
-
-fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
-}
-
-fn gpu_layers(text: &str) -> Result<Automatic<usize>, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "auto" => Ok(Automatic(None)),
-        "all" | "-1" => Ok(Automatic(Some(usize::MAX))),
-        number => number.parse().map(|layers| Automatic(Some(layers))).or(Err("give a number of layers, all or auto")),
-    }
-}
-
-pub(crate) fn mebibytes(text: &str) -> Result<u64, &'static str> {
-    let mib = text.trim().parse().ok().filter(|mib| (0.0..=1e9).contains(mib));
-    mib.map(|mib: f64| (mib * MIB) as u64).ok_or("give a number of MiB, such as 2048 or 0.5")
-}
-
-fn cache_budget(text: &str) -> Result<CacheBudget, &'static str> {
-    if text.eq_ignore_ascii_case("auto") { Ok(CacheBudget::Auto) } else { mebibytes(text).map(CacheBudget::Bytes) }
-}
-
-fn uploads(text: &str) -> Result<Uploads, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "auto" => Ok(Uploads::Auto),
-        "unlimited" => Ok(Uploads::Unlimited),
-        size => mebibytes(size).map(Uploads::Bytes),
-    }
-}
-
-fn on_miss(text: &str) -> Result<OnMiss, &'static str> {
-    OnMiss::parse(text).ok_or("give cpu, upload, or split with a share from 0 to 1, as in split:0.3")
-}
-
-pub(crate) fn gigabytes_per_second(text: &str) -> Result<f64, &'static str> {
-    let rate = text.trim().parse().ok().filter(|rate| (1e-6..=1e6).contains(rate));
-    rate.map(|rate: f64| rate * 1e9).ok_or("give a positive rate in GB/s, such as 6.8")
 }
 
 impl EngineArgs {

@@ -4,15 +4,16 @@ mod engine;
 mod presets;
 mod sampling;
 mod spelling;
+mod values;
 
 use std::ffi::OsString;
 use std::fmt;
-use std::str::FromStr;
 
 use clap::{CommandFactory, Parser, Subcommand};
-pub(crate) use engine::{EngineArgs, ModelArgs, gigabytes_per_second, mebibytes};
+pub(crate) use engine::{EngineArgs, ModelArgs};
 pub(crate) use presets::presets;
 pub(crate) use sampling::SamplingArgs;
+pub(crate) use values::{gigabytes_per_second, mebibytes, number, within};
 
 use crate::commands::{bench, compare, devices, plan, run, score, serve, template, tokenize};
 
@@ -62,10 +63,13 @@ pub(crate) enum Command {
     #[command(after_help = "Examples:\n  hotseat score -m model.gguf -f text.txt")]
     Score(score::Args),
     /// List the devices, with their measured speeds
+    #[command(after_help = "Examples:\n  hotseat devices\n  hotseat devices --recalibrate -o json")]
     Devices(devices::Args),
     /// Print a file's token ids
+    #[command(after_help = "Example:\n  hotseat tokenize -m model.gguf -f text.txt")]
     Tokenize(tokenize::Args),
     /// Print the prompt that the chat template makes of a conversation
+    #[command(after_help = "Example:\n  hotseat template -m model.gguf -f messages.json")]
     Template(template::Args),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  hotseat completions bash > ~/.local/share/bash-completion/completions/hotseat")]
@@ -79,14 +83,6 @@ pub(crate) fn completions(shell: clap_complete::Shell) -> Vec<u8> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "hotseat", &mut script);
     script
-}
-
-/// Parses a number from 0 to `most`.
-pub(crate) fn number<T: FromStr + Default + PartialOrd + fmt::Display>(text: &str, most: T) -> Result<T, String> {
-    text.parse()
-        .ok()
-        .filter(|value| T::default() <= *value && *value <= most)
-        .ok_or(format!("give a number from 0 to {most}"))
 }
 
 /// A mistake in the arguments that shows only after parsing.
@@ -108,7 +104,7 @@ impl From<hotseat_cache_policies::Error> for WrongUsage {
 }
 
 /// One point of a sweep: the options that vary, by name, and all the arguments.
-pub(crate) type SweepPoint = (Vec<(String, String)>, bench::Args);
+pub(crate) type SweepPoint = (spelling::Varied, bench::Args);
 
 pub(crate) enum Invocation {
     Once(Box<Command>),
@@ -132,7 +128,7 @@ impl Invocation {
             Cli::try_parse_from(words.flatten())
                 .map(|cli| if let Command::Bench(args) = cli.command { Some((varied, args)) } else { None })
         };
-        let points: Result<Vec<_>, _> = words.sweep().into_iter().map(point).collect();
+        let points: Result<Vec<_>, _> = words.sweep()?.into_iter().map(point).collect();
         Ok(Self::Sweep(points?.into_iter().flatten().collect()))
     }
 }
@@ -170,5 +166,23 @@ mod tests {
             "threads=2 ubatch_size=16 ",
         ];
         assert_eq!(points.iter().map(spelt).collect::<Vec<_>>(), want);
+    }
+
+    #[test]
+    fn a_sweep_without_end_is_refused() {
+        let list = ["1"; 200].join(",");
+        let line = format!("hotseat bench -t {list} -c {list} -b {list} -ub {list}");
+        let error = Invocation::parse(line.split(' ').map(OsString::from)).err().unwrap();
+        assert!(error.to_string().contains("more than 10000 combinations") && error.exit_code() == 2);
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let grammar = Cli::command();
+        for command in grammar.get_subcommands().chain([&grammar]) {
+            for example in command.get_after_help().unwrap().to_string().lines().skip(1) {
+                parse(example.trim().split(['"', '>']).next().unwrap().trim().trim_end_matches(" -p"));
+            }
+        }
     }
 }

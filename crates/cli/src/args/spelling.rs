@@ -19,6 +19,9 @@ const SHORT_OPTIONS: [(&str, &str); 13] = [
     ("-ub", "ubatch-size"),
 ];
 
+/// The options that differ within a sweep, by name, with one point's values.
+pub(crate) type Varied = Vec<(String, String)>;
+
 #[derive(Clone)]
 enum Word {
     /// An option and its value, by its long name. It is `swept` if a comma list in it is to be taken apart.
@@ -70,7 +73,8 @@ impl Words {
     }
 
     /// Every combination of the comma lists, the last list varying fastest, each with the values that it took.
-    pub(super) fn sweep(&self) -> Vec<(Vec<(String, String)>, Self)> {
+    pub(super) fn sweep(&self) -> Result<Vec<(Varied, Self)>, clap::Error> {
+        const MOST_POINTS: usize = 10_000;
         let mut points = vec![(Vec::new(), Self(Vec::new()))];
         for (at, word) in self.0.iter().enumerate() {
             let mut choices = vec![(None, word.clone())];
@@ -91,6 +95,10 @@ impl Words {
                     choices = list.split(',').map(choice).collect();
                 }
             }
+            if points.len() * choices.len() > MOST_POINTS {
+                let problem = format!("the comma lists make more than {MOST_POINTS} combinations\n");
+                return Err(clap::Error::raw(clap::error::ErrorKind::TooManyValues, problem));
+            }
             let extend = |(varied, Self(words)): &(Vec<_>, Self), (label, word): (Option<_>, Word)| {
                 (varied.iter().cloned().chain(label).collect(), Self(words.iter().cloned().chain([word]).collect()))
             };
@@ -99,7 +107,7 @@ impl Words {
                 .flat_map(|point| choices.iter().cloned().map(move |choice| extend(point, choice)))
                 .collect();
         }
-        points
+        Ok(points)
     }
 }
 

@@ -62,9 +62,13 @@ fn a_full_disk_leaves_the_old_file_or_none() {
             "{done:?}"
         );
     }
-    assert_eq!(
-        (std::fs::read(bench.path("r.html")).unwrap(), bench.path("cache/quantized").read_dir().unwrap().count()),
-        (b"old".into(), 0)
+    assert_eq!(std::fs::read(bench.path("r.html")).unwrap(), b"old");
+    assert!(
+        bench
+            .path("cache/quantized")
+            .read_dir()
+            .unwrap()
+            .all(|file| file.unwrap().path().extension().unwrap() == "lock")
     );
 
     // Two processes may then make the same file at once.

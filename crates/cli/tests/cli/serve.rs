@@ -150,8 +150,10 @@ fn every_route_gives_what_run_does_whole_or_streamed() {
     assert!(streamed.body.ends_with("data: [DONE]\n\n"));
 
     let prompt = server.post("/apply-template", &json!({"messages": parts})).json()["prompt"].take();
-    let begun = json!({"messages": [parts[0], {"role": "assistant", "content": "So, "}]});
-    assert_eq!(server.post("/apply-template", &begun).json()["prompt"], "user: hi<end>assistant: So, ");
+    for start in ["So, ", "<", "end"] {
+        let begun = json!({"messages": [parts[0], {"role": "assistant", "content": start}]});
+        assert_eq!(server.post("/apply-template", &begun).json()["prompt"], format!("user: hi<end>assistant: {start}"));
+    }
     let tokens = server.post("/tokenize", &json!({"content": prompt})).json()["tokens"].take();
     assert_eq!(server.post("/detokenize", &json!({"tokens": tokens})).json()["content"], prompt);
     let native = server

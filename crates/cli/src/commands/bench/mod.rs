@@ -13,7 +13,7 @@ use hotseat_checkpoint::{Checkpoint, Config};
 use measure::{Test, Text};
 use report::Outcome;
 
-use crate::args::{EngineArgs, SweepPoint};
+use crate::args::{EngineArgs, SweepPoint, within};
 use crate::console::note;
 use crate::table::{self, Format};
 use crate::traces::TraceFile;
@@ -24,17 +24,17 @@ const BUILT_IN_TEXT: &str = include_str!("text.txt");
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Prompt lengths to time; 0 for none
-    #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
-    n_prompt: Vec<u32>,
+    #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512", value_parser = within(0, 1 << 24))]
+    n_prompt: Vec<usize>,
     /// Numbers of decode steps to time; 0 for none
-    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
-    n_gen: Vec<u32>,
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128", value_parser = within(0, 1 << 24))]
+    n_gen: Vec<usize>,
     /// Tokens already in the context
-    #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0")]
-    n_depth: Vec<u32>,
+    #[arg(short = 'd', long, value_name = "N", value_delimiter = ',', default_value = "0", value_parser = within(0, 1 << 24))]
+    n_depth: Vec<usize>,
     /// Timed runs of each test
-    #[arg(short, long, value_name = "N", default_value = "5", value_parser = clap::value_parser!(u32).range(1..))]
-    repetitions: u32,
+    #[arg(short, long, value_name = "N", default_value = "5", value_parser = within(1, 100_000))]
+    repetitions: usize,
     /// The text to feed [default: a built-in one]
     #[arg(short, long)]
     file: Option<PathBuf>,
@@ -53,9 +53,8 @@ pub(crate) struct Args {
 
 impl Args {
     fn tests(&self) -> Vec<Test> {
-        let at_depth = |&depth: &u32| {
-            let test =
-                move |decode| move |&tokens: &u32| Test { decode, tokens: tokens as usize, depth: depth as usize };
+        let at_depth = |&depth: &usize| {
+            let test = move |decode| move |&tokens: &usize| Test { decode, tokens, depth };
             self.n_prompt.iter().map(test(false)).chain(self.n_gen.iter().map(test(true)))
         };
         self.n_depth.iter().flat_map(at_depth).filter(|test| test.tokens > 0).collect()
@@ -107,7 +106,7 @@ fn run_point(app: &App, args: &Args, mut record: impl FnMut(report::Measured)) -
             (checkpoint, text)
         }
     };
-    let runs = args.repetitions as usize + 1;
+    let runs = args.repetitions + 1;
     let longest = tests.iter().map(|test| test.depth + runs * test.tokens).max().unwrap_or(0);
     let (routing, source) = match &args.routing {
         Some(path) => (Some(TraceFile::open(path)?.trace), Some("recorded routing")),
@@ -121,7 +120,7 @@ fn run_point(app: &App, args: &Args, mut record: impl FnMut(report::Measured)) -
     options.routing = routing.map(Arc::new);
     session::run(app, &args.engine, &checkpoint, &options, |engine| {
         for test in tests {
-            let samples = test.measure(engine, &text, args.repetitions as usize)?;
+            let samples = test.measure(engine, &text, args.repetitions)?;
             let repeats = (test.decode && runs * test.tokens > supply).then_some("the input repeats");
             record(report::Measured::new(engine, test, &samples, [source, repeats]));
         }

@@ -18,9 +18,9 @@ use machine::MachineArgs;
 use study::Study;
 use tables::Breakdown;
 
-use super::run::ReplyArgs;
 use crate::args::EngineArgs;
 use crate::files::{self, Output};
+use crate::speaker::ReplyArgs;
 use crate::table::{self, Format};
 use crate::traces::TraceFile;
 use crate::{App, args};

@@ -26,6 +26,18 @@ pub(crate) fn expand(text: &str) -> Result<Vec<String>, String> {
     if nth(1) > first && (1..=MOST_VALUES).contains(&values.len()) { Ok(values) } else { Err(malformed()) }
 }
 
+/// The values of all of a list's items.
+pub(crate) fn expand_list(
+    list: &str,
+    separator: char,
+    expand: fn(&str) -> Result<Vec<String>, String>,
+) -> Result<Vec<String>, String> {
+    list.split(separator).try_fold(Vec::new(), |mut values, item| {
+        values.extend(expand(item.trim())?);
+        if values.len() > MOST_VALUES { Err(format!("a list has more than {MOST_VALUES} values")) } else { Ok(values) }
+    })
+}
+
 /// Every combination of a policy's swept parameters, each a range or a list joined by `/`.
 pub(crate) fn expand_policy(specification: &str) -> Result<Vec<String>, String> {
     let mut settings = specification.split(':');
@@ -33,7 +45,7 @@ pub(crate) fn expand_policy(specification: &str) -> Result<Vec<String>, String> 
     settings.try_fold(vec![name], |so_far, setting| {
         let choices = match setting.split_once('=') {
             Some((key, values)) => {
-                let values = values.split('/').map(expand).collect::<Result<Vec<_>, _>>()?.concat();
+                let values = expand_list(values, '/', expand)?;
                 values.iter().map(|value| format!("{key}={value}")).collect()
             }
             None => vec![setting.to_owned()],
@@ -61,6 +73,7 @@ mod tests {
             assert_eq!(expand(range).unwrap().join(" "), values);
         }
         assert!(["9-1", "1-9+0", "0-9*2", "1%-9MiB", "a-b"].iter().all(|range| expand(range).is_err()));
+        assert!(expand_policy("p:a=1-9999/1-9999").unwrap_err().contains("more than 10000"));
         assert_eq!(
             expand_policy("p:a-b=1/3-4:per-layer").unwrap(),
             ["p:a-b=1:per-layer", "p:a-b=3:per-layer", "p:a-b=4:per-layer"]

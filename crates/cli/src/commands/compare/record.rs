@@ -8,16 +8,16 @@ use hotseat_checkpoint::Message;
 use hotseat_runner::CacheBudget;
 
 use super::Args;
-use crate::commands::run::{Speaker, parse_prompts, read_prompts};
 use crate::console::{self, note};
-use crate::{App, session};
+use crate::speaker::Speaker;
+use crate::{App, prompts, session};
 
 const BUILT_IN_PROMPTS: &str = include_str!("prompts.txt");
 const REPLY_TOKENS: i64 = 160;
 
 /// Returns where the trace is: at `--trace`, or in the user's cache folder.
 pub(super) fn record(app: &App, args: &Args) -> Result<PathBuf> {
-    let prompts = args.prompts.as_deref().map_or_else(|| parse_prompts(BUILT_IN_PROMPTS), read_prompts)?;
+    let prompts = args.prompts.as_deref().map_or_else(|| prompts::parse(BUILT_IN_PROMPTS, drop), prompts::read)?;
     let (mut engine_args, mut reply) = (args.engine.clone(), args.reply.clone());
     reply.sampling.n_predict.get_or_insert(REPLY_TOKENS);
     reply.sampling.seed.get_or_insert(0);
@@ -40,7 +40,7 @@ pub(super) fn record(app: &App, args: &Args) -> Result<PathBuf> {
 }
 
 fn new_path() -> Result<PathBuf> {
-    let folder = hotseat_checkpoint::cache_folder()?.join("traces");
+    let folder = hotseat_checkpoint::files::cache_folder()?.join("traces");
     std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
     Ok(folder.join(format!("{}.jsonl.gz", SystemTime::UNIX_EPOCH.elapsed()?.as_millis())))
 }

@@ -15,6 +15,7 @@ use crate::console::{self, note};
 use crate::traces::TraceFile;
 
 const DEFAULT_SIZES: &str = "10%,15%,25%,35%,50%,75%";
+const MOST_REPLAYS: usize = 100_000;
 const RECORDED: &str = "recorded";
 
 /// What to replay, checked before any trace is recorded or read.
@@ -52,7 +53,7 @@ pub(super) struct Study {
 }
 
 fn expand_list(list: &str, expand: fn(&str) -> Result<Vec<String>, String>) -> Result<Vec<String>, WrongUsage> {
-    Ok(list.split(',').map(|item| expand(item.trim())).collect::<Result<Vec<_>, _>>().map_err(WrongUsage)?.concat())
+    ranges::expand_list(list, ',', expand).map_err(WrongUsage)
 }
 
 impl<'a> Design<'a> {
@@ -64,11 +65,14 @@ impl<'a> Design<'a> {
             .engine
             .policies(app, labels.iter().map(String::as_str).filter(|&label| label != RECORDED))?
             .into_iter();
-        let policies = labels
+        let policies: Vec<_> = labels
             .into_iter()
             .map(|label| (label.clone(), (label != RECORDED).then(|| named.next()).flatten()))
             .collect();
         let sizes = expand_list(args.sizes.as_deref().unwrap_or(DEFAULT_SIZES), ranges::expand)?;
+        if policies.len() * sizes.len() > MOST_REPLAYS {
+            return Err(WrongUsage(format!("the policies and sizes make more than {MOST_REPLAYS} replays")).into());
+        }
         let sizes = sizes.iter().map(|size| size.parse()).collect::<Result<_, _>>().map_err(WrongUsage::from)?;
         let mut settings = Settings::default();
         (settings.warmup, settings.reset_per_request, settings.on_miss) =

@@ -1,0 +1,78 @@
+//! Options' values, each with what to say when it is wrong.
+
+use std::fmt;
+use std::str::FromStr;
+
+use clap::builder::RangedU64ValueParser;
+use hotseat_cache_policies::{MIB, OnMiss};
+use hotseat_runner::{CacheBudget, Uploads};
+
+/// `None` leaves the choice to the engine.
+#[derive(Clone, Copy)]
+pub(super) struct Automatic<T>(pub(super) Option<T>);
+
+pub(super) type Shares = Box<[f64]>;
+pub(super) type Overrides = Box<[(String, String)]>;
+
+pub(super) fn shares(text: &str) -> Result<Shares, &'static str> {
+    let share = |part: &str| part.trim().parse().ok().filter(|share| (0.0..=1e9).contains(share));
+    text.split([',', '/']).map(share).collect::<Option<_>>().ok_or("give a number for each GPU, as in 3,1")
+}
+
+/// Rules are parted by a comma or a semicolon after a device, since a pattern may have commas of its own.
+pub(super) fn overrides(text: &str) -> Result<Overrides, &'static str> {
+    let (mut rules, mut rest) = (Vec::new(), text);
+    while !rest.is_empty() {
+        let (pattern, after) = rest.split_once('=').ok_or("give REGEX=DEVICE, as in exps=CPU")?;
+        let device;
+        (device, rest) = after.split_once([',', ';']).unwrap_or((after, ""));
+        rules.push((pattern.to_owned(), device.trim().to_owned()));
+    }
+    Ok(rules.into())
+}
+
+pub(crate) fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+pub(super) fn gpu_layers(text: &str) -> Result<Automatic<usize>, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(Automatic(None)),
+        "all" | "-1" => Ok(Automatic(Some(usize::MAX))),
+        number => number.parse().map(|layers| Automatic(Some(layers))).or(Err("give a number of layers, all or auto")),
+    }
+}
+
+pub(crate) fn mebibytes(text: &str) -> Result<u64, &'static str> {
+    let mib = text.trim().parse().ok().filter(|mib| (0.0..=1e9).contains(mib));
+    mib.map(|mib: f64| (mib * MIB) as u64).ok_or("give a number of MiB, such as 2048 or 0.5")
+}
+
+pub(super) fn cache_budget(text: &str) -> Result<CacheBudget, &'static str> {
+    if text.eq_ignore_ascii_case("auto") { Ok(CacheBudget::Auto) } else { mebibytes(text).map(CacheBudget::Bytes) }
+}
+
+pub(super) fn uploads(text: &str) -> Result<Uploads, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(Uploads::Auto),
+        "unlimited" => Ok(Uploads::Unlimited),
+        size => mebibytes(size).map(Uploads::Bytes),
+    }
+}
+
+pub(super) fn on_miss(text: &str) -> Result<OnMiss, &'static str> {
+    OnMiss::parse(text).ok_or("give cpu, upload, or split with a share from 0 to 1, as in split:0.3")
+}
+
+pub(crate) fn gigabytes_per_second(text: &str) -> Result<f64, &'static str> {
+    let rate = text.trim().parse().ok().filter(|rate| (1e-6..=1e6).contains(rate));
+    rate.map(|rate: f64| rate * 1e9).ok_or("give a positive rate in GB/s, such as 6.8")
+}
+
+/// Parses a number from 0 to `most`.
+pub(crate) fn number<T: FromStr + Default + PartialOrd + fmt::Display>(text: &str, most: T) -> Result<T, String> {
+    text.parse()
+        .ok()
+        .filter(|value| T::default() <= *value && *value <= most)
+        .ok_or(format!("give a number from 0 to {most}"))
+}

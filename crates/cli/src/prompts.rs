@@ -1,0 +1,66 @@
+//! Prompt lists: a request on each line, as plain text or as JSON with a `prompt` field.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::console::note;
+use crate::files;
+
+pub(crate) fn read(path: &Path) -> Result<Vec<String>> {
+    let warn = |warning| note!("warning: {}: {warning}", path.display());
+    parse(&files::read_text(path)?, warn).with_context(|| path.display().to_string())
+}
+
+pub(crate) fn parse(text: &str, warn: impl FnOnce(String)) -> Result<Vec<String>> {
+    if serde_json::from_str::<Vec<serde::de::IgnoredAny>>(text).is_ok() || text.lines().any(|line| line.trim() == "{") {
+        bail!("this is one JSON document; put each request on a line of its own");
+    }
+    let has_json = text.lines().map(str::trim).any(is_json);
+    let is_remark = |line: &str| has_json && ["```", "#", "//"].iter().any(|mark| line.starts_with(mark));
+    let lines = (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty() && !is_remark(line));
+    if let Some((number, _)) = lines.clone().find(|(_, line)| has_json && !is_json(line)) {
+        warn(format!(
+            "line {number} is plain text among JSON, and is sent as a prompt; if it is a title, start it with #"
+        ));
+    }
+    let prompts = lines
+        .map(|(number, line)| prompt(line).with_context(|| format!("line {number}")))
+        .collect::<Result<Vec<_>>>()?;
+    ensure!(!prompts.is_empty(), "there are no prompts in it");
+    Ok(prompts)
+}
+
+fn is_json(line: &str) -> bool {
+    line.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with(['"', '}']))
+}
+
+fn prompt(line: &str) -> Result<String> {
+    if !is_json(line) {
+        return Ok(line.to_owned());
+    }
+    let fields: serde_json::Map<_, _> = serde_json::from_str(line).context("not valid JSON")?;
+    let field = fields.iter().find(|(name, _)| name.trim().eq_ignore_ascii_case("prompt"));
+    field.and_then(|(_, text)| text.as_str()).map(str::to_owned).context("it has no `prompt` field with a text")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_mixes_text_and_json_with_a_warning() {
+        let (text, mut warning) =
+            ("one\n\n# a remark\n{\"topic\": 1, \"Prompt\": \"two\\nlines\"}\n{braces} three\n", String::new());
+        assert_eq!(parse(text, |own| warning = own).unwrap(), ["one", "two\nlines", "{braces} three"]);
+        assert!(warning.starts_with("line 1 is plain text"));
+        for (text, cause) in [
+            ("a\n{\"text\": \"b\"}", "line 2"),
+            ("{\"prompt\": \"a", "line 1"),
+            ("[\n\"a\"\n]", "one JSON"),
+            ("\n", "no prompts"),
+        ] {
+            assert!(parse(text, drop).unwrap_err().to_string().contains(cause), "{text}");
+        }
+    }
+}
