@@ -41,7 +41,8 @@ fn prompt(line: &str) -> Result<String> {
     }
     let fields: serde_json::Map<_, _> = serde_json::from_str(line).context("not valid JSON")?;
     let field = fields.iter().find(|(name, _)| name.trim().eq_ignore_ascii_case("prompt"));
-    field.and_then(|(_, text)| text.as_str()).map(str::to_owned).context("it has no `prompt` field with a text")
+    let text = field.and_then(|(_, text)| text.as_str()).filter(|text| !text.is_empty());
+    text.map(str::to_owned).context("it has no `prompt` field with a text")
 }
 
 #[cfg(test)]
@@ -57,6 +58,7 @@ mod tests {
         for (text, cause) in [
             ("a\n{\"text\": \"b\"}", "line 2"),
             ("{\"prompt\": \"a", "line 1"),
+            ("a\n{\"prompt\": \"\"}", "line 2"),
             ("[\n\"a\"\n]", "one JSON"),
             ("\n", "no prompts"),
         ] {
