@@ -50,8 +50,8 @@ fn nothing_is_streamed_over_a_link_too_slow_to_pay() {
     let controls = std::sync::Arc::new(crate::spy::Controls { poses_as_discrete: true, ..Default::default() });
     for gpu in gpus() {
         let mut options = options(&gpu, 64);
-        // At a byte a second no real processor is slow enough for a batch to pay.
-        options.link_limit = Some(1.0);
+        // At 100 bytes a second no real processor is slow enough for a batch to pay.
+        options.link_limit = Some(100.0);
         let mut engine = try_load(&model, &controls.plugins(), &options).unwrap();
         assert!(engine.streams_from().unwrap() > 4096);
         assert_close(&score(&mut engine, &text()), &crate::oracle::oracle(&model), &gpu);
