@@ -12,10 +12,12 @@ use hotseat_runner::{Calibration, Options, Plan, Plugins};
 
 use crate::commands::compare::ranges;
 
-/// A model file, up to its tokenizer and its plan.
+/// The start of a model file, up to its tokenizer and its plan. Zeros stand in for the weights, on which changes are wasted.
 pub fn gguf(bytes: &[u8]) -> bool {
     let mut file = tempfile::NamedTempFile::new().expect("there is a folder for temporary files");
     file.write_all(bytes).expect("it has room");
+    _ = Checkpoint::open(file.path());
+    file.as_file().set_len(bytes.len() as u64 + (2 << 20)).expect("it has room");
     let Ok(checkpoint) = Checkpoint::open(file.path()) else { return false };
     _ = checkpoint.tokenizer().and_then(|tokenizer| {
         tokenizer.encode_prompt("ab é").map(|ids| ids.iter().for_each(|&id| _ = tokenizer.bytes(id)))
@@ -86,7 +88,7 @@ mod tests {
         const HEADER: &str =
             r#"{"format":"hotseat-trace","version":1,"layers":2,"experts":9,"top_k":2,"expert_bytes":[64,64]}"#;
         const STEP: &str = r#"{"request":0,"phase":"decode","tokens":[5],"experts":[[[4,1],[7,0]]],"weights":[[[0.5,0.5],[0.9,0.1]]]}"#;
-        let model = |family| std::fs::read(TinyModel::recorded(family).0.save_gguf()).unwrap();
+        let model = |family| std::fs::read(TinyModel::recorded(family).0.save_gguf()).unwrap()[..4400].to_vec();
         let mct = [1, 2, 1, 0, 9, 1, 0]
             .into_iter()
             .chain([0; 10])
@@ -140,8 +142,7 @@ mod tests {
             }
             let accepted = (0..400).filter(|_| {
                 let mut damaged = seed.clone();
-                let (at, patch) =
-                    (rng.random_range(0..seed.len().min(4000)), NOTABLE[rng.random_range(0..NOTABLE.len())]);
+                let (at, patch) = (rng.random_range(0..seed.len()), NOTABLE[rng.random_range(0..NOTABLE.len())]);
                 match rng.random_range(0..4) {
                     0 => damaged[at] ^= 1 << rng.random_range(0..8),
                     1 => damaged.iter_mut().skip(at).zip(patch).for_each(|(byte, &new)| *byte = new),
