@@ -82,6 +82,22 @@ pub(super) fn matmul(rig: &mut Rig) -> Outcome {
     Ok(())
 }
 
+/// Rows of more than 4,096 weights, whose activations a GPU takes a stretch at a time.
+pub(super) fn matmul_of_long_rows(rig: &mut Rig) -> Outcome {
+    for (dtype, cols, tolerance) in [(DType::F16, 4200, FLOAT), (DType::Q8_0, 4192, INT8), (DType::Q4_K, 8448, INT8)] {
+        let matrix = Matrix::random(dtype, 40, cols, 0)?;
+        let ids = [rig.backend.load_matrix(&matrix)?];
+        for tokens in [1, 9] {
+            let (input, input_view) = rig.put_random(tokens, cols)?;
+            let (_, output) = rig.put_random(tokens, matrix.rows())?;
+            let want = map_rows(&input, |_, row| reference::matvec(&matrix, row));
+            let op = Op::Matmul(Matmul::new(input_view, &ids, output));
+            rig.expect(&format!("matmul of long rows, {dtype}, {tokens} tokens"), op, output, &want, tolerance)?;
+        }
+    }
+    Ok(())
+}
+
 pub(super) fn matmul_in_heads(rig: &mut Rig) -> Outcome {
     for (dtype, cols, tolerance) in [(DType::F32, 40, FLOAT), (DType::BF16, 64, FLOAT), (DType::Q8_0, 96, INT8)] {
         let matrix = Matrix::random(dtype, 5 * 72, cols, 0)?.in_heads(5)?;
@@ -223,8 +239,18 @@ fn random_experts(rig: &mut Rig, [gate, up, down]: [DType; 3]) -> Result<ExpertS
 }
 
 fn expect_experts(rig: &mut Rig, store: &ExpertStore, pool: PoolId, slots: Option<&[Option<u32>]>) -> Outcome {
+    expect_experts_for(rig, store, pool, slots, &[1, 2, 67])
+}
+
+fn expect_experts_for(
+    rig: &mut Rig,
+    store: &ExpertStore,
+    pool: PoolId,
+    slots: Option<&[Option<u32>]>,
+    batch_sizes: &[usize],
+) -> Outcome {
     let shape = store.shape();
-    for tokens in [1, 2, 67] {
+    for &tokens in batch_sizes {
         let (input, input_view) = rig.put_random(tokens, shape.hidden)?;
         let (start, output) = rig.put_random(tokens, shape.hidden)?;
         let routing = map_rows(&rig.random(tokens, EXPERTS), |_, logits| reference::route(logits, TOP_K, true));
@@ -268,6 +294,15 @@ pub(super) fn experts(rig: &mut Rig) -> Outcome {
         expect_experts(rig, &store, untiled, Some(&[None, Some(1), None, None, Some(4)]))?;
     }
     Ok(())
+}
+
+/// More than the 4,096 visits to experts that a GPU takes in one pass. Without a table they fill a second pass; with
+/// one they might, but do not.
+pub(super) fn experts_of_a_large_batch(rig: &mut Rig) -> Outcome {
+    let store = random_experts(rig, [DType::Q8_0; 3])?;
+    let pool = rig.backend.load_experts(&store)?;
+    expect_experts_for(rig, &store, pool, None, &[1500])?;
+    expect_experts_for(rig, &store, pool, Some(&[Some(0), None, Some(2), None, Some(4)]), &[1500])
 }
 
 pub(super) fn slots(rig: &mut Rig) -> Outcome {

@@ -29,12 +29,14 @@ pub fn run(backend: &mut dyn Backend) -> Result<(), Failure> {
     let rig = &mut Rig { backend, rng: ChaCha8Rng::seed_from_u64(0) };
     cases::elementwise(rig)?;
     cases::matmul(rig)?;
+    cases::matmul_of_long_rows(rig)?;
     cases::matmul_in_heads(rig)?;
     cases::attention(rig)?;
     cases::convolve(rig)?;
     cases::delta_rule(rig)?;
     cases::route(rig)?;
     cases::experts(rig)?;
+    cases::experts_of_a_large_batch(rig)?;
     cases::slots(rig)?;
     cases::misuse(rig)
 }
