@@ -13,28 +13,28 @@ use hotseat_backend_api::{
 };
 
 use crate::driver::{Driver, Stream};
-use crate::kernels::{self, Launcher};
+use crate::kernels::{self, Cores, Launcher, Output};
 use crate::slots::{Arena, StreamWriter};
-use crate::strict::{self, Bound};
+use crate::strict::Bound;
 use crate::trust::Family;
 use crate::twins;
 use crate::twins::attention::KvMemory;
 use crate::weights::{self, DeviceMatrix, Form};
 
-/// Which of the two ways operations run.
+/// How operations run.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Way {
     /// By kernels where those have agreed with their twins.
     Checked,
-    Kernels,
+    Kernels(Cores),
     Twins,
 }
 
 pub(crate) struct CandleBackend<D: Driver> {
     device: DeviceInfo,
-    launcher: Launcher<D>,
+    pub(crate) launcher: Launcher<D>,
     way: Way,
-    trusted: HashMap<Family, bool>,
+    trusted: HashMap<Family, Option<Cores>>,
     warnings: Vec<String>,
     usage: Usage,
     buffers: Vec<Tensor>,
@@ -86,24 +86,34 @@ impl<D: Driver> CandleBackend<D> {
         result.map_err(|error| explain(&self.device, &error))
     }
 
-    /// Whether a family runs by kernels. The first question checks them.
-    pub(crate) fn trusts(&mut self, family: Family) -> bool {
-        if self.way != Way::Checked {
-            return self.way == Way::Kernels;
+    /// The cores on which a family's kernels run, or `None` if its twins do. The first question checks them.
+    pub(crate) fn kernels_for(&mut self, family: Family) -> Option<Cores> {
+        match self.way {
+            Way::Twins => return None,
+            Way::Kernels(cores) => return Some(if family.suits_tensor_cores() { cores } else { Cores::Plain }),
+            Way::Checked => {}
         }
-        *self.trusted.entry(family).or_insert_with(|| {
-            let [mut kernels, mut twins] = [Way::Kernels, Way::Twins]
-                .map(|way| Self::running(way, Arc::clone(&self.launcher.driver), self.device.clone()));
-            let verdict = family.check(&mut kernels, &mut twins);
-            let warning = |why| {
-                format!("{}: the kernels for {family:?} failed their check and are not used: {why}", self.device.id)
-            };
-            self.warnings.extend(verdict.as_ref().err().map(warning));
-            verdict.is_ok()
-        })
+        if let Some(&verdict) = self.trusted.get(&family) {
+            return verdict;
+        }
+        let tensor_cores = (self.driver().has_tensor_cores() && family.suits_tensor_cores()).then_some(Cores::Tensor);
+        let verdict = tensor_cores.into_iter().chain([Cores::Plain]).find(|&cores| self.passes_check(family, cores));
+        self.trusted.insert(family, verdict);
+        verdict
     }
 
-    /// Counts memory that lasts. What an operation needs for a moment comes from the stream-ordered pool.
+    /// A failure becomes a warning.
+    fn passes_check(&mut self, family: Family, cores: Cores) -> bool {
+        let [mut kernels, mut twins] = [Way::Kernels(cores), Way::Twins]
+            .map(|way| Self::running(way, Arc::clone(self.driver()), self.device.clone()));
+        let Err(why) = family.check(&mut kernels, &mut twins) else { return true };
+        let which = if cores == Cores::Tensor { "tensor-core kernels" } else { "kernels" };
+        let device = &self.device.id;
+        self.warnings.push(format!("{device}: the {which} for {family:?} failed their check and are not used: {why}"));
+        false
+    }
+
+    /// Counts memory that lasts. The kernels' scratch memory is not part of it.
     fn hold<T>(&mut self, bytes: usize, created: candle_core::Result<T>) -> Result<T> {
         self.usage.allocations += 1;
         self.usage.peak_bytes += bytes as u64;
@@ -162,10 +172,12 @@ impl<D: Driver> CandleBackend<D> {
         }
     }
 
-    fn run(&self, op: &Op, by_kernels: bool) -> candle_core::Result<()> {
-        let (launcher, bind) = (&self.launcher, |view| self.bind(view));
+    fn run(&self, op: &Op, cores: Option<Cores>) -> candle_core::Result<()> {
+        let (launcher, bind, by_kernels) = (&self.launcher, |view| self.bind(view), cores.is_some());
         match op {
-            Op::Add(op) if by_kernels => launcher.store(bind(op.input), 1.0, true, bind(op.output)),
+            Op::Add(op) if by_kernels => {
+                launcher.store(bind(op.input), Output { rows: bind(op.output), scale: 1.0, accumulate: true })
+            }
             Op::Add(op) => bind(op.output).add_scaled(1.0, &bind(op.input).get()?),
             Op::RmsNorm(op) if by_kernels => launcher.rms_norm(op, [op.input, op.weight, op.output].map(bind)),
             Op::RmsNorm(op) => twins::rms_norm(op, [op.input, op.weight, op.output].map(bind)),
@@ -180,7 +192,10 @@ impl<D: Driver> CandleBackend<D> {
             Op::Attention(op) => {
                 let (state, bound) = (&self.states[op.state.0], [op.qkv, op.rotation, op.output].map(bind));
                 let sinks = op.sinks.map(bind);
-                if by_kernels { launcher.attend(op, state, bound, sinks) } else { state.attend(op, bound, sinks) }
+                match cores {
+                    Some(cores) => launcher.attend(op, state, cores, bound, sinks),
+                    None => state.attend(op, bound, sinks),
+                }
             }
             Op::Convolve(op) => {
                 let bound = [op.input, op.weight, op.state, op.output].map(bind);
@@ -191,43 +206,51 @@ impl<D: Driver> CandleBackend<D> {
                 if by_kernels { launcher.delta_rule(op, bound) } else { twins::recurrent::delta_rule(op, bound) }
             }
             Op::Experts(op) => {
-                let (Arena { bytes, slots, slot_bytes, .. }, bound) =
-                    (&*self.pools[op.pool.0], [op.input, op.routing, op.output].map(bind));
-                let work = || {
-                    if by_kernels {
-                        launcher.experts(op, bytes, *slots, *slot_bytes, bound)
-                    } else {
-                        twins::experts(op, bytes, *slot_bytes, bound)
-                    }
-                };
-                self.pools[op.pool.0].reading(op.slots, work)
+                let (pool, bound) = (&self.pools[op.pool.0], [op.input, op.routing, op.output].map(bind));
+                pool.reading(op.slots, || match cores {
+                    Some(cores) => launcher.experts(op, pool, cores, bound),
+                    None => twins::experts(op, &pool.bytes, pool.slot_bytes, bound),
+                })
             }
             _ => candle_core::bail!("no way to run {op:?}"),
         }
     }
 
-    fn matmul(&self, op: &Matmul, stores_by_kernel: bool) -> candle_core::Result<()> {
+    /// `by_kernels` is about matrices of floats. A tiled one had its kernels checked when it was loaded.
+    fn matmul(&self, op: &Matmul, by_kernels: bool) -> candle_core::Result<()> {
         let (input, mut first) = (self.bind(op.input), 0);
         for matrix in op.weights.iter().map(|id| &self.matrices[id.0]) {
-            let output = self.bind(op.output.slice_columns(first..first + matrix.rows));
+            let rows = self.bind(op.output.slice_columns(first..first + matrix.rows));
+            let output = Output { rows, scale: op.scale, accumulate: op.accumulate };
             first += matrix.rows;
-            let product = match &matrix.form {
-                Form::Quantised(weights) => strict::quantised_matmul(weights, &input.get()?)?,
-                Form::Floats(weights) => twins::matmul(&input.get()?, weights)?,
-                Form::Tiled(tiles) => {
-                    self.launcher.dense(tiles, input, op.scale, op.accumulate, output)?;
-                    continue;
-                }
-            };
-            match op.accumulate {
-                _ if stores_by_kernel => {
-                    self.launcher.store(kernels::whole(&product)?, op.scale, op.accumulate, output)
-                }
-                true => output.add_scaled(op.scale, &product),
-                false => output.set(&product.affine(op.scale.into(), 0.0)?),
+            match &matrix.form {
+                Form::Tiled(tiles) => self.launcher.dense(tiles, input, output),
+                Form::Floats(weights) => self.float_matmul(weights, input, output, by_kernels),
             }?;
         }
         Ok(())
+    }
+
+    fn float_matmul(
+        &self,
+        weights: &Tensor,
+        input: Bound,
+        output: Output,
+        by_kernels: bool,
+    ) -> candle_core::Result<()> {
+        let has_heads = weights.dim(0)? > 1;
+        if by_kernels && input.view.rows <= kernels::MOST_UNBATCHED && !has_heads {
+            return self.launcher.float_matvec(weights, input, output);
+        }
+        let product = twins::matmul(&input.get()?, weights)?;
+        let Output { rows, scale, accumulate } = output;
+        if by_kernels {
+            self.launcher.store(kernels::as_rows(&product, rows.view.rows, rows.view.width), output)
+        } else if accumulate {
+            rows.add_scaled(scale, &product)
+        } else {
+            rows.set(&product.affine(scale.into(), 0.0)?)
+        }
     }
 }
 
@@ -252,13 +275,13 @@ impl<D: Driver> Backend for CandleBackend<D> {
     /// has no state to create, so its kernel is compiled and checked when it is first asked about or queued.
     fn supports(&mut self, op: &Op) -> bool {
         match op {
-            Op::Experts(op) => self.way == Way::Twins || self.trusts(Family::experts(op.shape)),
+            Op::Experts(op) => self.way == Way::Twins || self.kernels_for(Family::experts(op.shape)).is_some(),
             Op::Convolve(_) => {
-                self.trusts(Family::Convolve);
+                self.kernels_for(Family::Convolve);
                 true
             }
             Op::DeltaRule(op) if op.heads.divide() => {
-                self.trusts(Family::DeltaRule(op.heads));
+                self.kernels_for(Family::DeltaRule(op.heads));
                 true
             }
             op => matches!(
@@ -283,16 +306,22 @@ impl<D: Driver> Backend for CandleBackend<D> {
         shape.check()?;
         let memory = self.hold(shape.bytes(), KvMemory::new(*shape, self.driver().device()))?;
         self.states.push(memory);
-        self.trusts(Family::attention(*shape));
+        self.kernels_for(Family::attention(*shape));
         Ok(StateId(self.states.len() - 1))
     }
 
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
-        let own_kernels = weights::wants_own_kernels(matrix) && self.trusts(Family::Dense(matrix.dtype()));
-        let (matrix, bytes) = self.explained(DeviceMatrix::upload(matrix, self.driver().device(), own_kernels))?;
+        let dtype = matrix.dtype();
+        let cores = if weights::wants_tiles(matrix) { self.kernels_for(Family::Dense(dtype)) } else { None };
+        if cores.is_none() && !dtype.is_float() && self.way == Way::Checked {
+            // The twin would need them as floats, in many times the memory that was planned.
+            let why = self.warnings.join("; ");
+            return Err(self.device.unsupported(format!("{dtype} weights; use -dev wgpu0 or -dev cpu ({why})")));
+        }
+        let (matrix, bytes) = self.explained(DeviceMatrix::upload(matrix, self.driver().device(), cores))?;
         let matrix = self.hold(bytes, Ok(matrix))?;
         self.matrices.push(matrix);
-        self.trusts(Family::Rowwise);
+        self.kernels_for(Family::Rowwise);
         Ok(MatrixId(self.matrices.len() - 1))
     }
 
@@ -332,7 +361,7 @@ impl<D: Driver> Backend for CandleBackend<D> {
         if !self.supports(op) {
             return Err(self.device.unsupported(format!("{op:?}")));
         }
-        let by_kernels = self.trusts(match op {
+        let cores = self.kernels_for(match op {
             Op::Attention(op) => Family::attention(self.states[op.state.0].shape),
             Op::Convolve(_) => Family::Convolve,
             Op::DeltaRule(op) => Family::DeltaRule(op.heads),
@@ -340,7 +369,7 @@ impl<D: Driver> Backend for CandleBackend<D> {
             _ => Family::Rowwise,
         });
         self.mark(true)?;
-        self.explained(self.run(op, by_kernels))
+        self.explained(self.run(op, cores))
     }
 
     /// Work starts as it is queued.
@@ -352,7 +381,7 @@ impl<D: Driver> Backend for CandleBackend<D> {
         views.iter().try_for_each(|view| view.check_transfer(self.floats(view.buffer), view.floats()))?;
         self.mark(false)?;
         let parts = views.iter().map(|&view| self.bind(view).get()).collect::<candle_core::Result<Vec<_>>>();
-        *out = self.explained(parts.and_then(|parts| strict::download(&parts)))?;
+        self.explained(parts.and_then(|parts| self.driver().download(&parts, out)))?;
         self.usage.syncs += 1;
         self.settle_marks()
     }

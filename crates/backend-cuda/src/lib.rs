@@ -1,8 +1,8 @@
 //! Hotseat's back end for NVIDIA GPUs, written against a candle `Device`.
 //!
-//! Every operation has a twin in candle's operations, which runs on any device. Where candle has no fit operation, a
-//! kernel of our own takes the twin's place, once the two have agreed on that very device. Only `driver/cuda*.rs` need
-//! CUDA, and the feature `cuda`; all else also runs on candle's CPU device, as [`CandleCpuPlugin`].
+//! Every operation has a twin in candle's operations, which runs on any device. A kernel of our own takes the twin's
+//! place, once the two have agreed on that very device. Only `driver/cuda*.rs` need CUDA, and the feature `cuda`; all
+//! else also runs on candle's CPU device, as [`CandleCpuPlugin`], which holds dense weights as floats.
 //!
 //! ```
 //! use hotseat_backend_api::Plugin;

@@ -1,8 +1,9 @@
 //! candle's operations, held on every device to what their CUDA versions need, so that a test on the CPU catches what
 //! would fail or crawl on a GPU.
 
-use candle_core::quantized::QMatMul;
-use candle_core::{DType, Module, Result, Tensor, bail};
+use std::ops::Range;
+
+use candle_core::{DType, Result, Tensor, bail};
 use hotseat_backend_api::View;
 
 /// A view with its buffer, which is a flat tensor of floats.
@@ -15,6 +16,10 @@ pub(crate) struct Bound<'a> {
 impl Bound<'_> {
     pub(crate) fn with(self, view: View) -> Self {
         Self { view, ..self }
+    }
+
+    pub(crate) fn slice_rows(self, rows: Range<usize>) -> Self {
+        self.with(self.view.slice_rows(rows))
     }
 
     /// Whole strides that hold the view, and its first column in them. A view may not wrap around a stride's end.
@@ -55,15 +60,6 @@ pub(crate) fn matmul(a: &Tensor, b: &Tensor, transposed: bool) -> Result<Tensor>
         bail!("matmul would round to {:?} and {:?}", a.dtype(), b.dtype());
     }
     if transposed { a.matmul(&b.t()?) } else { a.matmul(b) }
-}
-
-/// The quantised kernels take contiguous floats of two or three dimensions.
-pub(crate) fn quantised_matmul(weights: &QMatMul, input: &Tensor) -> Result<Tensor> {
-    require_contiguous(input, "a quantised matmul")?;
-    if (input.dtype(), input.rank()) != (DType::F32, 2) {
-        bail!("a quantised matmul on CUDA takes rows of F32, not {input:?}");
-    }
-    weights.forward(input)
 }
 
 /// Indexing on CUDA takes a contiguous source and contiguous `U32` indices.

@@ -7,11 +7,15 @@ use crate::CandleCpuPlugin;
 use crate::backend::CandleBackend;
 use crate::driver::emulator::Emulator;
 use crate::driver::host::Host;
+use crate::kernels::Cores;
 use crate::slots::Arena;
 use crate::trust::Family;
 
 fn emulated(edit: fn(String) -> String) -> Option<CandleBackend<Host>> {
-    let mut host = Host::default();
+    emulated_on(Host::default(), edit)
+}
+
+fn emulated_on(mut host: Host, edit: fn(String) -> String) -> Option<CandleBackend<Host>> {
     host.emulator = Emulator::new(edit);
     if host.emulator.is_none() {
         conformance::skip("there is no C++ compiler");
@@ -31,15 +35,25 @@ fn the_twins_conform() {
 }
 
 fn assert_trusted(backend: &mut CandleBackend<Host>, families: impl IntoIterator<Item = Family>) {
-    families.into_iter().for_each(|family| assert!(backend.trusts(family), "{:?}", backend.take_warnings()));
+    for family in families {
+        assert!(backend.kernels_for(family).is_some());
+        assert_eq!(backend.take_warnings(), [""; 0]);
+    }
 }
 
 #[test]
 fn the_kernels_conform_when_emulated() {
     let Some(mut backend) = emulated(|source| source) else { return };
     assert_conforms(&mut backend);
-    // The suite's products with some types go to candle, but experts of those types come to us.
-    assert_trusted(&mut backend, DType::ALL.iter().copied().map(Family::Dense));
+}
+
+#[test]
+fn the_kernels_conform_without_tensor_cores_and_with_tokens_in_turns() {
+    let mut host = Host::default();
+    host.lacks_tensor_cores = true;
+    let Some(mut backend) = emulated_on(host, |source| source) else { return };
+    backend.launcher.most_converted_floats = 10_000;
+    assert_conforms(&mut backend);
 }
 
 #[test]
@@ -66,7 +80,52 @@ fn a_wrong_kernel_is_reported_and_not_used() {
     let store = ExpertStore::new(vec![[(); 3].map(|()| Matrix::random(DType::Q8_0, 32, 32, 0).unwrap())]).unwrap();
     assert!(!backend.supports(&Op::Experts(Experts::sample(store.shape()))));
     let warnings = backend.take_warnings();
-    assert!(warnings.len() == 2 && warnings[0].contains("Rowwise") && warnings[1].contains("Experts"), "{warnings:?}");
+    let expected = ["the kernels for Rowwise", "the tensor-core kernels for Experts", "the kernels for Experts"];
+    assert_eq!(warnings.len(), expected.len(), "{warnings:?}");
+    assert!(warnings.iter().zip(expected).all(|(warning, part)| warning.contains(part)), "{warnings:?}");
+}
+
+#[test]
+fn quantised_weights_without_a_working_kernel_are_refused_with_the_reason() {
+    let sabotage = |source: String| source.replace("(1.0f / 127)", "(1.0f / 100)");
+    let Some(mut backend) = emulated(sabotage) else { return };
+    let error = backend.load_matrix(&Matrix::random(DType::Q8_0, 32, 32, 0).unwrap()).unwrap_err().to_string();
+    assert!(error.contains("failed their check") && error.contains("-dev cpu"), "{error}");
+}
+
+#[test]
+fn a_batch_whose_tokens_repeat_one_expert_gets_the_right_sums() {
+    const SIZE: usize = 32;
+    const TOP_K: usize = 8;
+    let Some(mut backend) = emulated(|source| source) else { return };
+    let store = ExpertStore::new(vec![[0, 1, 2].map(|seed| Matrix::random(DType::F32, SIZE, SIZE, seed).unwrap())]);
+    let store = store.unwrap();
+    let pool = backend.load_experts(&store).unwrap();
+    let mut run = |tokens: usize, routing_row: &[f32]| {
+        let [input, routing, output] = [&[1.0; SIZE], routing_row, &[0.0; SIZE]].map(|row| {
+            let view = View::new(backend.create_buffer(tokens * row.len()).unwrap(), tokens, row.len());
+            backend.write(view, &row.repeat(tokens)).unwrap();
+            view
+        });
+        backend.enqueue(&Op::Experts(Experts::new(pool, store.shape(), input, routing, output, 1.0))).unwrap();
+        let mut sums = Vec::new();
+        backend.read(&[output], &mut sums).unwrap();
+        sums
+    };
+    // Eight visits with an eighth of the weight each add up to one visit.
+    let once = run(1, &[0.0, 1.0]);
+    let repeated = run(100, &[[0.0; TOP_K], [0.125; TOP_K]].concat());
+    let largest = once.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+    assert!(repeated.iter().zip(once.iter().cycle()).all(|(got, want)| (got - want).abs() < 1e-4 * largest));
+}
+
+#[test]
+fn plain_kernels_take_over_from_wrong_ones_for_the_tensor_cores() {
+    let sabotage = |source: String| source.replace("OFFSET = 12582912", "OFFSET = 12582000");
+    let Some(mut backend) = emulated(sabotage) else { return };
+    assert_eq!(backend.kernels_for(Family::Dense(DType::Q8_0)), Some(Cores::Plain));
+    let warnings = backend.take_warnings();
+    assert!(warnings.len() == 1 && warnings[0].contains("the tensor-core kernels for Dense"), "{warnings:?}");
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Before a kernel of our own is used, it must agree with its twin on the device at hand.
 
-use hotseat_backend_api::op::{self, Activation, DeltaHeads, KvCache, RopePairs, State};
+use hotseat_backend_api::op::RopePairs::{Adjacent, Halves};
+use hotseat_backend_api::op::{self, Activation, DeltaHeads, KvCache, State};
 use hotseat_backend_api::{Backend, DType, ExpertShape, ExpertStore, Matrix, Op, Result, View};
 
-use crate::kernels;
+use crate::kernels::{self, Blocking};
 
 /// Enough for the batched kernels, beside a single token for the others.
 const BATCH: usize = 40;
@@ -34,6 +35,16 @@ impl Family {
 
     pub(crate) fn experts(shape: ExpertShape) -> Self {
         Self::Experts { dtypes: shape.dtypes, biased: shape.biased }
+    }
+
+    /// Whether it has a second set of kernels, for the tensor cores.
+    pub(crate) fn suits_tensor_cores(self) -> bool {
+        match self {
+            Self::Attention(shape) => Blocking::on_tensor_cores(&shape).is_some(),
+            Self::Dense(dtype) => !dtype.is_float(),
+            Self::Experts { dtypes, .. } => dtypes.iter().all(|dtype| !dtype.is_float()),
+            Self::Rowwise | Self::Convolve | Self::DeltaRule(_) => false,
+        }
     }
 
     /// Runs a few operations both ways. The error says how they differ.
@@ -106,10 +117,15 @@ impl Rig<'_> {
         let (half, routing) = (input.slice_columns(300..600), self.random(3, 8)?);
         self.run(Op::Add(op::Add::new(half, output)), output)?;
         self.run(Op::Add(op::Add::new(weight, output)), output)?;
-        self.run(Op::RmsNorm(op::RmsNorm::new(half, weight, output, 150, 1e-5)), output)?;
+        for span in [150, 300] {
+            self.run(Op::RmsNorm(op::RmsNorm::new(half, weight, output, span, 1e-5)), output)?;
+        }
         for (activation, gates) in [(Activation::Silu, 0..300), (CLAMPED, 0..300), (Activation::Sigmoid, 0..1)] {
             self.run(Op::Gate(op::Gate::new(input.slice_columns(gates), half, activation, output)), output)?;
         }
+        let router = self.matrix(DType::F32, 8, 600)?;
+        let router = [self.backend.load_matrix(&router)?];
+        self.run(Op::Matmul(op::Matmul::new(input, &router, routing)), routing)?;
         // Ids and weights apart, since the ids would drown the weights' errors.
         for (normalise, columns) in [(true, 0..4), (true, 4..8), (false, 4..8)] {
             let (op, result) = (op::Route::new(half, routing, normalise), routing.slice_columns(columns));
@@ -120,8 +136,8 @@ impl Rig<'_> {
     }
 
     fn attention(&mut self, mut shape: KvCache) -> Result<()> {
-        // More than one tile, so that the positions are split.
-        let earlier = kernels::attention_tile(&shape) + 16;
+        // The first step's positions are not split among blocks. The later steps span more than one tile, and are.
+        let earlier = Blocking::plain(&shape, 1).tile + 16;
         let (rotated, sinks) = (shape.query_columns(0)[0].len() / 2, self.random(1, shape.heads)?);
         let widths = [shape.qkv_width(), rotated, shape.heads * shape.value_dim()];
         let [qkv, rotation, output] = widths.map(|width| self.random(earlier + 1, width));
@@ -129,7 +145,7 @@ impl Rig<'_> {
         for (window, sinks) in [(None, None), (Some(20), Some(sinks))] {
             (shape.context, shape.window) = (earlier + 1, window);
             let state = self.backend.create_state(&State::KvCache(shape))?;
-            for (tokens, pairs) in [(0..earlier, RopePairs::Halves), (earlier..earlier + 1, RopePairs::Adjacent)] {
+            for (tokens, pairs) in [(0..2, Halves), (2..earlier, Halves), (earlier..earlier + 1, Adjacent)] {
                 let [qkv, rotation, output] = views.map(|view| view.slice_rows(tokens.clone()));
                 let mut op = op::Attention::new(qkv, rotation, pairs, state, tokens.start, 1.0, output);
                 op.sinks = sinks;
@@ -158,7 +174,7 @@ impl Rig<'_> {
         })
     }
 
-    /// In heads, which no kernel of candle's takes, so that every type meets our own.
+    /// In heads, so that `F32` is tiled too.
     fn dense(&mut self, dtype: DType) -> Result<()> {
         let matrix = self.matrix(dtype, 2 * 72, 512)?.in_heads(2)?;
         let weights = [self.backend.load_matrix(&matrix)?];

@@ -5,7 +5,10 @@ use hotseat_backend_cuda::CudaPlugin;
 
 #[test]
 fn every_kernel_compiles() {
-    assert!(CudaPlugin::compile_every_kernel("sm_75").unwrap_or_else(|error| panic!("{error}")) > 0);
+    // Between them these take both sides of every choice of instructions.
+    for architecture in ["sm_75", "sm_90"] {
+        assert!(CudaPlugin::compile_every_kernel(architecture).unwrap_or_else(|error| panic!("{error}")) > 0);
+    }
 }
 
 #[test]

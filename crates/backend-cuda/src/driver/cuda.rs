@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use candle_core::cuda::cudarc::driver::{
-    CudaContext, CudaEvent, CudaFunction, CudaStream, DevicePtr, DriverError, LaunchConfig, PushKernelArg, result, sys,
+    CudaContext, CudaEvent, CudaFunction, CudaStream, DevicePtr, DriverError, PinnedHostSlice, result, sys,
 };
 use candle_core::cuda::cudarc::nvrtc::{self, CompileOptions, Ptx};
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
@@ -18,14 +18,22 @@ use hotseat_backend_api::HostBytes;
 use super::{Driver, Stream};
 use crate::kernels::{Argument, Kernel};
 
+/// The compute capabilities that brought the tensor cores' instructions that we use, and overlapping launches.
+const FIRST_WITH_TENSOR_CORES: (i32, i32) = (7, 5);
+const FIRST_WITH_OVERLAP: (i32, i32) = (9, 0);
+/// Downloads up to this size land in pinned memory, which takes one wait for all their parts.
+const LANDING_FLOATS: usize = 1 << 20;
+
 pub(super) struct Cuda {
     device: Device,
     compute: Arc<CudaStream>,
     copy: Arc<CudaStream>,
-    architecture: String,
+    capability: (i32, i32),
+    multiprocessors: usize,
     free_at_first: usize,
     functions: Mutex<HashMap<Kernel, CudaFunction>>,
     pinned: Mutex<Vec<HostBytes>>,
+    landing: Mutex<PinnedHostSlice<f32>>,
 }
 
 /// PTX for an architecture such as `compute_90`. For one such as `sm_90` it is also assembled, which checks its limits.
@@ -46,10 +54,14 @@ impl Cuda {
         if context.has_async_alloc() {
             keep_freed_memory(context).w()?;
         }
-        let (major, minor) = context.compute_capability().w()?;
+        let multiprocessors = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        // SAFETY: `download` reads only what it has just copied there.
+        let landing = unsafe { context.alloc_pinned_with_flags(LANDING_FLOATS, 0) }.w()?;
         Ok(Self {
             copy: context.new_stream().w()?,
-            architecture: format!("compute_{major}{minor}"),
+            capability: context.compute_capability().w()?,
+            multiprocessors: multiprocessors.w()? as usize,
+            landing: Mutex::new(landing),
             free_at_first: context.mem_get_info().w()?.0,
             functions: Mutex::default(),
             pinned: Mutex::default(),
@@ -60,6 +72,32 @@ impl Cuda {
 
     fn stream(&self, stream: Stream) -> &CudaStream {
         if stream == Stream::Copy { &self.copy } else { &self.compute }
+    }
+
+    /// A kernel's handle, which lasts as long as the driver.
+    fn function(&self, kernel: Kernel) -> Result<sys::CUfunction> {
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(function) = functions.get(&kernel) {
+            return Ok(function.cu_function());
+        }
+        let (major, minor) = self.capability;
+        let module = self.compute.context().load_module(compile(kernel, &format!("compute_{major}{minor}"))?).w()?;
+        let function = module.load_function(&kernel.name()).w()?;
+        Ok(functions.entry(kernel).or_insert(function).cu_function())
+    }
+
+    /// Copies tensors into a slice of their size, and waits for that.
+    fn download_into(&self, parts: &[Tensor], mut target: &mut [f32]) -> Result<()> {
+        let sources = parts.iter().map(|part| Argument::Tensor(part, 0).encode(|tensor| self.address(tensor)));
+        let sources = sources.collect::<Result<Vec<u64>>>()?;
+        self.compute.context().bind_to_thread().w()?;
+        let queued = parts.iter().zip(sources).try_for_each(|(part, source)| {
+            let (own, rest) = std::mem::take(&mut target).split_at_mut(part.elem_count());
+            target = rest;
+            // SAFETY: the source is a contiguous tensor of this length, and the target outlives the wait below.
+            unsafe { result::memcpy_dtoh_async(own, source, self.compute.cu_stream()) }
+        });
+        queued.and(self.compute.synchronize()).w()
     }
 
     fn address(&self, tensor: &Tensor) -> Result<u64> {
@@ -103,6 +141,19 @@ impl Driver for Cuda {
         unsafe { result::memcpy_htod_async(address, bytes, self.stream(stream).cu_stream()) }.w()
     }
 
+    fn download(&self, parts: &[Tensor], out: &mut Vec<f32>) -> Result<()> {
+        let floats = parts.iter().map(Tensor::elem_count).sum();
+        out.resize(floats, 0.0);
+        if floats > LANDING_FLOATS {
+            return self.download_into(parts, out);
+        }
+        let mut landing = self.landing.lock().unwrap_or_else(PoisonError::into_inner);
+        let landing = &mut landing.as_mut_slice().w()?[..floats];
+        self.download_into(parts, landing)?;
+        out.copy_from_slice(landing);
+        Ok(())
+    }
+
     fn record(&self, stream: Stream, timed: bool) -> Result<Self::Event> {
         self.stream(stream).record_event(timed.then_some(sys::CUevent_flags::CU_EVENT_DEFAULT)).map(Arc::new).w()
     }
@@ -123,23 +174,44 @@ impl Driver for Cuda {
         true
     }
 
+    fn has_tensor_cores(&self) -> bool {
+        self.capability >= FIRST_WITH_TENSOR_CORES
+    }
+
+    fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
     fn launch(&self, kernel: Kernel, blocks: [usize; 3], arguments: &[Argument]) -> Result<()> {
-        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
-        if let std::collections::hash_map::Entry::Vacant(entry) = functions.entry(kernel) {
-            let module = self.compute.context().load_module(compile(kernel, &self.architecture)?).w()?;
-            entry.insert(module.load_function("kernel").w()?);
-        }
-        let values = arguments
-            .iter()
-            .map(|argument| argument.encode(|tensor| self.address(tensor)))
-            .collect::<Result<Vec<u64>>>()?;
-        let mut launch = self.compute.launch_builder(&functions[&kernel]);
-        values.iter().for_each(|value| _ = launch.arg(value));
-        let grid_dim = blocks.map(|blocks| blocks as u32).into();
+        let function = self.function(kernel)?;
+        let values = arguments.iter().map(|argument| argument.encode(|tensor| self.address(tensor)));
+        let mut values = values.collect::<Result<Vec<u64>>>()?;
+        let mut pointers: Vec<*mut c_void> = values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
+
+        // Every kernel calls `await_earlier_kernels`, so it may start before the one before it has ended.
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let [x, y, z] = blocks.map(|blocks| blocks as u32);
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: kernel.threads(),
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: self.compute.cu_stream(),
+            attrs: &raw mut overlap,
+            numAttrs: (self.capability >= FIRST_WITH_OVERLAP).into(),
+        };
+        self.compute.context().bind_to_thread().w()?;
         // SAFETY: the arguments are in the kernel's order, each in the low bytes of a word, and `Op::check` has kept
         // every view within its tensor.
-        unsafe { launch.launch(LaunchConfig { grid_dim, block_dim: (kernel.threads(), 1, 1), shared_mem_bytes: 0 }) }
-            .map(drop)
+        unsafe { sys::cuLaunchKernelEx(&raw const config, function, pointers.as_mut_ptr(), std::ptr::null_mut()) }
+            .result()
             .w()
     }
 

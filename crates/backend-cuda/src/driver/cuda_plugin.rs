@@ -37,7 +37,7 @@ impl CudaPlugin {
     /// Compiles every kernel for an architecture such as `sm_75`, and returns their number. It needs no GPU.
     #[doc(hidden)]
     pub fn compile_every_kernel(architecture: &str) -> Result<usize> {
-        Kernel::samples().try_fold(0, |count, kernel| compile(kernel, architecture).map(|_| count + 1))
+        Kernel::samples().into_iter().try_fold(0, |count, kernel| compile(kernel, architecture).map(|_| count + 1))
     }
 }
 

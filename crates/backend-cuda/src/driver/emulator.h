@@ -2,6 +2,7 @@
 // threads, in an order that is reversed every time, so that a missing barrier gives a wrong answer.
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
 #include <utility>
@@ -10,7 +11,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 struct Index { unsigned x, y, z; };
@@ -25,6 +26,8 @@ static inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 static inline unsigned max(unsigned a, unsigned b) { return a < b ? b : a; }
 static inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static inline unsigned atomicAdd(unsigned* at, unsigned more) { return (*at += more) - more; }
+static inline void await_earlier_kernels() {}
+static inline void prefetch(const void*) {}
 
 static inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
@@ -39,7 +42,9 @@ static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selecto
 }
 
 enum Stop { SHUFFLE, BARRIER, END };
-struct Fibre { ucontext_t context; Stop stop; float offered, shown; char stack[32768]; };
+// At a shuffle each thread offers a few words, which are shown to its warp once all its threads have got there.
+struct Offer { unsigned words[6]; };
+struct Fibre { ucontext_t context; Stop stop; Offer offered, shown; char stack[32768]; };
 static Fibre fibres[256];
 static ucontext_t scheduler;
 static void (*body)();
@@ -51,11 +56,36 @@ static inline void stop_at(Stop stop) {
 
 static inline void __syncthreads() { stop_at(BARRIER); }
 
-// For whole warps only.
-static inline float __shfl_xor_sync(unsigned, float value, unsigned gap) {
-    fibres[threadIdx.x].offered = value;
+// Shows a value to the rest of the warp, all of which must do the same.
+template <class Value>
+static inline void offer(const Value& value) {
+    static_assert(sizeof value <= sizeof(Offer));
+    memcpy(&fibres[threadIdx.x].offered, &value, sizeof value);
     stop_at(SHUFFLE);
-    return fibres[threadIdx.x ^ gap].shown;
+}
+
+// What a lane of this warp offered last.
+template <class Value>
+static inline Value offered_by(unsigned lane) {
+    Value value;
+    memcpy(&value, &fibres[threadIdx.x / 32 * 32 + lane % 32].shown, sizeof value);
+    return value;
+}
+
+template <class Value>
+static inline Value __shfl_sync(unsigned, Value value, unsigned lane) {
+    offer(value);
+    return offered_by<Value>(lane);
+}
+
+static inline float __shfl_xor_sync(unsigned lanes, float value, unsigned gap) {
+    return __shfl_sync(lanes, value, threadIdx.x ^ gap);
+}
+
+static inline bool __any_sync(unsigned, bool holds) {
+    offer(holds);
+    for (unsigned lane = 0; lane < 32; lane++) holds |= offered_by<bool>(lane);
+    return holds;
 }
 
 // Runs a warp up to its next barrier, or to its end.

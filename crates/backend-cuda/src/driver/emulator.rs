@@ -12,7 +12,7 @@ use libloading::Library;
 
 use crate::kernels::{Argument, Kernel};
 
-const SHIM: &str = include_str!("emulator.h");
+const SHIM: &str = concat!(include_str!("emulator.h"), include_str!("emulated_tensor_cores.h"));
 
 pub(crate) struct Emulator {
     folder: tempfile::TempDir,
@@ -30,7 +30,7 @@ impl Emulator {
 
     fn compile(&self, kernel: Kernel, number: usize) -> Library {
         let [source, library] = ["cpp", "so"].map(|extension| self.folder.path().join(format!("{number}.{extension}")));
-        let entry = "extern \"C\" void run(unsigned* grid, unsigned threads, void** arguments) { emulate(kernel, grid, threads, arguments); }";
+        let entry = "extern \"C\" void run(unsigned* grid, unsigned threads, void** arguments) { emulate(NAME, grid, threads, arguments); }";
         std::fs::write(&source, format!("{SHIM}\n{}\n{entry}", (self.edit)(kernel.source()))).unwrap();
         let flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-o"];
         let compiled = Command::new("c++").args(flags).args([&library, &source]).output().unwrap();

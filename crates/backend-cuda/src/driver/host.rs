@@ -52,6 +52,8 @@ pub(crate) struct Host {
     streams: Mutex<Streams>,
     #[cfg(test)]
     pub(crate) emulator: Option<super::emulator::Emulator>,
+    /// Whether the emulated GPU is one from before tensor cores.
+    pub(crate) lacks_tensor_cores: bool,
 }
 
 impl Host {
@@ -117,6 +119,15 @@ impl Driver for Host {
         return self.emulator.is_some();
         #[cfg(not(test))]
         false
+    }
+
+    fn has_tensor_cores(&self) -> bool {
+        self.has_kernels() && !self.lacks_tensor_cores
+    }
+
+    /// Few, so that small tests meet launches of every shape.
+    fn multiprocessors(&self) -> usize {
+        8
     }
 
     fn launch(&self, kernel: Kernel, blocks: [usize; 3], arguments: &[Argument]) -> Result<()> {

@@ -14,6 +14,7 @@ use candle_core::{Device, Result, Tensor};
 use hotseat_backend_api::HostBytes;
 
 use crate::kernels::{Argument, Kernel};
+use crate::strict;
 
 /// Work on one stream runs in order. Between streams only [`Driver::order`] orders it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,12 @@ pub(crate) trait Driver: Send + Sync + 'static {
     /// Queues a copy into a contiguous tensor. `bytes` may be reused at once, unless they are pinned.
     fn copy(&self, stream: Stream, to: &Tensor, byte_offset: usize, bytes: &[u8]) -> Result<()>;
 
+    /// Waits for the compute stream, and fetches contiguous tensors of floats, one after another.
+    fn download(&self, parts: &[Tensor], out: &mut Vec<f32>) -> Result<()> {
+        *out = strict::download(parts)?;
+        Ok(())
+    }
+
     fn record(&self, stream: Stream, timed: bool) -> Result<Self::Event>;
 
     /// Holds back what is queued on a stream from now on, until an event has passed.
@@ -44,6 +51,11 @@ pub(crate) trait Driver: Send + Sync + 'static {
     fn between(&self, earlier: &Self::Event, later: &Self::Event) -> Result<Duration>;
 
     fn has_kernels(&self) -> bool;
+
+    fn has_tensor_cores(&self) -> bool;
+
+    /// How many the device has. Launches are shaped to fill them.
+    fn multiprocessors(&self) -> usize;
 
     /// Queues a kernel on the compute stream, compiling it the first time.
     fn launch(&self, kernel: Kernel, blocks: [usize; 3], arguments: &[Argument]) -> Result<()>;

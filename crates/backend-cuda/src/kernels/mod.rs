@@ -1,18 +1,22 @@
 //! Kernels of our own, and what their launches share.
 
 mod attention;
+mod experts;
 mod product;
 mod recurrent;
 mod rowwise;
+mod scratch;
 mod source;
 
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor, bail};
+use hotseat_backend_api::op::{Activation, Gating};
 use hotseat_backend_api::{BufferId, View};
 
-pub(crate) use self::attention::{heads_only, tile as attention_tile};
-pub(crate) use self::product::Tiles;
+pub(crate) use self::attention::{Blocking, heads_only};
+pub(crate) use self::product::{MOST_UNBATCHED, Output, Tiles};
+use self::scratch::Scratch;
 pub(crate) use self::source::Kernel;
 use crate::driver::Driver;
 use crate::strict::Bound;
@@ -21,7 +25,18 @@ use crate::strict::Bound;
 pub(crate) const MOST_ROWS: usize = 65_535;
 /// The router's logits must fit in shared memory.
 pub(crate) const MOST_EXPERTS: usize = 2048;
+const WARP: usize = 32;
+/// In a block, unless its kernel says otherwise.
 const THREADS: usize = 128;
+/// 32 MiB, in which the usual models' micro-batches of 4,096 tokens take one turn.
+const MOST_CONVERTED_FLOATS: usize = 8 << 20;
+
+/// What does the arithmetic of a batched product or of attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Cores {
+    Plain,
+    Tensor,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Argument<'a> {
@@ -66,33 +81,33 @@ fn rows(bound: Bound) -> [Argument; 2] {
     [first(bound), Argument::Size(bound.view.stride)]
 }
 
-/// A contiguous matrix as a view, for kernels alone.
-pub(crate) fn whole(matrix: &Tensor) -> Result<Bound<'_>> {
-    matrix.dims2().map(|(rows, width)| Bound { buffer: matrix, view: View::new(BufferId(0), rows, width) })
+/// `GATING_PARAMETERS` of `gating.cuh`.
+fn gating(activation: Activation) -> [Argument<'static>; 4] {
+    use Argument::{Float, Size};
+    let Gating { slope, limit, shift, times_gate, .. } = activation.into();
+    [Float(slope), Float(limit), Float(shift), Size(times_gate.into())]
+}
+
+/// The start of a contiguous tensor as rows without gaps, for kernels alone.
+pub(crate) fn as_rows(tensor: &Tensor, rows: usize, width: usize) -> Bound<'_> {
+    Bound { buffer: tensor, view: View::new(BufferId(0), rows, width) }
 }
 
 pub(crate) struct Launcher<D> {
     pub(crate) driver: Arc<D>,
+    /// The floats that an operation may take for all its tokens' inputs in another form. It takes more tokens in turns.
+    pub(crate) most_converted_floats: usize,
+    scratch: Scratch,
 }
 
 impl<D: Driver> Launcher<D> {
     pub(crate) fn new(driver: Arc<D>) -> Self {
-        Self { driver }
+        let scratch = Scratch::new(driver.device().clone());
+        Self { driver, most_converted_floats: MOST_CONVERTED_FLOATS, scratch }
     }
 
     fn launch(&self, kernel: Kernel, blocks: [usize; 3], arguments: &[&[Argument]]) -> Result<()> {
         self.driver.launch(kernel, blocks, &arguments.concat())
-    }
-
-    /// Memory for a kernel to fill, from the stream-ordered pool.
-    #[expect(unsafe_code)]
-    fn scratch(&self, rows: usize, width: usize) -> Result<Tensor> {
-        if self.driver.device().is_cpu() {
-            return Tensor::full(f32::NAN, (rows, width), self.driver.device())?.contiguous();
-        }
-        // SAFETY: device memory, of which no result depends on a part that no kernel has written. The tests show that,
-        // by starting with NaNs.
-        unsafe { Tensor::empty((rows, width), candle_core::DType::F32, self.driver.device()) }
     }
 }
 

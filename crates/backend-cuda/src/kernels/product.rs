@@ -1,146 +1,217 @@
-//! Products with tiled weights, dense or routed. A *use* is one token's visit to one expert. Routing stays on the
-//! device, and thousands of uses share one launch for each projection.
+//! Products with weights. A few tokens each read the weights for themselves, and more are multiplied in batches.
+//! Against quantised weights, activations are rounded to 8 bits either way.
 
 use candle_core::{Result, Tensor};
 use hotseat_backend_api::DType;
-use hotseat_backend_api::op::Experts;
+use hotseat_backend_api::op::Activation;
 use hotseat_backend_api::tiling::{TILE_ROWS, tile_bytes};
 
 use super::Argument::{self, Float, Null, Size};
-use super::{Kernel, Launcher, THREADS, each_element, rows, start, start_or_null, whole};
+use super::{Cores, Kernel, Launcher, WARP, as_rows, gating, rows, start};
 use crate::driver::Driver;
 use crate::strict::Bound;
 
-/// What a block of the batched kernel multiplies.
-const BATCH: usize = 32;
-const BATCHED_ROWS: usize = 64;
-/// With no more tokens for each matrix, reading the weights once for each costs less than a mostly empty batch.
-const MOST_UNBATCHED: usize = 4;
-/// Uses in one pass, which bounds the scratch memory whatever the batch.
-const MOST_USES: usize = 4096;
-/// The floats that 32 quantised activations take.
-const QUANTISED_WORDS: usize = 12;
+/// With no more tokens for a matrix, reading it once for each costs less than a mostly empty batch.
+pub(crate) const MOST_UNBATCHED: usize = 4;
+pub(super) const MATVEC_THREADS: usize = 256;
+/// The weights or activations that share a scale.
+const GROUP: usize = 32;
+/// The floats that a group of rounded activations takes.
+const ROUNDED_GROUP_FLOATS: usize = 12;
+/// The groups that a warp reads of a tile at once.
+const WARP_GROUPS: usize = WARP / TILE_ROWS;
+/// The warps that every multiprocessor has room for at once, from Turing on.
+const RESIDENT_WARPS: usize = 32;
+
+/// What one block of a batched product multiplies.
+#[derive(Clone, Copy)]
+pub(super) struct BlockShape {
+    /// Of the weights.
+    pub(super) rows: usize,
+    /// Rows of the input.
+    pub(super) batch: usize,
+}
+
+impl BlockShape {
+    pub(super) fn on(cores: Cores) -> Self {
+        match cores {
+            Cores::Plain => Self { rows: 64, batch: 32 },
+            Cores::Tensor => Self { rows: 128, batch: 64 },
+        }
+    }
+}
 
 /// A dense matrix in the tiled layout.
 pub(crate) struct Tiles {
     pub(crate) dtype: DType,
     pub(crate) heads: usize,
+    pub(crate) cores: Cores,
     pub(crate) bytes: Tensor,
 }
 
-/// Whose weights meet which rows.
-struct Jobs<'a> {
-    /// Nulls and zeros for a dense product.
-    routing: [Argument<'a>; 5],
-    /// The heads of a dense matrix lie as slots do.
-    heads: usize,
-    slot_bytes: usize,
-    /// Present if the product is routed and batched.
-    batches: Option<&'a Tensor>,
-    batched: bool,
-    count: usize,
+/// Where a product goes: `rows = scale × product`, or `+=` that.
+#[derive(Clone, Copy)]
+pub(crate) struct Output<'a> {
+    pub(crate) rows: Bound<'a>,
+    pub(crate) scale: f32,
+    pub(crate) accumulate: bool,
+}
+
+impl<'a> Output<'a> {
+    pub(super) fn plain(rows: Bound<'a>) -> Self {
+        Self { rows, scale: 1.0, accumulate: false }
+    }
+
+    pub(super) fn arguments(self) -> [Argument<'a>; 4] {
+        let [first, stride] = rows(self.rows);
+        [first, stride, Float(self.scale), Size(self.accumulate.into())]
+    }
+}
+
+/// A product's input, as floats.
+#[derive(Clone, Copy)]
+pub(super) enum Input<'a> {
+    Plain(Bound<'a>),
+    /// Each row has gates and then as many ups, which are joined as they are read.
+    Gated(Bound<'a>, Activation),
+}
+
+impl<'a> Input<'a> {
+    fn tokens(self) -> usize {
+        let (Self::Plain(rows) | Self::Gated(rows, _)) = self;
+        rows.view.rows
+    }
+
+    fn width(self) -> usize {
+        match self {
+            Self::Plain(rows) => rows.view.width,
+            Self::Gated(rows, _) => rows.view.width / 2,
+        }
+    }
+
+    /// `INPUT_PARAMETERS` of `activations.cuh`.
+    fn arguments(self) -> Vec<Argument<'a>> {
+        let (bound, up_offset, activation) = match self {
+            Self::Plain(bound) => (bound, 0, Activation::Silu),
+            Self::Gated(bound, activation) => (bound, self.width(), activation),
+        };
+        [&rows(bound)[..], &[Size(up_offset)], &gating(activation)].concat()
+    }
+}
+
+/// Matrices of one type and size that lie in slots: one for each expert, or one for each head of a dense matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a> {
+    pub(super) dtype: DType,
+    /// Of the first slot.
+    pub(super) weights: Argument<'a>,
+    pub(super) biases: Argument<'a>,
+    pub(super) slot_bytes: usize,
+    pub(super) heads: usize,
+    /// Of one head.
+    pub(super) cols: usize,
+    pub(super) output: Output<'a>,
+}
+
+impl<'a> Product<'a> {
+    /// Of one head.
+    fn rows(self) -> usize {
+        self.output.rows.view.width / self.heads
+    }
+
+    /// `PRODUCT_PARAMETERS` of `product.cuh`.
+    fn arguments(self) -> Vec<Argument<'a>> {
+        let sizes = [self.slot_bytes, tile_bytes(self.dtype, self.cols), self.rows(), self.cols].map(Size);
+        [&[self.weights, self.biases][..], &sizes, &self.output.arguments()].concat()
+    }
+}
+
+/// `ROUTING_PARAMETERS` of `routing.cuh`.
+pub(super) type Routing<'a> = [Argument<'a>; 5];
+const UNROUTED: Routing = [Null, Size(0), Size(1), Null, Size(0)];
+
+/// The batches of a product. A dense one has nulls, and takes its tokens in order.
+#[derive(Clone, Copy)]
+pub(super) struct Batches<'a> {
+    /// How many there may be.
+    pub(super) most: usize,
+    pub(super) pass_size: Argument<'a>,
+    pub(super) list: Argument<'a>,
+    /// Each place's row of the input, if that is not its row of the output.
+    pub(super) token_at_place: Argument<'a>,
+}
+
+/// The floats that a row of activations takes once it is rounded.
+pub(super) fn rounded_width(width: usize) -> usize {
+    width / GROUP * ROUNDED_GROUP_FLOATS
 }
 
 impl<D: Driver> Launcher<D> {
-    pub(crate) fn dense(&self, tiles: &Tiles, input: Bound, scale: f32, accumulate: bool, output: Bound) -> Result<()> {
-        let (tokens, batched) = (input.view.rows, input.view.rows > MOST_UNBATCHED);
-        let count = if batched { tokens.div_ceil(BATCH) } else { tokens };
-        let (routing, heads) = ([Null, Size(0), Size(1), Null, Size(0)], tiles.heads);
+    pub(crate) fn dense(&self, tiles: &Tiles, input: Bound, output: Output) -> Result<()> {
+        let Tiles { dtype, heads, cores, .. } = *tiles;
+        let (tokens, width) = (input.view.rows, input.view.width);
         let slot_bytes = if heads > 1 { tiles.bytes.elem_count() / heads } else { 0 };
-        let jobs = Jobs { routing, heads, slot_bytes, batches: None, batched, count };
-        self.product(&jobs, tiles.dtype, [start(&tiles.bytes), Null], input, (scale, accumulate), output)
+        let weights = start(&tiles.bytes);
+        let product = Product { dtype, weights, biases: Null, slot_bytes, heads, cols: width / heads, output };
+        if tokens <= MOST_UNBATCHED {
+            return self.matvec(product, UNROUTED, Input::Plain(input));
+        }
+
+        let in_order = |tokens: usize| {
+            let most = tokens.div_ceil(BlockShape::on(cores).batch);
+            Batches { most, pass_size: Null, list: Null, token_at_place: Null }
+        };
+        if dtype.is_float() {
+            return self.matmul(product, cores, in_order(tokens), input);
+        }
+        let tokens_at_once = (self.most_converted_floats / rounded_width(width)).clamp(1, tokens);
+        let [area] = self.scratch.areas([tokens_at_once * rounded_width(width)])?;
+        for first in (0..tokens).step_by(tokens_at_once) {
+            let turn = first..tokens.min(first + tokens_at_once);
+            let rounded = self.round(Input::Plain(input.slice_rows(turn.clone())), Null, &area)?;
+            let output = Output { rows: output.rows.slice_rows(turn.clone()), ..output };
+            self.matmul(Product { output, ..product }, cores, in_order(turn.len()), rounded)?;
+        }
+        Ok(())
     }
 
-    fn product(
-        &self,
-        jobs: &Jobs,
-        dtype: DType,
-        [weights, biases]: [Argument; 2],
-        input: Bound,
-        (scale, accumulate): (f32, bool),
-        output: Bound,
-    ) -> Result<()> {
-        let (cols, outputs, uses) = (input.view.width / jobs.heads, output.view.width / jobs.heads, output.view.rows);
-        let quantised = (!dtype.is_float()).then(|| self.quantise(input)).transpose()?;
-        let activations = quantised.as_ref().map_or(Ok(input), whole)?;
-        let sizes = [
-            jobs.slot_bytes,
-            tile_bytes(dtype, cols),
-            outputs,
-            cols,
-            activations.view.width / jobs.heads,
-            uses,
-            uses / input.view.rows,
-            accumulate.into(),
-        ]
-        .map(Size);
-        let blocks = [outputs.div_ceil(if jobs.batched { BATCHED_ROWS } else { TILE_ROWS }), jobs.count, jobs.heads];
-        let own = [weights, biases, start_or_null(jobs.batches), Float(scale)];
+    /// A product of a few tokens with `[row, column]` floats.
+    pub(crate) fn float_matvec(&self, weights: &Tensor, input: Bound, output: Output) -> Result<()> {
+        let blocks = [output.rows.view.width, input.view.rows, 1];
+        let matrix = [start(weights), Size(input.view.width)];
+        self.launch(Kernel::FloatMatvec, blocks, &[&matrix, &rows(input), &output.arguments()])
+    }
+
+    /// Works out each row of the output on its own. Consecutive rows may share one of the input.
+    pub(super) fn matvec(&self, product: Product, routing: Routing, input: Input) -> Result<()> {
+        let (uses, tiles) = (product.output.rows.view.rows, product.rows().div_ceil(TILE_ROWS));
+        // Several warps share a tile for as long as the GPU has warps to spare, and each has something to read.
+        let wanted_warps = self.driver.multiprocessors() * RESIDENT_WARPS;
+        let is_worthwhile = |warps: &usize| {
+            warps * tiles * uses * product.heads <= wanted_warps && warps * WARP_GROUPS * GROUP <= product.cols
+        };
+        let tile_warps = [8, 4, 2].into_iter().find(is_worthwhile).unwrap_or(1);
+        let blocks = [tiles.div_ceil(MATVEC_THREADS / WARP / tile_warps), uses, product.heads];
+        let own = [Size(uses / input.tokens()), Size(tile_warps)];
+        self.launch(Kernel::Matvec(product.dtype), blocks, &[&product.arguments(), &routing, &input.arguments(), &own])
+    }
+
+    /// Multiplies in batches. For quantised weights, `input` is what [`round`](Self::round) gave.
+    pub(super) fn matmul(&self, product: Product, cores: Cores, batches: Batches, input: Bound) -> Result<()> {
+        let blocks = [product.rows().div_ceil(BlockShape::on(cores).rows), batches.most, product.heads];
+        let sizes = [input.view.width / product.heads, input.view.rows].map(Size);
+        let Batches { pass_size, list, token_at_place, .. } = batches;
         self.launch(
-            Kernel::Product { dtype, batched: jobs.batched },
+            Kernel::Matmul { dtype: product.dtype, cores },
             blocks,
-            &[&jobs.routing, &rows(activations), &rows(output), &own, &sizes],
+            &[&product.arguments(), &rows(input), &sizes, &[pass_size, list, token_at_place]],
         )
     }
 
-    fn quantise(&self, input: Bound) -> Result<Tensor> {
-        let (groups, tokens) = (input.view.width / 32, input.view.rows);
-        let quantised = self.scratch(tokens, groups * QUANTISED_WORDS)?;
-        let own = [start(&quantised), Size(groups), Size(tokens)];
-        self.launch(Kernel::Quantise, [(tokens * groups).div_ceil(THREADS), 1, 1], &[&rows(input), &own])
-            .map(|()| quantised)
-    }
-
-    pub(crate) fn experts(
-        &self,
-        op: &Experts,
-        arena: &Tensor,
-        slots: usize,
-        slot_bytes: usize,
-        bound: [Bound; 3],
-    ) -> Result<()> {
-        let (device, experts, width) = (self.driver.device(), op.slots.map_or(slots, <[_]>::len), op.shape.width);
-        let table = op
-            .slots
-            .map(|table| Tensor::from_iter(table.iter().map(|slot| slot.unwrap_or(u32::MAX)), device))
-            .transpose()?;
-        let tokens_at_once = (MOST_USES / op.top_k()).max(1);
-        for first in (0..op.input.rows).step_by(tokens_at_once) {
-            let tokens = first..op.input.rows.min(first + tokens_at_once);
-            let [input, routing, output] = bound.map(|bound| bound.with(bound.view.slice_rows(tokens.clone())));
-            let (uses, [chosen, stride]) = (tokens.len() * op.top_k(), rows(routing));
-            let routing = [chosen, stride, Size(op.top_k()), start_or_null(table.as_ref()), Size(experts)];
-            let batched = uses / experts.max(1) > MOST_UNBATCHED;
-            let count = if batched { uses / BATCH + experts } else { uses };
-            let batches =
-                batched.then(|| Tensor::zeros(1 + count * (2 + BATCH), candle_core::DType::U32, device)).transpose()?;
-            if let Some(batches) = &batches {
-                self.launch(Kernel::GroupByExpert, [experts, 1, 1], &[&routing, &[start(batches), Size(uses)]])?;
-            }
-
-            let jobs = Jobs { routing, heads: 1, slot_bytes, batches: batches.as_ref(), batched, count };
-            let project = |part: usize, input, output| {
-                let (parts, at) = (op.shape.parts(), |byte| Argument::Tensor(arena, byte));
-                let biases =
-                    op.shape.biases().map_or(Null, |all| at(parts[2].end + all[part].start * size_of::<f32>()));
-                self.product(&jobs, op.shape.dtypes[part], [at(parts[part].start), biases], input, (1.0, false), output)
-            };
-            let scratch =
-                [self.scratch(uses, 2 * width)?, self.scratch(uses, width)?, self.scratch(uses, op.shape.hidden)?];
-            let [gate_up, gated, results] = [whole(&scratch[0])?, whole(&scratch[1])?, whole(&scratch[2])?];
-            let [gate, up] = [0..width, width..2 * width].map(|part| gate_up.with(gate_up.view.slice_columns(part)));
-            // Gate and up lie one after the other, as do their biases, and so are one matrix if they are of one type.
-            if op.shape.dtypes[0] == op.shape.dtypes[1] {
-                project(0, input, gate_up)?;
-            } else {
-                project(0, input, gate)?;
-                project(1, input, up)?;
-            }
-            self.gate(op.shape.activation, [gate, up, gated])?;
-            project(2, gated, results)?;
-            let own = [rows(results)[0], Size(op.shape.hidden), Float(op.scale)];
-            self.launch(Kernel::Combine, each_element(output), &[&routing, &rows(output), &own])?;
-        }
-        Ok(())
+    /// Rounds activations to 8 bits, into `area`. `filled_rows` is null, or says how many rows hold anything.
+    pub(super) fn round<'a>(&self, input: Input, filled_rows: Argument, area: &'a Tensor) -> Result<Bound<'a>> {
+        let own = [start(area), Size(input.width() / GROUP), filled_rows];
+        self.launch(Kernel::Quantise, [input.tokens(), 1, 1], &[&input.arguments(), &own])?;
+        Ok(as_rows(area, input.tokens(), rounded_width(input.width())))
     }
 }

@@ -4,8 +4,11 @@ use hotseat_backend_api::DType;
 use hotseat_backend_api::codebook::{Codebook, IQ4_LEVELS, MXFP4_LEVELS};
 use hotseat_backend_api::op::{DeltaHeads, KvCache};
 
+use super::experts::PASS_USES;
+use super::product::{BlockShape, MATVEC_THREADS};
 use super::recurrent::DELTA_COLUMNS;
-use super::{MOST_EXPERTS, THREADS, attention};
+use super::rowwise::NORM_THREADS;
+use super::{Blocking, Cores, MOST_EXPERTS, THREADS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
@@ -15,18 +18,19 @@ pub(crate) enum Kernel {
     Route,
     RouteBySigmoid,
     Quantise,
-    /// For one token at a time, or batched.
-    Product {
+    FloatMatvec,
+    Matvec(DType),
+    Matmul {
         dtype: DType,
-        batched: bool,
+        cores: Cores,
     },
-    GroupByExpert,
+    SortUses,
     Combine,
-    /// Each for a shape that [`heads_only`](attention::heads_only) has left.
+    /// Each for a shape that [`heads_only`](super::heads_only) has left.
     StoreKv(KvCache),
     Attend {
         shape: KvCache,
-        rows: usize,
+        blocking: Blocking,
     },
     MergeSplits(KvCache),
     Convolve,
@@ -40,32 +44,69 @@ macro_rules! files {
 #[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code))]
 impl Kernel {
     pub(crate) fn threads(self) -> u32 {
+        let threads = match self {
+            Self::RmsNorm => NORM_THREADS,
+            Self::Matvec(_) => MATVEC_THREADS,
+            Self::Attend { blocking: Blocking { cores: Cores::Plain, tile, .. }, .. } => tile,
+            _ => THREADS,
+        };
+        threads as u32
+    }
+
+    /// Its entry point, which is also what a profiler calls it.
+    pub(crate) fn name(self) -> String {
         match self {
-            Self::StoreKv(shape) | Self::Attend { shape, .. } | Self::MergeSplits(shape) => {
-                attention::tile(&shape) as u32
-            }
-            _ => THREADS as u32,
+            Self::Store => "store".into(),
+            Self::Gate => "gate".into(),
+            Self::RmsNorm => "rms_norm".into(),
+            Self::Route => "route".into(),
+            Self::RouteBySigmoid => "route_by_sigmoid".into(),
+            Self::Quantise => "quantise".into(),
+            Self::FloatMatvec => "float_matvec".into(),
+            Self::Matvec(dtype) => format!("matvec_{dtype}"),
+            Self::Matmul { dtype, cores: Cores::Plain } => format!("matmul_{dtype}"),
+            Self::Matmul { dtype, cores: Cores::Tensor } => format!("matmul_tensor_cores_{dtype}"),
+            Self::SortUses => "sort_uses".into(),
+            Self::Combine => "combine".into(),
+            Self::StoreKv(_) => "store_kv".into(),
+            Self::Attend { blocking, .. } if blocking.cores == Cores::Tensor => "attend_tensor_cores".into(),
+            Self::Attend { .. } => "attend".into(),
+            Self::MergeSplits(_) => "merge_splits".into(),
+            Self::Convolve => "convolve".into(),
+            Self::DeltaRule(_) => "delta_rule".into(),
         }
     }
 
-    /// One translation unit, whose entry point is called `kernel`.
+    /// One translation unit.
     pub(crate) fn source(self) -> String {
         let ranking = || constants([("MOST_EXPERTS", MOST_EXPERTS)]) + files!("ranking.cuh");
         let body = match self {
             Self::Store => files!("store.cu").into(),
-            Self::Gate => files!("gate.cu").into(),
+            Self::Gate => files!("gating.cuh", "gate.cu").into(),
             Self::RmsNorm => files!("rms_norm.cu").into(),
             Self::Route => ranking() + files!("route.cu"),
             Self::RouteBySigmoid => ranking() + files!("route_by_sigmoid.cu"),
-            Self::Quantise => files!("weights.cuh", "quantise.cu").into(),
-            Self::Product { dtype, batched } => {
-                let choices = format!("#define WEIGHT_TYPE {dtype}\n#define BATCHED {}\n", u8::from(batched));
-                choices + files!("weights.cuh") + &unpacking(dtype) + files!("routing.cuh", "product.cu")
+            Self::Quantise => files!("weights.cuh", "gating.cuh", "activations.cuh", "quantise.cu").into(),
+            Self::FloatMatvec => files!("float_matvec.cu").into(),
+            Self::Matvec(dtype) => product(dtype) + files!("gating.cuh", "activations.cuh", "matvec.cu"),
+            Self::Matmul { dtype, cores } => {
+                let BlockShape { rows, batch } = BlockShape::on(cores);
+                let own = match cores {
+                    Cores::Plain => files!("batches.cuh", "matmul.cu"),
+                    Cores::Tensor => files!("batches.cuh", "tensor_cores.cuh", "matmul_tensor_cores.cu"),
+                };
+                product(dtype) + &constants([("ROWS", rows), ("BATCH", batch)]) + own
             }
-            Self::GroupByExpert => files!("routing.cuh", "group_by_expert.cu").into(),
-            Self::Combine => files!("routing.cuh", "combine.cu").into(),
+            Self::SortUses => routing() + files!("sort_uses.cu"),
+            Self::Combine => routing() + files!("combine.cu"),
             Self::StoreKv(shape) => heads(shape) + files!("store_kv.cu"),
-            Self::Attend { shape, rows } => heads(shape) + &constants([("ROWS", rows)]) + files!("attend.cu"),
+            Self::Attend { shape, blocking: Blocking { cores, rows, tile } } => {
+                let own = match cores {
+                    Cores::Plain => files!("attend.cu"),
+                    Cores::Tensor => files!("tensor_cores.cuh", "attend_tensor_cores.cu"),
+                };
+                heads(shape) + &constants([("ROWS", rows), ("TILE", tile)]) + own
+            }
             Self::MergeSplits(shape) => heads(shape) + files!("merge_splits.cu"),
             Self::Convolve => files!("convolve.cu").into(),
             Self::DeltaRule(heads) => {
@@ -79,36 +120,51 @@ impl Kernel {
                 ]) + files!("delta_rule.cu")
             }
         };
-        constants([("THREADS", self.threads() as usize)]) + files!("common.cuh") + &body
+        let name = format!("#define NAME {}\n", self.name());
+        name + &constants([("THREADS", self.threads() as usize)]) + files!("common.cuh") + &body
     }
 }
 
 impl Kernel {
     /// Every kernel, and those that depend on a shape at the largest and the most awkward that models have.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-    pub(crate) fn samples() -> impl Iterator<Item = Self> {
+    pub(crate) fn samples() -> Vec<Self> {
         use DType::{F16, F32, Q8_0};
         use Kernel::*;
-        let products = DType::ALL.iter().flat_map(|&dtype| [false, true].map(|batched| Product { dtype, batched }));
-        let attention = [
+        let mut all =
+            vec![Store, Gate, RmsNorm, Route, RouteBySigmoid, Quantise, FloatMatvec, SortUses, Combine, Convolve];
+        for &dtype in DType::ALL {
+            all.extend([Matvec(dtype), Matmul { dtype, cores: Cores::Plain }]);
+            all.extend((!dtype.is_float()).then_some(Matmul { dtype, cores: Cores::Tensor }));
+        }
+        for (dtype, [heads, kv_heads, dim], latent) in [
             (F16, [32, 4, 128], None),
             (F16, [64, 8, 64], None),
             (F32, [3, 3, 40], None),
             (Q8_0, [16, 2, 256], None),
             (F16, [128, 1, 576], Some(512)),
             (Q8_0, [20, 1, 576], Some(512)),
-        ];
-        let attention = attention.into_iter().flat_map(|(dtype, [heads, kv_heads, dim], latent)| {
+        ] {
             let mut shape = KvCache::new(heads, kv_heads, dim, 0);
             (shape.key_type, shape.value_type, shape.latent) = (dtype, dtype, latent);
-            let [single, batched] =
-                [1, 512].map(|tokens| Attend { shape, rows: attention::block_rows(&shape, tokens) });
-            [StoreKv(shape), single, batched, MergeSplits(shape)]
-        });
-        let delta_rules = [24, 128, 256].map(|dim| DeltaRule(DeltaHeads::new(16, 32, dim, dim)));
-        let plain = [Store, Gate, RmsNorm, Route, RouteBySigmoid, Quantise, GroupByExpert, Combine, Convolve];
-        products.chain(attention).chain(delta_rules).chain(plain)
+            let plain = [1, 512].map(|tokens| Blocking::plain(&shape, tokens));
+            let blockings = plain.into_iter().chain(Blocking::on_tensor_cores(&shape));
+            all.extend(blockings.map(|blocking| Attend { shape, blocking }));
+            all.extend([StoreKv(shape), MergeSplits(shape)]);
+        }
+        all.extend([24, 128, 256].map(|dim| DeltaRule(DeltaHeads::new(16, 32, dim, dim))));
+        all
     }
+}
+
+fn routing() -> String {
+    constants([("PASS_USES", PASS_USES)]) + files!("routing.cuh")
+}
+
+/// What the products with a type of weight share.
+fn product(dtype: DType) -> String {
+    let choice = format!("#define WEIGHT_TYPE {dtype}\n");
+    choice + files!("weights.cuh") + &unpacking(dtype) + &routing() + files!("product.cuh")
 }
 
 fn constants<const N: usize>(values: [(&str, usize); N]) -> String {

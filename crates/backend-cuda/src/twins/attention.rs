@@ -10,38 +10,28 @@ const TILE_TOKENS: usize = 64;
 const TILE_POSITIONS: usize = 512;
 const QUANT_BLOCK: usize = 32;
 
-/// Keys as `[head, dimension, position]` or values as `[head, position, dimension]`, so that the threads of a kernel,
-/// which take a position each for scores and a dimension each for the mix, read neighbours.
+/// Keys or values, as `[head, position, dimension]`.
 pub(crate) struct Stored {
     pub(crate) elements: Tensor,
     /// For `Q8_0`, one for each 32 dimensions; the elements are then offset by 128.
     pub(crate) scales: Option<Tensor>,
-    position_axis: usize,
 }
 
 impl Stored {
-    fn new(shape: &KvCache, dtype: DType, dims: usize, position_axis: usize, device: &Device) -> Result<Self> {
-        let zeros = |dims: usize, dtype| {
-            let (rows, cols) = if position_axis == 1 { (shape.context, dims) } else { (dims, shape.context) };
-            Tensor::zeros((shape.kv_heads, rows, cols), dtype, device)
-        };
+    fn new(shape: &KvCache, dtype: DType, dims: usize, device: &Device) -> Result<Self> {
+        let zeros = |dims: usize, dtype| Tensor::zeros((shape.kv_heads, shape.context, dims), dtype, device);
         let element = match dtype {
             DType::Q8_0 => candle_core::DType::U8,
             DType::F16 => candle_core::DType::F16,
             _ => candle_core::DType::F32,
         };
         let scales = (dtype == DType::Q8_0).then(|| zeros(dims / QUANT_BLOCK, candle_core::DType::F32)).transpose()?;
-        Ok(Self { elements: zeros(dims, element)?, scales, position_axis })
-    }
-
-    /// Between `[head, position, dimension]` and the stored order, either way.
-    fn arrange(&self, tensor: &Tensor) -> Result<Tensor> {
-        tensor.transpose(1, self.position_axis)?.contiguous()
+        Ok(Self { elements: zeros(dims, element)?, scales })
     }
 
     fn put(&self, position: usize, values: &Tensor) -> Result<()> {
         let set = |target: &Tensor, values: &Tensor| {
-            target.slice_set(&self.arrange(&values.to_dtype(target.dtype())?)?, self.position_axis, position)
+            target.slice_set(&values.to_dtype(target.dtype())?.contiguous()?, 1, position)
         };
         let Some(scales) = &self.scales else { return set(&self.elements, values) };
         let (heads, tokens, _) = values.dims3()?;
@@ -55,9 +45,7 @@ impl Stored {
     }
 
     fn get(&self, first: usize, len: usize) -> Result<Tensor> {
-        let get = |stored: &Tensor| {
-            self.arrange(&stored.narrow(self.position_axis, first, len)?)?.to_dtype(candle_core::DType::F32)
-        };
+        let get = |stored: &Tensor| stored.narrow(1, first, len)?.contiguous()?.to_dtype(candle_core::DType::F32);
         let values = get(&self.elements)?;
         let Some(scales) = &self.scales else { return Ok(values) };
         let blocks = (values.reshape((values.dim(0)?, len, (), QUANT_BLOCK))? - 128.0)?;
@@ -94,8 +82,8 @@ impl KvMemory {
     pub(crate) fn new(shape: KvCache, device: &Device) -> Result<Self> {
         Ok(Self {
             shape,
-            keys: Stored::new(&shape, shape.key_type, shape.head_dim, 2, device)?,
-            values: Stored::new(&shape, shape.value_type, shape.value_dim(), 1, device)?,
+            keys: Stored::new(&shape, shape.key_type, shape.head_dim, device)?,
+            values: Stored::new(&shape, shape.value_type, shape.value_dim(), device)?,
         })
     }
 
@@ -109,7 +97,7 @@ impl KvMemory {
             (0..kv_heads).flat_map(|head| shape.value_columns(head)).map(|column| column as u32).collect();
         for first in (0..op.qkv.rows).step_by(TILE_TOKENS) {
             let (tokens, position) = (TILE_TOKENS.min(op.qkv.rows - first), op.position + first);
-            let [qkv, rotation, output] = bound.map(|bound| bound.with(bound.view.slice_rows(first..first + tokens)));
+            let [qkv, rotation, output] = bound.map(|bound| bound.slice_rows(first..first + tokens));
             let qkv = qkv.get()?;
             let by_head = |columns: &[u32], dims: usize| strict::select(&qkv, columns, 1)?.reshape((tokens, (), dims));
             let turned = rotate(&by_head(&turning, head_dim)?, &rotation.get()?, op.pairs)?.transpose(0, 1)?;

@@ -1,29 +1,25 @@
-// One block takes ROWS query rows (tokens × heads) of one KV head through one split of the positions, a tile at a time,
-// with a running softmax. A thread scores one position of the tile, and then mixes its own dimensions of all the
-// tile's values.
+// Attention in floats. One block takes ROWS query rows (tokens × heads) of one KV head through one split of the
+// positions, a tile at a time, with a running softmax. A thread scores one position of the tile, and then mixes its own
+// dimensions of all the tile's values.
 constexpr u32 OWN_DIMS = (VALUE_DIM + THREADS - 1) / THREADS;
 
-KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 splits, const float* sinks, u32 tokens,
-       u32 window, u32 first_tile, u32 tiles_per_split, float scale) {
+KERNEL(HEAD_PARAMETERS, ATTEND_PARAMETERS) {
     __shared__ float queries[DIM][ROWS], scores[THREADS][ROWS + 1], largest[ROWS], corrections[ROWS];
+    await_earlier_kernels();
     const u32 thread = threadIdx.x, head = blockIdx.y;
     // Rows beyond the last repeat it, and are not stored.
     auto row_of = [&](u32 r) { return min(ROWS * blockIdx.x + r, tokens * GROUP - 1); };
     auto position_of = [&](u32 r) { return position + row_of(r) / GROUP; };
     for (u32 i = thread; i < DIM * ROWS; i += THREADS) {
         const u32 row = row_of(i / DIM), token = row / GROUP, query_head = head * GROUP + row % GROUP, dim = i % DIM;
-        // Latent queries have all their ends first, and then all their starts.
-        constexpr u32 START = DIM - LATENT;
-        const float* ends = qkv + token * qkv_stride;
-        const float* start = ends + HEADS * LATENT + query_head * START;
-        const float query = dim < START ? rotated(start, rotation + token * rotation_stride, pairs, halves, dim)
-                                        : ends[query_head * LATENT + dim - START];
+        const float query =
+            rotated_query(qkv + token * qkv_stride, rotation + token * rotation_stride, pairs, halves, query_head, dim);
         queries[dim][i / DIM] = scale * query;
     }
     // A sink is a score without a value, which the first split has already seen.
     const bool sunk = sinks && blockIdx.z == 0;
     if (thread < ROWS)
-        largest[thread] = sunk ? fmaxf(sinks[head * GROUP + row_of(thread) % GROUP], -1e30f) : -1e30f;
+        largest[thread] = sunk ? fmaxf(sinks[head * GROUP + row_of(thread) % GROUP], LOWEST_SCORE) : LOWEST_SCORE;
     __syncthreads();
 
     float sums[ROWS][OWN_DIMS] = {}, totals[ROWS];
@@ -34,18 +30,17 @@ KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 s
     const u32 end = min(position_of(ROWS - 1) + 1, (own_tile + tiles_per_split) * THREADS);
     for (u32 first = max(own_tile, first_seen / THREADS) * THREADS; first < end; first += THREADS) {
         float own[ROWS] = {};
-        const u32 at = min(first + thread, end - 1);
+        const u64 own_key = cache_index(head, context, min(first + thread, end - 1), DIM);
 #pragma unroll 8
         for (u32 dim = 0; dim < DIM; dim++) {
-            float key = keys[key_index(head, DIM, dim, context, at)].get();
-            if (KEY_TYPE::SCALED) key *= key_scales[key_index(head, DIM / 32, dim / 32, context, at)];
+            const float key = read_cache(keys, key_scales, own_key + dim);
 #pragma unroll
             for (u32 r = 0; r < ROWS; r++) own[r] += key * queries[dim][r];
         }
         // The age of a later position wraps round, to more than any window.
 #pragma unroll
         for (u32 r = 0; r < ROWS; r++)
-            scores[thread][r] = own[r] = position_of(r) - (first + thread) < window ? own[r] : -2e30f;
+            scores[thread][r] = own[r] = position_of(r) - (first + thread) < window ? own[r] : HIDDEN_SCORE;
         __syncthreads();
         if (thread < ROWS) {
             float most = largest[thread];
@@ -65,9 +60,8 @@ KERNEL(HEAD_PARAMETERS, float* output, u32 output_stride, float* partials, u32 s
 #pragma unroll
             for (u32 d = 0; d < OWN_DIMS; d++) {
                 const u32 dim = min(d * THREADS + thread, VALUE_DIM - 1);
-                float value = values[value_index(head, VALUE_DIM, dim, context, first + i)].get();
-                if (VALUE_TYPE::SCALED)
-                    value *= value_scales[value_index(head, VALUE_DIM / 32, dim / 32, context, first + i)];
+                const u64 index = cache_index(head, context, first + i, VALUE_DIM) + dim;
+                const float value = read_cache(values, value_scales, index);
 #pragma unroll
                 for (u32 r = 0; r < ROWS; r++) sums[r][d] += value * scores[i][r];
             }

@@ -1,8 +1,8 @@
 // A thread takes one column through one run of tokens. A run is no shorter than the state, so only the first reads the
 // state, and may then replace it.
-KERNEL(const float* __restrict__ input, u32 input_stride, float* __restrict__ output, u32 output_stride,
-       const float* __restrict__ weight, float* __restrict__ state, u32 width, u32 tokens, u32 taps, u32 run,
-       u32 fresh) {
+KERNEL(const float* input, u32 input_stride, float* output, u32 output_stride, const float* weight, float* state,
+       u32 width, u32 tokens, u32 taps, u32 run, u32 fresh) {
+    await_earlier_kernels();
     const u32 column = blockIdx.x * THREADS + threadIdx.x, earlier = taps - 1;
     if (column >= width) return;
     // The state's tokens, and then the input's.

@@ -12,17 +12,14 @@ INLINE float dot(const float* a, const float* b) {
     float sums[2] = {};
 #pragma unroll
     for (u32 i = 0; i < OWN; i++) sums[i % 2] += a[i] * b[i];
-    float sum = sums[0] + sums[1];
-#pragma unroll
-    for (u32 gap = 1; gap < LANES; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
-    return sum;
+    return sum_of_lanes<LANES>(sums[0] + sums[1]);
 }
 
-KERNEL(const float* __restrict__ qkv, u32 qkv_stride, const float* __restrict__ gates, u32 gates_stride,
-       float* __restrict__ output, u32 output_stride, const float* __restrict__ decay, float* __restrict__ state,
-       u32 tokens, u32 fresh, float epsilon) {
+KERNEL(const float* qkv, u32 qkv_stride, const float* gates, u32 gates_stride, float* output, u32 output_stride,
+       const float* decay, float* state, u32 tokens, u32 fresh, float epsilon) {
     __shared__ Part staged[RUN][2][LANES];
     __shared__ float values[RUN][COLUMNS], kept[RUN], learnt[RUN];
+    await_earlier_kernels();
     const u32 thread = threadIdx.x, lane = thread % LANES, own_column = thread / LANES, head = blockIdx.y;
     const u32 key_head = IN_TURNS ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS);
     // Columns beyond the last repeat it, and are not stored.

@@ -1,19 +1,12 @@
-// One thread rounds 32 activations to 8 bits.
-KERNEL(const float* input, u32 input_stride, QuantisedActivations* output, u32 groups, u32 tokens) {
-    u32 at = blockIdx.x * THREADS + threadIdx.x;
-    if (at >= groups * tokens) return;
-    const float* values = input + at / groups * input_stride + at % groups * 32;
-    float largest = 0;
-    for (u32 i = 0; i < 32; i++) largest = fmaxf(largest, fabsf(values[i]));
-
-    QuantisedActivations x = {};
-    x.scale = largest / 127;
-    float inverse = largest > 1e-30f ? 127 / largest : 0;
-#pragma unroll
-    for (u32 i = 0; i < 32; i++) {
-        float quant = rintf(values[i] * inverse);
-        x.sums[i / 16] += quant * x.scale;
-        x.quants[i / 4] |= (quant == quant ? u32(int(quant)) & 255 : 0) << i % 4 * 8;
+// One block rounds one row of activations to 8 bits. If `rows` is given, only that many hold anything.
+KERNEL(INPUT_PARAMETERS, QuantisedActivations* output, u32 groups, const u32* rows) {
+    await_earlier_kernels();
+    if (rows && blockIdx.x >= *rows) return;
+    input += blockIdx.x * input_stride + threadIdx.x % GROUP_LANES * 4;
+    output += blockIdx.x * groups;
+    for (u32 first = 0; first < groups; first += THREADS / GROUP_LANES) {
+        const u32 group = first + threadIdx.x / GROUP_LANES;
+        const Quad quad = read_quad(input + 32 * min(group, groups - 1), up_offset, GATING);
+        put_quad(group < groups ? output + group : nullptr, quad);
     }
-    output[at] = x;
 }

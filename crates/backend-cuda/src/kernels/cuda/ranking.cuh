@@ -14,7 +14,7 @@ INLINE bool beats(int key, u32 id, int other_key, u32 other_id) {
 
 INLINE u32 place_of(u32 id, const int* keys, u32 count) {
     u32 place = 0;
+#pragma unroll 16
     for (u32 other = 0; other < count; other++) place += beats(keys[other], other, keys[id], id);
     return place;
 }
-

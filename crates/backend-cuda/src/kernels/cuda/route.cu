@@ -3,6 +3,7 @@ KERNEL(const float* logits, u32 logits_stride, float* routing, u32 routing_strid
        u32 normalise) {
     __shared__ int keys[MOST_EXPERTS];
     __shared__ float sorted[MOST_EXPERTS];
+    await_earlier_kernels();
     logits += blockIdx.x * logits_stride;
     routing += blockIdx.x * routing_stride;
 
@@ -14,9 +15,11 @@ KERNEL(const float* logits, u32 logits_stride, float* routing, u32 routing_strid
         if (place < top_k) routing[place] = expert;
     }
     __syncthreads();
-    for (u32 place = threadIdx.x; place < top_k; place += THREADS) {
-        float total = 0;
-        for (u32 other = 0; other < (normalise ? top_k : experts); other++) total += expf(sorted[other] - sorted[0]);
+    if (threadIdx.x >= WARP) return;
+    const u32 summed = normalise ? top_k : experts;
+    float total = 0;
+    for (u32 place = threadIdx.x; place < summed; place += WARP) total += expf(sorted[place] - sorted[0]);
+    total = sum_of_lanes(total);
+    for (u32 place = threadIdx.x; place < top_k; place += WARP)
         routing[top_k + place] = expf(sorted[place] - sorted[0]) / total;
-    }
 }

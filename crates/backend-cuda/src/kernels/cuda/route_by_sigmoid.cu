@@ -4,6 +4,7 @@ KERNEL(const float* logits, u32 logits_stride, float* routing, u32 routing_strid
     __shared__ float scores[MOST_EXPERTS];
     __shared__ int keys[MOST_EXPERTS], group_keys[MOST_EXPERTS / 2];
     __shared__ u32 chosen[MOST_EXPERTS];
+    await_earlier_kernels();
     logits += blockIdx.x * logits_stride;
     routing += blockIdx.x * routing_stride;
 

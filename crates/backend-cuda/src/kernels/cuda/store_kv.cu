@@ -1,30 +1,45 @@
-// One block stores one token's key, rotated, and its value for one head.
+// One warp takes one head of one token. The first KV_HEADS warps store a rotated key, and the next as many a value. If
+// `queries` is given, HEADS more write the rotated queries there as halves, for the tensor cores.
 
-// Writes one element, and for the first of each 32 their scale.
-template <class Element>
-INLINE void put(const float* head, u32 dim, Element& element, float* scales, u64 scale_index) {
-    float step = 1;
-    if (Element::SCALED) {
-        float largest = 0;
-        for (u32 i = 0; i < 32; i++) largest = fmaxf(largest, fabsf(head[dim / 32 * 32 + i]));
-        step = fmaxf(largest / 127, 1e-30f);
-        if (dim % 32 == 0) scales[scale_index] = step;
+// Stores a key or a value, of which a lane has every 32nd dimension.
+template <class Element, u32 OWN>
+INLINE void put(const float (&own)[OWN], u32 dims, Element* elements, float* scales, u64 index) {
+#pragma unroll
+    for (u32 i = 0; i < OWN; i++) {
+        const u32 dim = i * WARP + threadIdx.x % WARP;
+        float step = 1;
+        if (Element::SCALED) {
+            step = fmaxf(largest_of_lanes(fabsf(own[i])) / 127, 1e-30f);
+            if (dim % WARP == 0 && dim < dims) scales[(index + dim) / 32] = step;
+        }
+        if (dim < dims) elements[index + dim].set(own[i] / step);
     }
-    element.set(head[dim] / step);
 }
 
-KERNEL(HEAD_PARAMETERS) {
-    __shared__ float key[DIM];
-    const u32 head = blockIdx.x, at = position + blockIdx.y;
-    const float* unrotated = qkv + blockIdx.y * qkv_stride + (HEADS + head) * DIM;
-    const float* value = unrotated + (LATENT ? DIM - LATENT : KV_HEADS * DIM);
-    for (u32 dim = threadIdx.x; dim < DIM; dim += THREADS)
-        key[dim] = rotated(unrotated, rotation + blockIdx.y * rotation_stride, pairs, halves, dim);
-    __syncthreads();
-    for (u32 dim = threadIdx.x; dim < DIM; dim += THREADS)
-        put(key, dim, keys[key_index(head, DIM, dim, context, at)], key_scales,
-            key_index(head, DIM / 32, dim / 32, context, at));
-    for (u32 dim = threadIdx.x; dim < VALUE_DIM; dim += THREADS)
-        put(value, dim, values[value_index(head, VALUE_DIM, dim, context, at)], value_scales,
-            value_index(head, VALUE_DIM / 32, dim / 32, context, at));
+KERNEL(HEAD_PARAMETERS, F16* queries) {
+    await_earlier_kernels();
+    const u32 task = blockIdx.x * WARPS + threadIdx.x / WARP, token = blockIdx.y, at = position + token;
+    qkv += token * qkv_stride;
+    rotation += token * rotation_stride;
+
+    constexpr u32 OWN = (DIM + WARP - 1) / WARP;
+    auto own_dim = [&](u32 i, u32 dims) { return min(i * WARP + threadIdx.x % WARP, dims - 1); };
+    float own[OWN];
+    if (task < KV_HEADS) {
+        const float* key = qkv + (HEADS + task) * DIM;
+#pragma unroll
+        for (u32 i = 0; i < OWN; i++) own[i] = rotated(key, rotation, pairs, halves, own_dim(i, DIM));
+        put(own, DIM, keys, key_scales, cache_index(task, context, at, DIM));
+    } else if (task < 2 * KV_HEADS) {
+        const u32 head = task - KV_HEADS;
+        const float* value = qkv + (HEADS + head) * DIM + (LATENT ? DIM - LATENT : KV_HEADS * DIM);
+#pragma unroll
+        for (u32 i = 0; i < OWN; i++) own[i] = value[own_dim(i, VALUE_DIM)];
+        put(own, VALUE_DIM, values, value_scales, cache_index(head, context, at, VALUE_DIM));
+    } else if (queries && task < 2 * KV_HEADS + HEADS) {
+        const u32 head = task - 2 * KV_HEADS;
+#pragma unroll
+        for (u32 i = 0; i < OWN; i++) own[i] = rotated_query(qkv, rotation, pairs, halves, head, own_dim(i, DIM));
+        put(own, DIM, queries, nullptr, (u64(token) * HEADS + head) * DIM);
+    }
 }

@@ -3,8 +3,8 @@
 
 // weight = scale × quant − minimum, with signed quants, and a scale and a minimum for each 16.
 struct alignas(16) QuantisedWeights { int quants[8]; float scales[2], minimums[2]; };
-// With the sum of each 16, already scaled.
-struct alignas(16) QuantisedActivations { int quants[8]; float scale, sums[2], unused; };
+// activation = scale × quant. With the sum of all 32 activations, and of each 16.
+struct alignas(16) QuantisedActivations { int quants[8]; float scale, sum, sums[2]; };
 // Padded, so that neighbours in shared memory fall in different banks.
 struct alignas(16) Floats { float values[32], unused[4]; };
 
@@ -22,4 +22,3 @@ INLINE float dot(const Floats& w, const Floats& x) {
     for (u32 i = 0; i < 32; i++) sum += w.values[i] * x.values[i];
     return sum;
 }
-

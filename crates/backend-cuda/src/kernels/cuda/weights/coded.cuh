@@ -46,7 +46,7 @@ struct IQ3_XXS : QuantisedType<IQ3_XXS, 98, 8> {
 };
 
 // Entries, signs, the entries' upper two bits, and scales.
-struct IQ2_S : QuantisedType<IQ2_S, 82, 8> {
+struct IQ2_S : QuantisedType<IQ2_S, 82, 8, 16> {
     static INLINE void describe(Block block, u32 group, Weights& w) {
         const u32 scales = block.bits(74, 8, group);
         set_odd(w, block.half(0) / 8, scales & 15, scales >> 4, 0);
@@ -59,7 +59,7 @@ struct IQ2_S : QuantisedType<IQ2_S, 82, 8> {
 };
 
 // 9-bit entries, each with its seven signs, then scales.
-struct IQ2_XS : QuantisedType<IQ2_XS, 74, 8> {
+struct IQ2_XS : QuantisedType<IQ2_XS, 74, 8, 16> {
     static INLINE void describe(Block block, u32 group, Weights& w) {
         const u32 scales = block.bits(66, 8, group);
         set_odd(w, block.half(0) / 8, scales & 15, scales >> 4, 0);
@@ -98,7 +98,7 @@ struct IQ1_S : QuantisedType<IQ1_S, 50, 8> {
 };
 
 // Entries, each one's upper three bits with the sign of its shift, and 3-bit scales.
-struct IQ1_M : QuantisedType<IQ1_M, 56, 8> {
+struct IQ1_M : QuantisedType<IQ1_M, 56, 8, 16> {
     // The block's own scale is spread over the nibble that ends each four scales.
     static INLINE void describe(Block block, u32 group, Weights& w) {
         auto ends = [&](u32 byte) { return block.bits(byte, 4, 3) | block.bits(byte, 4, 7) << 4; };
@@ -113,4 +113,3 @@ struct IQ1_M : QuantisedType<IQ1_M, 56, 8> {
         return half_of_entry(entry, quad) + (upper & 8 ? 0 : 0x02020202u);
     }
 };
-

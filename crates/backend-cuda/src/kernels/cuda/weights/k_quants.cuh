@@ -5,7 +5,7 @@ INLINE u32 crumbs(Block block, u32 byte, u32 group, u32 quad) {
     return field(block.word(byte + group / 4 * 32 + 4 * quad), group % 4 * 2, 2);
 }
 
-struct Q2_K : QuantisedType<Q2_K, 84, 8> {
+struct Q2_K : QuantisedType<Q2_K, 84, 8, 16> {
     static INLINE void describe(Block block, u32 group, Weights& w) {
         for (u32 i = 0; i < 2; i++) {
             const u32 both = block.bits(0, 16, group) >> 8 * i;
@@ -17,7 +17,7 @@ struct Q2_K : QuantisedType<Q2_K, 84, 8> {
     static INLINE u32 quants(Block block, u32 group, u32 quad) { return crumbs(block, 16, group, quad); }
 };
 
-struct Q3_K : QuantisedType<Q3_K, 110, 8> {
+struct Q3_K : QuantisedType<Q3_K, 110, 8, 16> {
     // Sixteen 6-bit scales: their low nibbles in two words, and their upper bits in a third.
     static INLINE void describe(Block block, u32 group, Weights& w) {
         const u32 low = field(block.word(96 + group / 2 % 2 * 4), group / 4 * 4, 4);
@@ -58,7 +58,7 @@ struct Q5_K : QuantisedType<Q5_K, 176, 8> {
     }
 };
 
-struct Q6_K : QuantisedType<Q6_K, 210, 8> {
+struct Q6_K : QuantisedType<Q6_K, 210, 8, 16> {
     static INLINE void describe(Block block, u32 group, Weights& w) {
         for (u32 i = 0; i < 2; i++) {
             w.scales[i] = block.half(208) * (signed char)(block.word(192 + group / 2 * 4) >> (group % 2 * 16 + 8 * i));
@@ -71,5 +71,3 @@ struct Q6_K : QuantisedType<Q6_K, 210, 8> {
         return low | crumbs(block, 128, group, quad) << 4;
     }
 };
-
-

@@ -20,14 +20,21 @@ INLINE u32 field(u32 word, u32 from, u32 count) { return word >> from & 0x010101
 // The lowest four bits, one to a byte.
 INLINE u32 spread(u32 bits) { return (bits & 15) * 0x00204081u & 0x01010101u; }
 
-// `describe` sets a group's scales and minimums, and `quants` gives four of its quants.
-template <class Type, u32 BYTES, u32 GROUPS>
+// A type whose blocks have BYTES bytes and GROUPS groups of 32 weights, of which SCALED_TOGETHER share a scale. Its
+// `describe` sets a group's scales and minimums, and its `quants` gives four of a group's quants.
+template <class Type, u32 BYTES, u32 GROUPS, u32 SCALED_TOGETHER = 32>
 struct QuantisedType {
     using Weights = QuantisedWeights;
     using Activations = QuantisedActivations;
+    static constexpr u32 BLOCK_GROUPS = GROUPS;
+    static constexpr bool HAS_TWO_SCALES = SCALED_TOGETHER == 16;
+
+    static INLINE Block block_of(const u32* tile, u32 row, u32 group) {
+        return Block{reinterpret_cast<const u8*>(tile) + group / GROUPS * 8 * BYTES, row};
+    }
 
     static INLINE Weights unpack(const u32* tile, u32 row, u32 group, u32) {
-        const Block block{reinterpret_cast<const u8*>(tile) + group / GROUPS * 8 * BYTES, row};
+        const Block block = block_of(tile, row, group);
         Weights w;
         Type::describe(block, group % GROUPS, w);
 #pragma unroll
@@ -43,4 +50,3 @@ struct QuantisedType {
 INLINE void set_both(QuantisedWeights& w, float scale, float minimum) {
     w.scales[0] = w.scales[1] = scale, w.minimums[0] = w.minimums[1] = minimum;
 }
-

@@ -1,0 +1,17 @@
+// Every activation in one form, as `Gating` in the back ends' API defines it.
+#define GATING_PARAMETERS float slope, float limit, float shift, u32 times_gate
+#define GATING Gating{slope, limit, shift, times_gate}
+
+struct Gating {
+    float slope, limit, shift;
+    u32 times_gate;
+
+    // Not `fminf`, which would hide a NaN.
+    INLINE float at_most(float value) const { return value > limit ? limit : value; }
+
+    INLINE float apply(float gate, float up) const {
+        gate = at_most(gate);
+        up = -at_most(-at_most(up));
+        return (times_gate ? gate : 1) * sigmoid(slope * gate) * (up + shift);
+    }
+};
