@@ -1,7 +1,7 @@
 //! Routed experts: who computes each, and in what order.
 //!
 //! For a layer whose experts live on the host, the GPU is waited for once. Its hits are then submitted, and run while
-//! the CPU computes the misses and the uploader fills slots.
+//! the CPU computes the misses and the uploader fills slots. A streamed batch that the CPU shares waits a second time.
 
 mod governor;
 mod link;
@@ -157,6 +157,12 @@ impl Offload {
         self.cache.slots().geometry().shape().pools[layer].is_some()
     }
 
+    fn may_stream(&self, job: &Job) -> bool {
+        let streamer = self.streamers[job.place.device].as_ref();
+        let is_large = streamer.is_some_and(|streamer| job.tokens.len() >= streamer.from_batch);
+        is_large && job.phase == Phase::Prefill && self.serves(job.layer)
+    }
+
     /// Adds a layer's experts to the residual stream. What `beside` queues runs while the CPU computes.
     pub(crate) fn run(
         &mut self,
@@ -189,12 +195,16 @@ impl Offload {
     ) -> Result<()> {
         let (on_gpu, on_host) = (gpu.stages(job.tokens), host.stages(job.tokens));
         let chosen = gpu.routing(job.layer, job.tokens);
-        gpu.read(&[chosen, on_gpu.normed], &mut self.staged)?;
+        // A batch that is streamed may leave the CPU nothing, and its activations cost far more than a second wait.
+        let may_stream = self.may_stream(job);
+        let both = [chosen, on_gpu.normed];
+        gpu.read(if may_stream { &both[..1] } else { &both }, &mut self.staged)?;
         routing.set(job.layer, job.tokens, &self.staged[..chosen.floats()])?;
         self.share_out(job, routing)?;
+        let fetched = if may_stream && self.shares.host.len > 0 { gpu.read(&both, &mut self.staged) } else { Ok(()) };
 
         let pool = self.slots.as_ref().and_then(|slots| slots.layers[job.layer]);
-        let submitted = beside(gpu).and_then(|()| match pool.zip(self.shares.hits.slots()) {
+        let submitted = fetched.and_then(|()| beside(gpu)).and_then(|()| match pool.zip(self.shares.hits.slots()) {
             Some((pool, hits)) => job.run_cached(gpu, pool.id, hits),
             None => Ok(gpu.backend.submit()?),
         });

@@ -89,7 +89,7 @@ impl Offload {
             (Phase::WarmUp, _) => self.shares.hits.set(self.shares.used[0], 0),
             (Phase::Prefill, Some(streamer)) if job.tokens.len() >= streamer.from_batch => {
                 let Shares { misses, streamed, tokens_of, .. } = &mut self.shares;
-                on_gpu = streamer.choose(misses, tokens_of);
+                on_gpu = streamer.choose(job, misses, tokens_of);
                 streamed.extend(&misses[..on_gpu]);
                 self.counters.uploads += on_gpu as u64;
                 self.counters.upload_bytes += (on_gpu * job.shape.bytes()) as u64;

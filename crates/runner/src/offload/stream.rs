@@ -16,6 +16,10 @@ use crate::{Options, Result, Timeline};
 const MEMORY_BOUND_TOKENS: usize = 4;
 /// The busiest experts get about this many times the average.
 const SKEW: f64 = 4.0;
+/// Seconds for a byte of activations to reach the CPU's experts and come back as their sum. One thread copies it
+/// several times on the way, so it costs far more than its two crossings of the link. This is an estimate, from seven
+/// such copies at 10 to 20 GB/s.
+const HAND_OVER: f64 = 0.5e-9;
 
 /// Seconds for a byte of an expert: to cross the link, and to meet one token.
 #[derive(Clone, Copy, Debug)]
@@ -27,13 +31,16 @@ struct Costs {
 
 impl Costs {
     /// How many experts to stream, given each one's tokens in descending order, so that both sides finish soonest.
-    fn balance(&self, tokens: impl Iterator<Item = usize> + Clone) -> usize {
+    /// `hand_over` is what it costs that the CPU takes any at all.
+    fn balance(&self, tokens: impl Iterator<Item = usize> + Clone, hand_over: f64) -> usize {
+        let experts = tokens.clone().count();
         let on_cpu = |tokens: usize| tokens.max(MEMORY_BOUND_TOKENS) as f64 * self.cpu;
         let (mut cpu, mut gpu) = (tokens.clone().map(on_cpu).sum::<f64>(), 0.0);
-        let mut best = (cpu, 0);
+        let mut best = (cpu + hand_over, 0);
         for (count, tokens) in (1..).zip(tokens) {
             (cpu, gpu) = (cpu - on_cpu(tokens), gpu + tokens as f64 * self.gpu);
-            let time = cpu.max(count as f64 * self.link).max(self.link + gpu);
+            let computing = cpu.max(count as f64 * self.link).max(self.link + gpu);
+            let time = if count < experts { computing + hand_over } else { computing };
             if time < best.0 {
                 best = (time, count);
             }
@@ -84,9 +91,11 @@ impl Streamer {
     }
 
     /// Puts the misses that are to be streamed first, and returns their number.
-    pub(super) fn choose(&self, misses: &mut [u16], tokens_of: &[usize]) -> usize {
+    pub(super) fn choose(&self, job: &Job, misses: &mut [u16], tokens_of: &[usize]) -> usize {
         misses.sort_by_key(|&expert| std::cmp::Reverse(tokens_of[usize::from(expert)]));
-        self.costs.balance(misses.iter().map(|&expert| tokens_of[usize::from(expert)]))
+        let activation_bytes = job.tokens.len() * job.shape.hidden * size_of::<f32>();
+        let hand_over = HAND_OVER * activation_bytes as f64 / job.shape.bytes() as f64;
+        self.costs.balance(misses.iter().map(|&expert| tokens_of[usize::from(expert)]), hand_over)
     }
 
     /// Adds these experts to the residual stream.
@@ -118,8 +127,15 @@ mod tests {
 
     #[test]
     fn the_busiest_experts_cross_until_both_sides_take_as_long() {
-        let balance = |link, gpu| Costs { link, cpu: 1.0, gpu }.balance([100, 50, 20, 10, 1].into_iter());
+        let balance = |link, gpu| Costs { link, cpu: 1.0, gpu }.balance([100, 50, 20, 10, 1].into_iter(), 0.0);
         // Two take the link 40 and leave the CPU 34; a third would take the link 60.
         assert_eq!([balance(20.0, 0.0), balance(0.1, 0.0), balance(200.0, 0.0), balance(1.0, 2.0)], [2, 5, 0, 0]);
+    }
+
+    #[test]
+    fn all_cross_if_handing_the_activations_over_costs_more_than_the_cpu_saves() {
+        let costs = Costs { link: 20.0, cpu: 1.0, gpu: 0.0 };
+        // With two streamed the layer takes 40 and the hand-over. With all five it takes 100.
+        assert_eq!([59.0, 61.0].map(|hand_over| costs.balance([100, 50, 20, 10, 1].into_iter(), hand_over)), [2, 5]);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use hotseat_runner::Timeline;
-use hotseat_test_models::{EXPERTS, LAYERS};
+use hotseat_test_models::{EXPERTS, LAYERS, TOP_K};
 
 use crate::*;
 
@@ -17,12 +17,24 @@ fn long_text(len: u32) -> Vec<u32> {
     (0..len).map(|at| (at * at + 5 * at) % VOCABULARY as u32).collect()
 }
 
+/// Repeats every expert's units, so that the CPU's work outweighs handing it the activations. Answers stay the same.
+fn with_wider_experts(mut model: TinyModel, times: usize) -> TinyModel {
+    model.config["intermediate_size"] = (times as u64 * model.config["intermediate_size"].as_u64().unwrap()).into();
+    for (name, matrix) in model.tensors.iter_mut().filter(|(name, _)| name.contains(".experts.")) {
+        let is_down = name.contains(".w2.");
+        let wider = if is_down { matrix.repeat((1, times)).unwrap() / times as f64 } else { matrix.repeat((times, 1)) };
+        *matrix = wider.unwrap();
+    }
+    model
+}
+
 #[test]
 fn streaming_shares_the_experts_and_leaves_the_answer_and_the_cache_alone() {
-    let (model, prompt) = (long_model(), long_text(600));
+    const WIDER: usize = 16;
+    let (model, prompt) = (with_wider_experts(long_model(), WIDER), long_text(600));
     let want = score(&mut load(&model, &options("cpu", 512)), &[&text()[..], &prompt, &text()].concat());
     for gpu in gpus() {
-        let mut options = cached(&gpu, 4, "lru");
+        let mut options = cached(&gpu, 4 * WIDER, "lru");
         (options.micro_batch, options.stream_from, options.deterministic) = (Some(1024), Some(100), true);
         let mut engine = load(&model, &options);
         let decode = |engine: &mut Engine| -> Logits {
@@ -41,6 +53,27 @@ fn streaming_shares_the_experts_and_leaves_the_answer_and_the_cache_alone() {
         assert!((13..counters.misses).contains(&counters.uploads), "{counters:?}");
         engine.prefill(&prompt[..99]).unwrap();
         assert_eq!(engine.stats().prefill.uploads, 0);
+    }
+}
+
+#[test]
+fn activations_stay_on_the_gpu_when_every_expert_is_streamed() {
+    let (model, prompt) = (long_model(), long_text(600));
+    let want = score(&mut load(&model, &options("cpu", 512)), &prompt);
+    for gpu in gpus() {
+        let controls = std::sync::Arc::new(crate::spy::Controls::default());
+        let mut options = options(&gpu, 1024);
+        options.stream_from = Some(100);
+        let mut engine = try_load(&model, &controls.plugins(), &options).unwrap();
+        controls.floats_read.lock().unwrap().clear();
+        let got = score(&mut engine, &prompt);
+        assert_close(&got, &want, &gpu);
+
+        // Each layer's ids and weights come back, and after them only logits.
+        let reads = controls.floats_read.lock().unwrap();
+        let (routing, logits) = reads.split_at(LAYERS);
+        assert_eq!(routing, [prompt.len() * 2 * TOP_K; LAYERS]);
+        assert_eq!(logits.iter().sum::<usize>(), prompt.len() * VOCABULARY);
     }
 }
 

@@ -21,6 +21,8 @@ type SharedWriter = Arc<Mutex<Box<dyn SlotWriter>>>;
 #[derive(Default)]
 pub(crate) struct Controls {
     pub(crate) calls: Mutex<Vec<Call>>,
+    /// The size of each read from the GPU.
+    pub(crate) floats_read: Mutex<Vec<usize>>,
     /// Experts, as layer and expert, whose copy on the host is replaced with noise.
     pub(crate) spoilt: Mutex<Vec<(usize, usize)>>,
     pub(crate) writers: Mutex<Vec<SharedWriter>>,
@@ -181,6 +183,9 @@ impl Backend for Watched {
 
     fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
         self.record(None, Call::GpuRead);
+        if !self.is_cpu() {
+            self.controls.floats_read.lock().unwrap().push(views.iter().map(|view| view.floats()).sum());
+        }
         self.checked()?.read(views, out)
     }
 }
