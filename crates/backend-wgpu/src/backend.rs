@@ -24,7 +24,7 @@ use crate::weights::{DeviceMatrix, QueueWriter, SlotPool};
 
 pub(crate) struct WgpuBackend {
     gpu: Arc<Gpu>,
-    executor: Executor,
+    pub(crate) executor: Executor,
     /// The most bytes of weights in one buffer.
     pub(crate) piece_bytes: usize,
     buffers: Vec<Storage>,

@@ -100,7 +100,7 @@ impl Pipelines {
         pass.set_bind_group(0, &*bind_group, &[]);
         pass.set_immediates(0, bytemuck::cast_slice(&params[..dispatch.params.len()]));
         pass.dispatch_workgroups(x, y, z);
-        Ok(())
+        recorder.count_dispatch()
     }
 
     /// Drops the bind groups that would keep a replaced buffer alive.

@@ -6,6 +6,9 @@ use hotseat_backend_api::op::{DeltaHeads, KvCache};
 use crate::codebooks;
 use crate::features::Features;
 
+/// The dimensions of a value for which one workgroup merges the splits.
+pub(crate) const MERGED_DIMS: usize = 16;
+
 /// The shape of a product's workgroups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Product {
@@ -140,7 +143,9 @@ impl Kernel {
                     attention(heads, shaders!("rope", "attend"))
                 )
             }
-            Self::MergeSplits(heads) => attention(heads, shaders!("merge_splits")),
+            Self::MergeSplits(heads) => {
+                format!("const DIMS = {MERGED_DIMS}u;\n{}", attention(heads, shaders!("merge_splits")))
+            }
         }
     }
 }

@@ -9,7 +9,7 @@ use hotseat_backend_api::op::{Attention, KvCache, RopePairs};
 use super::{Bound, Executor};
 use crate::dispatch::{Dispatch, float};
 use crate::gpu::{Gpu, Storage};
-use crate::kernels::{Heads, Kernel};
+use crate::kernels::{Heads, Kernel, MERGED_DIMS};
 
 const BLOCK: usize = 64;
 /// lavapipe abandons a shader's loops after 65,535 turns, and a desktop's watchdog resets a GPU that runs too long.
@@ -105,7 +105,7 @@ impl KvMemory {
                     reads: &[partials],
                     writes: &[output.buffer],
                     params: &own[..3],
-                    groups: [shape.heads, rows.len(), 1],
+                    groups: [shape.heads, rows.len(), shape.value_dim().div_ceil(MERGED_DIMS)],
                 })?;
             }
         }
