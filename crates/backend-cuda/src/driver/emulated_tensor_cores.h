@@ -1,5 +1,6 @@
 // The instructions of `tensor_cores.cuh`, worked out element by element from the PTX ISA's "Matrix Fragments for
-// mma.m16n8k16", "Matrix Fragments for mma.m16n8k32", "ldmatrix" and "cp.async".
+// mma.m16n8k16", "Matrix Fragments for mma.m16n8k32", "ldmatrix" and "cp.async". The layouts agree with those in
+// NVIDIA's CUTLASS, `include/cute/atom/mma_traits_sm80.hpp` and `copy_traits_sm75.hpp`.
 #include <vector>
 
 struct Operands { unsigned a[4], b[2]; };
