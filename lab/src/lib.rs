@@ -1,0 +1,1 @@
+//! Studies of cache policies: sweeps, predictions, plots and exports.
