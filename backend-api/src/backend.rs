@@ -117,8 +117,11 @@ pub trait Plugin: Send + Sync {
     fn open(&self, device: &DeviceInfo, options: &OpenOptions) -> Result<Box<dyn Backend>>;
 }
 
-/// An open device. Writes and operations take effect in the order of the calls, but may run later: only
-/// [`read`](Self::read) waits for them. What is created lives as long as the back end.
+/// An open device. Writes and operations take effect in the order of the calls, but may run later: what waits for them
+/// is [`read`](Self::read) and [`read_state`](Self::read_state).
+///
+/// A buffer or a state lives until it is freed or the back end is dropped. Matrices and pools live as long as the back
+/// end. A back end may decline to save and to free, by leaving those methods as they are.
 pub trait Backend: Send {
     /// The device.
     fn device(&self) -> &DeviceInfo;
@@ -144,6 +147,34 @@ pub trait Backend: Send {
 
     /// An empty state.
     fn create_state(&mut self, state: &State) -> Result<StateId>;
+
+    /// Gives a buffer's memory back. Operations that are already queued on it still run, and the call may wait for
+    /// them. From then on its id gives [`Error::Invalid`].
+    fn free_buffer(&mut self, _buffer: BufferId) -> Result<()> {
+        Err(self.device().unsupported("freeing a buffer"))
+    }
+
+    /// Gives a state's memory back, as [`free_buffer`](Self::free_buffer) does a buffer's.
+    fn free_state(&mut self, _state: StateId) -> Result<()> {
+        Err(self.device().unsupported("freeing a state"))
+    }
+
+    /// Waits for what is queued on a state, and copies its first `tokens` positions to the host.
+    ///
+    /// The bytes are in a form that only this back end reads. Their number goes with `tokens`, not with the context.
+    /// More `tokens` than the context is [`Error::Invalid`].
+    fn read_state(&mut self, _state: StateId, _tokens: usize) -> Result<Vec<u8>> {
+        Err(self.device().unsupported("saving a state"))
+    }
+
+    /// Queues a write that makes a state's first `tokens` positions, bit for bit, those that
+    /// [`read_state`](Self::read_state) returned for the same `tokens`. What the state held beyond them is forgotten.
+    ///
+    /// The state may be any of this back end's with the shape and types of the one that was read. Its context may
+    /// differ. A context shorter than `tokens`, or a wrong number of bytes, is [`Error::Invalid`].
+    fn write_state(&mut self, _state: StateId, _tokens: usize, _bytes: &[u8]) -> Result<()> {
+        Err(self.device().unsupported("restoring a state"))
+    }
 
     /// Takes a matrix in either layout.
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId>;

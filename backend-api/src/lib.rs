@@ -24,6 +24,7 @@ mod host;
 mod matrix;
 pub mod op;
 mod random;
+mod table;
 pub mod tiling;
 mod view;
 
@@ -34,4 +35,5 @@ pub use experts::{ExpertShape, ExpertStore};
 pub use host::{HostBytes, HostMemory};
 pub use matrix::{Layout, Matrix};
 pub use op::Op;
+pub use table::IdTable;
 pub use view::{BufferId, MatrixId, PoolId, StateId, View};

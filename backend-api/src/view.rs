@@ -1,4 +1,4 @@
-//! Handles to what a back end holds. Each is an index that means something only to the back end that gave it.
+//! Handles to what a back end holds. Each is a number that means something only to the back end that gave it.
 
 use std::ops::Range;
 
@@ -76,6 +76,7 @@ impl View {
 
     /// Checks that it lies in its buffer, and holds exactly the floats that are to be moved.
     pub fn check_transfer(self, buffer_floats: usize, moved: usize) -> Result<()> {
+        require(buffer_floats > 0, || format!("{:?} is empty, freed or another back end's", self.buffer))?;
         require(self.fits(buffer_floats) && moved == self.floats(), || {
             format!("cannot move {moved} floats through {self:?} of a buffer of {buffer_floats}")
         })

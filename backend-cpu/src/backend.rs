@@ -4,8 +4,8 @@ use std::cell::{Ref, RefCell, RefMut};
 
 use hotseat_backend_api::op::State;
 use hotseat_backend_api::{
-    Backend, BufferId, DeviceInfo, Error, ExpertStore, HostMemory, Matrix, MatrixId, Op, Plugin, PoolId, Result,
-    StateId, Usage, View,
+    Backend, BufferId, DeviceInfo, Error, ExpertStore, HostMemory, IdTable, Matrix, MatrixId, Op, Plugin, PoolId,
+    Result, StateId, Usage, View,
 };
 
 use crate::activations::Activations;
@@ -21,15 +21,14 @@ pub struct CpuBackend {
     executor: Executor,
     buffers: Buffers,
     matrices: Vec<Matrix>,
-    states: Vec<KvMemory>,
+    states: IdTable<KvMemory>,
     pools: Vec<ExpertStore>,
     activations: Activations,
     experts: ExpertScratch,
 }
 
 /// [`Op::check`] keeps an output's buffer apart from the inputs', so the borrows never clash.
-#[derive(Default)]
-struct Buffers(Vec<RefCell<HostMemory>>);
+struct Buffers(IdTable<RefCell<HostMemory>>);
 
 impl Buffers {
     fn floats(&self, id: BufferId) -> usize {
@@ -60,9 +59,9 @@ impl CpuBackend {
         Ok(Self {
             device,
             executor: Executor { pool, kernels },
-            buffers: Buffers::default(),
+            buffers: Buffers(IdTable::new("buffer")),
             matrices: Vec::new(),
-            states: Vec::new(),
+            states: IdTable::new("state"),
             pools: Vec::new(),
             activations: Activations::default(),
             experts: ExpertScratch::default(),
@@ -97,15 +96,30 @@ impl Backend for CpuBackend {
     }
 
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
-        self.buffers.0.push(RefCell::new(HostMemory::new(floats.saturating_mul(size_of::<f32>()))?));
-        Ok(BufferId(self.buffers.0.len() - 1))
+        let memory = HostMemory::new(floats.saturating_mul(size_of::<f32>()))?;
+        Ok(BufferId(self.buffers.0.insert(RefCell::new(memory))))
     }
 
     fn create_state(&mut self, state: &State) -> Result<StateId> {
         let State::KvCache(shape) = state else { return Err(self.device.unsupported(format!("{state:?}"))) };
         shape.check()?;
-        self.states.push(KvMemory::new(*shape)?);
-        Ok(StateId(self.states.len() - 1))
+        Ok(StateId(self.states.insert(KvMemory::new(*shape)?)))
+    }
+
+    fn free_buffer(&mut self, buffer: BufferId) -> Result<()> {
+        self.buffers.0.remove(buffer.0).map(drop)
+    }
+
+    fn free_state(&mut self, state: StateId) -> Result<()> {
+        self.states.remove(state.0).map(drop)
+    }
+
+    fn read_state(&mut self, state: StateId, tokens: usize) -> Result<Vec<u8>> {
+        self.states.get(state.0)?.save(tokens)
+    }
+
+    fn write_state(&mut self, state: StateId, tokens: usize, bytes: &[u8]) -> Result<()> {
+        self.states.get_mut(state.0)?.restore(tokens, bytes)
     }
 
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
@@ -192,8 +206,7 @@ impl Backend for CpuBackend {
                 matmul::matmul(executor, &mut self.activations, op, &self.matrices, Grid::of(&input, op.input), output)
             }
             Op::Attention(op) => {
-                let state =
-                    self.states.get_mut(op.state.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.state)))?;
+                let state = self.states.get_mut(op.state.0)?;
                 state.shape.check_use(op)?;
                 let (qkv, rotation) = (buffers.read(op.qkv), buffers.read(op.rotation));
                 let sinks = op.sinks.map(|sinks| buffers.read_row(sinks));

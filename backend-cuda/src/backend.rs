@@ -8,8 +8,8 @@ use std::time::Instant;
 use candle_core::Tensor;
 use hotseat_backend_api::op::{Matmul, State};
 use hotseat_backend_api::{
-    Backend, BufferId, DeviceInfo, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, SlotWriter, StateId,
-    Usage, View,
+    Backend, BufferId, DeviceInfo, Error, ExpertStore, IdTable, Matrix, MatrixId, Op, PoolId, Result, SlotWriter,
+    StateId, Usage, View,
 };
 
 use crate::driver::{Driver, Stream};
@@ -37,9 +37,11 @@ pub(crate) struct CandleBackend<D: Driver> {
     trusted: HashMap<Family, Option<Cores>>,
     warnings: Vec<String>,
     usage: Usage,
-    buffers: Vec<Tensor>,
+    /// What buffers, states, matrices and pools take of the device's memory.
+    held_bytes: u64,
+    buffers: IdTable<Tensor>,
     matrices: Vec<DeviceMatrix>,
-    states: Vec<KvMemory>,
+    states: IdTable<KvMemory>,
     pools: Vec<Arc<Arena<D>>>,
     /// While spans are recorded: an event at the start and the end of each stretch of work since the last wait.
     marks: Option<Vec<D::Event>>,
@@ -61,20 +63,20 @@ impl<D: Driver> CandleBackend<D> {
     }
 
     pub(crate) fn running(way: Way, driver: Arc<D>, device: DeviceInfo) -> Self {
-        let (trusted, warnings, usage, buffers, matrices, states, pools, spans) = Default::default();
         Self {
             device,
             launcher: Launcher::new(driver),
             way,
-            trusted,
-            warnings,
-            usage,
-            buffers,
-            matrices,
-            states,
-            pools,
+            trusted: HashMap::new(),
+            warnings: Vec::new(),
+            usage: Usage::default(),
+            held_bytes: 0,
+            buffers: IdTable::new("buffer"),
+            matrices: Vec::new(),
+            states: IdTable::new("state"),
+            pools: Vec::new(),
             marks: None,
-            spans,
+            spans: Vec::new(),
         }
     }
 
@@ -116,8 +118,10 @@ impl<D: Driver> CandleBackend<D> {
     /// Counts memory that lasts. The kernels' scratch memory is not part of it.
     fn hold<T>(&mut self, bytes: usize, created: candle_core::Result<T>) -> Result<T> {
         self.usage.allocations += 1;
-        self.usage.peak_bytes += bytes as u64;
-        self.explained(created)
+        let created = self.explained(created)?;
+        self.held_bytes += bytes as u64;
+        self.usage.peak_bytes = self.usage.peak_bytes.max(self.held_bytes);
+        Ok(created)
     }
 
     fn floats(&self, id: BufferId) -> usize {
@@ -162,9 +166,7 @@ impl<D: Driver> CandleBackend<D> {
         match op {
             _ if rows > kernels::MOST_ROWS => Err(self.device.unsupported(format!("{rows} tokens at once; lower -ub"))),
             Op::Matmul(op) => op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows, matrix.cols))),
-            Op::Attention(op) => {
-                fits(op.state.0 < self.states.len()).and_then(|()| self.states[op.state.0].shape.check_use(op))
-            }
+            Op::Attention(op) => self.states.get(op.state.0)?.shape.check_use(op),
             Op::Experts(op) => {
                 fits(self.pools.get(op.pool.0).is_some_and(|pool| op.fits_pool(pool.slots, pool.slot_bytes)))
             }
@@ -297,17 +299,42 @@ impl<D: Driver> Backend for CandleBackend<D> {
         }
         let buffer = self
             .hold(floats * size_of::<f32>(), Tensor::zeros(floats, candle_core::DType::F32, self.driver().device()))?;
-        self.buffers.push(buffer);
-        Ok(BufferId(self.buffers.len() - 1))
+        Ok(BufferId(self.buffers.insert(buffer)))
     }
 
     fn create_state(&mut self, state: &State) -> Result<StateId> {
         let State::KvCache(shape) = state else { return Err(self.device.unsupported(format!("{state:?}"))) };
         shape.check()?;
         let memory = self.hold(shape.bytes(), KvMemory::new(*shape, self.driver().device()))?;
-        self.states.push(memory);
         self.kernels_for(Family::attention(*shape));
-        Ok(StateId(self.states.len() - 1))
+        Ok(StateId(self.states.insert(memory)))
+    }
+
+    /// A dropped tensor is freed in the order of the compute stream, so after the kernels that are queued on it.
+    fn free_buffer(&mut self, buffer: BufferId) -> Result<()> {
+        let tensor = self.buffers.remove(buffer.0)?;
+        self.held_bytes -= (tensor.elem_count() * size_of::<f32>()) as u64;
+        Ok(())
+    }
+
+    fn free_state(&mut self, state: StateId) -> Result<()> {
+        let memory = self.states.remove(state.0)?;
+        self.held_bytes -= memory.shape.bytes() as u64;
+        Ok(())
+    }
+
+    fn read_state(&mut self, state: StateId, tokens: usize) -> Result<Vec<u8>> {
+        let memory = self.states.get(state.0)?;
+        let mut saved = Vec::with_capacity(memory.shape.saved_bytes(tokens)?);
+        self.explained(memory.save(tokens, &mut saved))?;
+        self.usage.syncs += 1;
+        Ok(saved)
+    }
+
+    fn write_state(&mut self, state: StateId, tokens: usize, bytes: &[u8]) -> Result<()> {
+        let memory = self.states.get(state.0)?;
+        memory.shape.check_saved(tokens, bytes)?;
+        self.explained(memory.restore(&**self.driver(), tokens, bytes))
     }
 
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {

@@ -6,19 +6,20 @@ use std::time::Instant;
 
 use hotseat_backend_api::op::State;
 use hotseat_backend_api::{
-    Backend, BufferId, DeviceInfo, Error, ExpertStore, Matrix, MatrixId, Op, PoolId, Result, SlotWriter, StateId,
-    Usage, View,
+    Backend, BufferId, DeviceInfo, Error, ExpertStore, IdTable, Matrix, MatrixId, Op, PoolId, Result, SlotWriter,
+    StateId, Usage, View,
 };
 
 use crate::clock::Clock;
 use crate::features::Features;
-use crate::gpu::{Gpu, PendingMap, Storage};
+use crate::gpu::{Gpu, Storage};
 use crate::kernels::unpacker;
-use crate::ops::attention::KvMemory;
+use crate::kv_memory::KvMemory;
 use crate::ops::experts::ExpertScratch;
 use crate::ops::recurrent::{LONGEST_DELTA_KEY, MOST_TAPS};
 use crate::ops::rowwise::{MOST_CHOSEN, MOST_EXPERTS};
 use crate::ops::{Bound, Executor, MAX_GROUPS, SMALLER_BATCH};
+use crate::readback::{Readback, Span};
 use crate::recorder::Recorder;
 use crate::weights::{DeviceMatrix, QueueWriter, SlotPool};
 
@@ -27,13 +28,13 @@ pub(crate) struct WgpuBackend {
     pub(crate) executor: Executor,
     /// The most bytes of weights in one buffer.
     pub(crate) piece_bytes: usize,
-    buffers: Vec<Storage>,
+    buffers: IdTable<Storage>,
     matrices: Vec<DeviceMatrix>,
-    states: Vec<KvMemory>,
+    states: IdTable<KvMemory>,
     pools: Vec<Arc<SlotPool>>,
     experts: ExpertScratch,
     attention_partials: Option<Storage>,
-    readback: wgpu::Buffer,
+    readback: Readback,
 }
 
 impl WgpuBackend {
@@ -43,13 +44,13 @@ impl WgpuBackend {
         Ok(Self {
             executor: Executor::new(Recorder::new(&gpu, true)?)?,
             piece_bytes: gpu.binding_bytes,
-            buffers: Vec::new(),
+            buffers: IdTable::new("buffer"),
             matrices: Vec::new(),
-            states: Vec::new(),
+            states: IdTable::new("state"),
             pools: Vec::new(),
             experts: ExpertScratch::default(),
             attention_partials: None,
-            readback: gpu.readback_buffer(1 << 20)?,
+            readback: Readback::new(&gpu)?,
             gpu,
         })
     }
@@ -99,15 +100,32 @@ impl Backend for WgpuBackend {
     }
 
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
-        self.buffers.push(self.gpu.storage(floats.saturating_mul(size_of::<f32>()), SMALLER_BATCH)?);
-        Ok(BufferId(self.buffers.len() - 1))
+        let storage = self.gpu.storage(floats.saturating_mul(size_of::<f32>()), SMALLER_BATCH)?;
+        Ok(BufferId(self.buffers.insert(storage)))
     }
 
     fn create_state(&mut self, state: &State) -> Result<StateId> {
         let State::KvCache(shape) = state else { return Err(self.gpu.info.unsupported(format!("{state:?}"))) };
         shape.check()?;
-        self.states.push(KvMemory::new(&self.gpu, *shape)?);
-        Ok(StateId(self.states.len() - 1))
+        Ok(StateId(self.states.insert(KvMemory::new(&self.gpu, *shape)?)))
+    }
+
+    fn free_buffer(&mut self, buffer: BufferId) -> Result<()> {
+        self.executor.free(self.buffers.remove(buffer.0)?)
+    }
+
+    fn free_state(&mut self, state: StateId) -> Result<()> {
+        let memory = self.states.remove(state.0)?;
+        self.executor.free(memory.keys)?;
+        self.executor.free(memory.values)
+    }
+
+    fn read_state(&mut self, state: StateId, tokens: usize) -> Result<Vec<u8>> {
+        self.states.get(state.0)?.save(&mut self.executor.recorder, &self.readback, tokens)
+    }
+
+    fn write_state(&mut self, state: StateId, tokens: usize, bytes: &[u8]) -> Result<()> {
+        self.states.get(state.0)?.restore(&mut self.executor.recorder, tokens, bytes)
     }
 
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {
@@ -161,7 +179,7 @@ impl Backend for WgpuBackend {
                 executor.matmul(op, &self.matrices, [op.input, op.output].map(bind))
             }
             Op::Attention(op) => {
-                let state = self.states.get(op.state.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.state)))?;
+                let state = self.states.get(op.state.0)?;
                 state.shape.check_use(op)?;
                 let bound = [op.qkv, op.rotation, op.output].map(bind);
                 state.attend(executor, op, &mut self.attention_partials, bound, op.sinks.map(bind))
@@ -182,28 +200,11 @@ impl Backend for WgpuBackend {
         out.clear();
         views.iter().try_for_each(|view| view.check_transfer(self.floats(view.buffer), view.floats()))?;
         let bytes = 4 * views.iter().map(|view| view.floats()).sum::<usize>();
-        let with_stamps = bytes + self.executor.recorder.clock.as_ref().map_or(0, Clock::pending_bytes);
-        if with_stamps as u64 > self.readback.size() {
-            self.readback = self.gpu.readback_buffer(with_stamps)?;
-        }
-        let (encoder, mut filled) = (self.executor.recorder.encoder(), 0);
-        for view in views {
-            for run in view.runs() {
-                let (source, len) = (&self.buffers[view.buffer.0], 4 * run.len() as u64);
-                encoder.copy_buffer_to_buffer(source, 4 * run.start as u64, &self.readback, filled, len);
-                filled += len;
-            }
-        }
-        self.executor.recorder.fetch_stamps(&self.readback, filled);
-        let Some(submission) = self.executor.recorder.submit()? else { return Ok(()) };
-        let slice = self.readback.slice(..with_stamps.max(4) as u64);
-        self.gpu.wait(&PendingMap::new(slice, wgpu::MapMode::Read, submission), true)?;
-        let mapped = slice.get_mapped_range().map_err(|error| self.gpu.failed(error))?;
-        out.extend_from_slice(bytemuck::cast_slice(&mapped[..bytes]));
-        self.executor.recorder.clock.iter_mut().for_each(|clock| clock.settle(&mapped[bytes..with_stamps]));
-        drop(mapped);
-        self.readback.unmap();
-        Ok(())
+        let spans = views.iter().flat_map(|view| {
+            let buffer = &self.buffers[view.buffer.0];
+            view.runs().map(move |run| Span { buffer, bytes: 4 * run.start..4 * run.end })
+        });
+        self.readback.read_at_once(&mut self.executor.recorder, bytes, spans, out)
     }
 
     fn record_spans(&mut self) -> bool {

@@ -103,7 +103,7 @@ impl Pipelines {
         recorder.count_dispatch()
     }
 
-    /// Drops the bind groups that would keep a replaced buffer alive.
+    /// Drops the bind groups that would keep a freed or replaced buffer alive.
     pub(crate) fn forget(&mut self, buffer: &wgpu::Buffer) {
         for pipeline in self.0.values_mut() {
             pipeline.bind_groups.retain(|buffers, _| !buffers.iter().flatten().any(|bound| bound == buffer));

@@ -196,6 +196,16 @@ impl Gpu {
         submission.ok_or_else(|| self.failed("the queue refused a submission"))
     }
 
+    /// Blocks until all that has been submitted has finished. It counts as a wait only if something had not.
+    pub(crate) fn wait_until_idle(&self) -> Result<()> {
+        let status = self.device.poll(wgpu::PollType::Poll).map_err(|error| self.failed(error))?;
+        if !status.is_queue_empty() {
+            self.counters.syncs.fetch_add(1, Relaxed);
+            self.device.poll(wgpu::PollType::wait_indefinitely()).map_err(|error| self.failed(error))?;
+        }
+        self.check()
+    }
+
     /// Blocks until the buffer is mapped. A wait is `counted` if it holds up the thread that runs the model.
     pub(crate) fn wait(&self, map: &PendingMap, counted: bool) -> Result<()> {
         self.counters.syncs.fetch_add(counted.into(), Relaxed);

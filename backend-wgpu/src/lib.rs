@@ -22,7 +22,9 @@ mod dispatch;
 mod features;
 mod gpu;
 mod kernels;
+mod kv_memory;
 mod ops;
+mod readback;
 mod recorder;
 mod staging;
 #[cfg(test)]

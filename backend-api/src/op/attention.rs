@@ -95,6 +95,25 @@ impl KvCache {
         self.context.saturating_mul(self.kv_heads * self.head_bytes().iter().sum::<usize>())
     }
 
+    /// The size in bytes of its first `tokens` positions without gaps, or an error if it has fewer positions.
+    pub fn saved_bytes(&self, tokens: usize) -> Result<usize> {
+        require(tokens <= self.context, || {
+            format!(
+                "KV cache: expected at most its context of {} tokens to save or restore, got {tokens}",
+                self.context
+            )
+        })?;
+        Ok(Self { context: tokens, ..*self }.bytes())
+    }
+
+    /// Checks that `saved` has the length that [`saved_bytes`](Self::saved_bytes) gives.
+    pub fn check_saved(&self, tokens: usize, saved: &[u8]) -> Result<()> {
+        let expected = self.saved_bytes(tokens)?;
+        require(saved.len() == expected, || {
+            format!("KV cache: expected {expected} saved bytes for {tokens} tokens, got {}", saved.len())
+        })
+    }
+
     /// Checks that the heads divide as they must, and that the types are `F16`, `F32` or `Q8_0`.
     pub fn check(&self) -> Result<()> {
         for (dtype, dim) in [(self.key_type, self.head_dim), (self.value_type, self.value_dim())] {

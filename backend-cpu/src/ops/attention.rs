@@ -7,7 +7,7 @@ use hotseat_backend_api::op::{Attention, KvCache};
 use hotseat_backend_api::{HostMemory, Result};
 
 use super::Executor;
-use super::kv::Part;
+use super::kv::{self, Part};
 use crate::activations::at_least;
 use crate::kernels::{BlockProduct, KV_BLOCK, Kernels, Softmax};
 use crate::pool::{Bands, Grid, GridMut, Scratch};
@@ -28,6 +28,26 @@ impl KvMemory {
     pub(crate) fn new(shape: KvCache) -> Result<Self> {
         let memory = HostMemory::new(shape.kv_heads.saturating_mul(Part::head_bytes(&shape)))?;
         Ok(Self { shape, memory, partials: Vec::new() })
+    }
+
+    /// The first `tokens` positions, in the order of [`kv::spans`].
+    pub(crate) fn save(&self, tokens: usize) -> Result<Vec<u8>> {
+        let mut saved = Vec::with_capacity(self.shape.saved_bytes(tokens)?);
+        for span in kv::spans(&self.shape, tokens) {
+            saved.extend_from_slice(&self.memory[span]);
+        }
+        Ok(saved)
+    }
+
+    /// Undoes [`save`](Self::save).
+    pub(crate) fn restore(&mut self, tokens: usize, mut saved: &[u8]) -> Result<()> {
+        self.shape.check_saved(tokens, saved)?;
+        for span in kv::spans(&self.shape, tokens) {
+            let (own, rest) = saved.split_at(span.len());
+            self.memory[span].copy_from_slice(own);
+            saved = rest;
+        }
+        Ok(())
     }
 
     pub(crate) fn attend(

@@ -2,6 +2,8 @@
 //! stream. Keys are `[dimension][position]` and values `[position][dimension]`, so both products broadcast a factor
 //! against a contiguous row. A quantised block ends with a scale for each 32 dimensions, laid out likewise.
 
+use std::ops::Range;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use hotseat_backend_api::DType;
@@ -9,6 +11,29 @@ use hotseat_backend_api::op::KvCache;
 
 use crate::activations::{Block32, Format, at_least};
 use crate::kernels::{KV_BLOCK, Kernels};
+
+/// The ranges of bytes that hold the first `tokens` positions, in a cache whose heads lie one after another.
+pub(super) fn spans(shape: &KvCache, tokens: usize) -> Vec<Range<usize>> {
+    let [keys, values] = Part::both(shape);
+    let in_last_block = tokens % KV_BLOCK;
+    let mut spans = Vec::new();
+    for head in 0..shape.kv_heads {
+        let head_start = head * Part::head_bytes(shape);
+        let last_pair = head_start + tokens / KV_BLOCK * keys.pair_bytes;
+        spans.push(head_start..last_pair);
+        if in_last_block > 0 {
+            keys.push_spans(last_pair, in_last_block, &mut spans);
+            values.push_spans(last_pair, in_last_block, &mut spans);
+        }
+    }
+    spans
+}
+
+/// Elements of one size in a block: the dimensions themselves, or their scales.
+struct Section {
+    per_position: usize,
+    element_bytes: usize,
+}
 
 /// The keys or the values.
 #[derive(Clone, Copy)]
@@ -38,6 +63,29 @@ impl Part {
 
     pub(super) fn head_bytes(shape: &KvCache) -> usize {
         shape.context.div_ceil(KV_BLOCK).saturating_mul(Self::both(shape)[0].pair_bytes)
+    }
+
+    /// Adds the ranges of bytes that hold a block's first `positions`, given the byte at which its pair starts.
+    fn push_spans(&self, pair_start: usize, positions: usize, spans: &mut Vec<Range<usize>>) {
+        let sections: &[Section] = match self.dtype {
+            DType::Q8_0 => &[
+                Section { per_position: self.dim, element_bytes: size_of::<i8>() },
+                Section { per_position: self.dim / 32, element_bytes: size_of::<f32>() },
+            ],
+            floats => &[Section { per_position: self.dim, element_bytes: floats.row_bytes(1) }],
+        };
+        let mut start = pair_start + self.start;
+        for &Section { per_position, element_bytes } in sections {
+            if self.is_keys {
+                for row in 0..per_position {
+                    let row_start = start + row * KV_BLOCK * element_bytes;
+                    spans.push(row_start..row_start + positions * element_bytes);
+                }
+            } else {
+                spans.push(start..start + positions * per_position * element_bytes);
+            }
+            start += KV_BLOCK * per_position * element_bytes;
+        }
     }
 
     fn put<T: bytemuck::Pod>(&self, block: &mut [u8], position: usize, values: impl ExactSizeIterator<Item = T>) {

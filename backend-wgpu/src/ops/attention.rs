@@ -4,42 +4,20 @@
 //! loop would be long. The splits' partial results have a buffer of fixed size, and a batch takes turns in it.
 
 use hotseat_backend_api::Result;
-use hotseat_backend_api::op::{Attention, KvCache, RopePairs};
+use hotseat_backend_api::op::{Attention, RopePairs};
 
 use super::{Bound, Executor};
 use crate::dispatch::{Dispatch, float};
-use crate::gpu::{Gpu, Storage};
+use crate::gpu::Storage;
 use crate::kernels::{Heads, Kernel, MERGED_DIMS};
+use crate::kv_memory::{BLOCK, KvMemory};
 
-const BLOCK: usize = 64;
 /// lavapipe abandons a shader's loops after 65,535 turns, and a desktop's watchdog resets a GPU that runs too long.
 const MOST_BLOCKS_PER_SPLIT: usize = 32;
 const WANTED_GROUPS: usize = 256;
 const PARTIAL_FLOATS: usize = 1 << 20;
-const LONGEST_KEY: usize = 576;
-const LONGEST_VALUE: usize = 512;
-
-pub(crate) struct KvMemory {
-    pub(crate) shape: KvCache,
-    keys: Storage,
-    values: Storage,
-}
 
 impl KvMemory {
-    pub(crate) fn new(gpu: &Gpu, shape: KvCache) -> Result<Self> {
-        if shape.head_dim > LONGEST_KEY || shape.value_dim() > LONGEST_VALUE {
-            let what = format!(
-                "attention with keys longer than {LONGEST_KEY} or values longer than {LONGEST_VALUE}; use -dev cpu"
-            );
-            return Err(gpu.info.unsupported(what));
-        }
-        let [keys, values] = shape.head_bytes().map(|head_bytes| {
-            let bytes = shape.context.div_ceil(BLOCK).saturating_mul(BLOCK * shape.kv_heads * head_bytes);
-            gpu.storage(bytes, "use a shorter context (-c)")
-        });
-        Ok(Self { shape, keys: keys?, values: values? })
-    }
-
     pub(crate) fn attend(
         &self,
         executor: &mut Executor,

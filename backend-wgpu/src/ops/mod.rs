@@ -53,6 +53,15 @@ impl Executor {
         self.pipelines.dispatch(&mut self.recorder, dispatch)
     }
 
+    /// Gives a buffer's memory back before it returns, so that the next allocation finds it. wgpu keeps a buffer for as
+    /// long as a bind group or an unfinished command names it, so the former are dropped and the latter waited for.
+    pub(crate) fn free(&mut self, storage: Storage) -> Result<()> {
+        self.pipelines.forget(&storage);
+        drop(storage);
+        self.recorder.submit()?;
+        self.recorder.gpu.wait_until_idle()
+    }
+
     /// A scratch buffer of at least this many words. It only grows, so a decode step after the first finds it ready.
     fn scratch<'a>(&mut self, held: &'a mut Option<Storage>, words: usize) -> Result<&'a wgpu::Buffer> {
         if let Some(outgrown) = held.take_if(|storage| storage.floats() < words) {
