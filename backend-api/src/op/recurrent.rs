@@ -1,22 +1,28 @@
 //! Operations whose memory of earlier tokens has a fixed size.
 //!
-//! That memory is one row of a buffer of its own, so a snapshot is a read and a rollback a write.
+//! That memory, their *state*, is one row of a buffer that no other view of the operation shares. So saving it is a
+//! plain read, and restoring it a plain write.
 
-use crate::View;
+use super::check::Views;
+use crate::{BufferId, Error, Result, View};
 
-/// `output = silu(a causal convolution of each column with its own taps)`.
+/// A short causal convolution over the tokens, each column by itself, and then SiLU:
+///
+/// ```text
+/// output[token] = silu(Σ weight[tap] × input[token − (taps − 1) + tap])
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Convolve {
-    /// The activations.
+    /// The activations of consecutive tokens of one sequence.
     pub input: View,
-    /// One row: every column's weight for the oldest token, and so on to those for the token itself.
+    /// One row, as `[tap][column]`. The first tap is for the oldest token, and the last for the token itself.
     pub weight: View,
-    /// One row: the inputs of the tokens before these, the oldest first. It is brought up to date.
+    /// One row: the inputs of the `taps − 1` tokens before these, the oldest first. The operation updates it.
     pub state: View,
-    /// Whether these are the first tokens, and the state counts as zero.
+    /// Whether these are the sequence's first tokens, so that the state counts as zero whatever it holds.
     pub fresh: bool,
-    /// The result.
+    /// The result, as wide as the input.
     pub output: View,
 }
 
@@ -26,36 +32,52 @@ impl Convolve {
         Self { input, weight, state, fresh, output }
     }
 
-    /// The tokens that one output depends on.
+    /// How many tokens one output depends on, its own among them.
     pub fn taps(&self) -> usize {
         self.weight.width / self.input.width.max(1)
     }
 
-    pub(super) fn agrees(&self) -> bool {
+    pub(super) fn check(&self, buffer_floats: impl Fn(BufferId) -> usize) -> Result<View> {
+        let views = Views::writing("Convolve", "output", self.output, buffer_floats)?;
+        let input = views.per_token("input", self.input)?;
+        let weight = views.one_row("weight", self.weight)?;
+        let state = views.one_row("state", self.state)?;
+        input.is_apart_from(&state)?;
+        weight.is_apart_from(&state)?;
+
         let width = self.input.width;
-        [self.output.width, self.weight.width, self.state.width + width]
-            == [width, self.taps() * width, self.weight.width]
+        views.output.has_width(width, "the input's")?;
+        weight.has_width_in_multiples_of(width, "the input's")?;
+        state.has_width((self.taps() - 1) * width, "an input for each tap but the last")?;
+        Ok(self.output)
     }
 }
 
 /// The heads of a gated delta net.
+///
+/// They also lay out a token's row of [`DeltaRule::qkv`]. With 2 key heads and 4 value heads, a query or a key being
+/// `key_dim` floats and a value `value_dim`:
+///
+/// ```text
+/// | q0 | q1 | k0 | k1 | v0 | v1 | v2 | v3 |
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct DeltaHeads {
-    /// Query and key heads.
+    /// The number of query heads, and of key heads.
     pub key_heads: usize,
-    /// Value heads: a multiple of `key_heads`.
+    /// The number of value heads: a multiple of `key_heads`.
     pub value_heads: usize,
-    /// The length of a query or key: a multiple of 8.
+    /// The dimensions of a query or a key: a multiple of 8.
     pub key_dim: usize,
-    /// The length of a value: a multiple of 8.
+    /// The dimensions of a value: a multiple of 8.
     pub value_dim: usize,
-    /// Whether value heads take the key heads in turns, and not in runs.
+    /// Whether value heads take the key heads in turns (0, 1, 0, 1), and not in runs (0, 0, 1, 1).
     pub in_turns: bool,
 }
 
 impl DeltaHeads {
-    /// Value heads that share a key head are neighbours.
+    /// Heads in which the value heads that share a key head are neighbours.
     pub fn new(key_heads: usize, value_heads: usize, key_dim: usize, value_dim: usize) -> Self {
         Self { key_heads, value_heads, key_dim, value_dim, in_turns: false }
     }
@@ -65,25 +87,27 @@ impl DeltaHeads {
         if self.in_turns { value_head % self.key_heads } else { value_head / (self.value_heads / self.key_heads) }
     }
 
-    /// The width of a token's queries, keys and values together.
+    /// The floats in a token's qkv row.
     pub fn qkv_width(&self) -> usize {
         2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
     }
 
-    /// The floats of its state.
+    /// The floats of one sequence's state: a matrix for each value head.
     pub fn state_floats(&self) -> usize {
         self.value_heads * self.key_dim * self.value_dim
     }
 
-    /// Whether the heads divide as they must.
+    /// Whether every field is as its documentation asks, and none is zero.
     pub fn divide(&self) -> bool {
-        ![self.value_heads, self.key_dim, self.value_dim].contains(&0)
-            && self.value_heads.is_multiple_of(self.key_heads)
-            && (self.key_dim | self.value_dim).is_multiple_of(8)
+        let is_positive_multiple = |figure: usize, factor| figure > 0 && figure.is_multiple_of(factor);
+        is_positive_multiple(self.value_heads, self.key_heads)
+            && is_positive_multiple(self.key_dim, 8)
+            && is_positive_multiple(self.value_dim, 8)
     }
 }
 
-/// The gated delta rule. With queries and keys scaled to unit length, each token does to each head's matrix `S`:
+/// The gated delta rule. Each value head remembers a matrix `S` that maps keys to values. With its query `q` and key `k`
+/// scaled to unit length, each token fades the matrix, corrects it towards its own value `v`, and reads it:
 ///
 /// ```text
 /// S ← S × exp(rate × softplus(a + bias))
@@ -93,24 +117,24 @@ impl DeltaHeads {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct DeltaRule {
-    /// The shape.
+    /// The number and the sizes of the heads.
     pub heads: DeltaHeads,
-    /// For each token its queries, then its keys, then its values.
+    /// For each of one sequence's consecutive tokens its queries, keys and values, as [`DeltaHeads`] draws them.
     pub qkv: View,
-    /// For each token every value head's `b`, then their `a`.
+    /// For each token every value head's `b`, then every value head's `a`.
     pub gates: View,
-    /// One row: every value head's rate, which is negative, then their biases.
+    /// One row: every value head's `rate`, which is negative, then every value head's `bias`.
     pub decay: View,
-    /// One row, as `[value head][key dimension][value dimension]`. It is brought up to date.
+    /// One row: the matrices, as `[value head][key dimension][value dimension]`. The operation updates it.
     pub state: View,
-    /// Whether these are the first tokens, and the state counts as zero.
+    /// Whether these are the sequence's first tokens, so that the state counts as zero whatever it holds.
     pub fresh: bool,
     /// For each token its value heads' results.
     pub output: View,
 }
 
 impl DeltaRule {
-    /// Added to the squared length of a query or key.
+    /// Added to the squared length of a query or a key, so that one of zeros can be scaled.
     pub const EPSILON: f32 = 1e-6;
 
     /// Describes the operation.
@@ -118,10 +142,28 @@ impl DeltaRule {
         Self { heads, qkv, gates, decay, state, fresh, output }
     }
 
-    pub(super) fn agrees(&self) -> bool {
-        let (heads, count) = (self.heads, self.heads.value_heads);
-        let widths = [self.qkv, self.gates, self.decay, self.state, self.output].map(|view| view.width);
-        heads.divide()
-            && widths == [heads.qkv_width(), 2 * count, 2 * count, heads.state_floats(), count * heads.value_dim]
+    pub(super) fn check(&self, buffer_floats: impl Fn(BufferId) -> usize) -> Result<View> {
+        let heads = self.heads;
+        if !heads.divide() {
+            return Err(Error::Invalid(format!(
+                "DeltaRule.heads: expected value heads in a positive multiple of the key heads, and dimensions in \
+                 positive multiples of 8, got {heads:?}"
+            )));
+        }
+        let views = Views::writing("DeltaRule", "output", self.output, buffer_floats)?;
+        let qkv = views.per_token("qkv", self.qkv)?;
+        let gates = views.per_token("gates", self.gates)?;
+        let decay = views.one_row("decay", self.decay)?;
+        let state = views.one_row("state", self.state)?;
+        for input in [&qkv, &gates, &decay] {
+            input.is_apart_from(&state)?;
+        }
+
+        qkv.has_width(heads.qkv_width(), "the heads' queries, keys and values")?;
+        gates.has_width(2 * heads.value_heads, "two gates for each value head")?;
+        decay.has_width(2 * heads.value_heads, "a rate and a bias for each value head")?;
+        state.has_width(heads.state_floats(), "a matrix for each value head")?;
+        views.output.has_width(heads.value_heads * heads.value_dim, "a value for each value head")?;
+        Ok(self.output)
     }
 }
