@@ -84,7 +84,7 @@ mod tests {
         for level in KernelLevel::available() {
             for threads in [1, 5] {
                 let mut backend = CpuBackend::new(threads, level).unwrap();
-                hotseat_backend_api::conformance::run(&mut backend)
+                hotseat_backend_api::conformance::run_with_sequences(&mut backend)
                     .unwrap_or_else(|e| panic!("{level}, {threads} threads: {e}"));
             }
         }

@@ -25,7 +25,7 @@ fn emulated_on(mut host: Host, edit: fn(String) -> String) -> Option<CandleBacke
 }
 
 fn assert_conforms(backend: &mut dyn Backend) {
-    conformance::run(backend).unwrap_or_else(|failure| panic!("{failure}"));
+    conformance::run_with_sequences(backend).unwrap_or_else(|failure| panic!("{failure}"));
     assert_eq!(backend.take_warnings(), [""; 0]);
 }
 

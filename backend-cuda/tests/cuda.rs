@@ -17,7 +17,7 @@ fn every_gpu_conforms_or_the_lack_of_one_is_explained() {
     assert!(!devices.is_empty() || CudaPlugin.trouble().is_some_and(|trouble| trouble.contains("CUDA_ERROR")));
     for device in devices {
         let mut backend = CudaPlugin.open(&device, &Default::default()).unwrap();
-        conformance::run(&mut *backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
+        conformance::run_with_sequences(&mut *backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
         assert_eq!(backend.take_warnings(), [""; 0]);
     }
 }

@@ -2,16 +2,14 @@
 
 use rand::Rng;
 
-use super::{Failure, Rig, Rows, reference};
+use super::{Failure, Outcome, Rig, Rows, reference};
 use crate::op::{
     Activation, Add, Attention, Convolve, DeltaHeads, DeltaRule, Experts, Gate, KvCache, Matmul, RmsNorm, RopePairs,
     Route, State,
 };
 use crate::{DType, Error, ExpertStore, Matrix, Op, PoolId};
 
-type Outcome = Result<(), Failure>;
-
-const FLOAT: f32 = 2e-5;
+pub(super) const FLOAT: f32 = 2e-5;
 /// A back end may round activations to 8 bits for quantised weights: 1/254 of uniform inputs, and some luck.
 const INT8: f32 = 8e-3;
 /// Gated activations have long tails, and a softmax magnifies its scores' errors, so both lose more to that rounding.
@@ -113,6 +111,15 @@ pub(super) fn matmul_in_heads(rig: &mut Rig) -> Outcome {
     Ok(())
 }
 
+/// What the coarser of a cache's two types allows.
+pub(super) fn attention_tolerance(shape: &KvCache) -> f32 {
+    match [shape.key_type, shape.value_type] {
+        [DType::F32, DType::F32] => FLOAT,
+        [DType::Q8_0, _] | [_, DType::Q8_0] => INT8_TWICE,
+        _ => HALF,
+    }
+}
+
 pub(super) fn attention(rig: &mut Rig) -> Outcome {
     use DType::{F16, F32, Q8_0};
     use RopePairs::{Adjacent, Halves};
@@ -150,11 +157,7 @@ pub(super) fn attention(rig: &mut Rig) -> Outcome {
                 sinks: sinks_view,
                 ..Attention::new(qkv_view, rotation_view, pairs, state, position, scale, output)
             };
-            let tolerance = match types {
-                [F32, F32] => FLOAT,
-                _ if types.contains(&Q8_0) => INT8_TWICE,
-                _ => HALF,
-            };
+            let tolerance = attention_tolerance(&shape);
             rig.expect(&format!("attention, {shape:?}, at {position}"), Op::Attention(op), output, &want, tolerance)?;
         }
     }

@@ -4,6 +4,7 @@
 
 mod cases;
 mod reference;
+mod sequences;
 
 use std::io::Write;
 
@@ -25,8 +26,32 @@ pub enum Failure {
 }
 
 /// Runs every case, and stops at the first that fails.
+///
+/// A back end may decline the cases for several sequences, such as those that save and free states, by returning
+/// [`Error::Unsupported`]. It may also do without an expert cache.
 pub fn run(backend: &mut dyn Backend) -> Result<(), Failure> {
-    let rig = &mut Rig { backend, rng: ChaCha8Rng::seed_from_u64(0) };
+    let rig = &mut Rig::new(backend);
+    run_required(rig)?;
+    for case in sequences::CASES {
+        match case(rig) {
+            Err(Failure::Backend(Error::Unsupported { .. })) => {}
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+/// As [`run`], but to decline a case for several sequences is a failure.
+pub fn run_with_sequences(backend: &mut dyn Backend) -> Result<(), Failure> {
+    let rig = &mut Rig::new(backend);
+    run_required(rig)?;
+    for case in sequences::CASES {
+        case(rig)?;
+    }
+    Ok(())
+}
+
+fn run_required(rig: &mut Rig) -> Outcome {
     cases::elementwise(rig)?;
     cases::matmul(rig)?;
     cases::matmul_of_long_rows(rig)?;
@@ -62,6 +87,7 @@ pub fn devices_or_skip(plugin: &dyn Plugin) -> Vec<DeviceInfo> {
     devices
 }
 
+type Outcome = Result<(), Failure>;
 type Rows = Vec<Vec<f32>>;
 
 const MARGIN: usize = 8;
@@ -72,7 +98,11 @@ struct Rig<'a> {
     rng: ChaCha8Rng,
 }
 
-impl Rig<'_> {
+impl<'a> Rig<'a> {
+    fn new(backend: &'a mut dyn Backend) -> Self {
+        Self { backend, rng: ChaCha8Rng::seed_from_u64(0) }
+    }
+
     fn random(&mut self, rows: usize, width: usize) -> Rows {
         (0..rows).map(|_| (0..width).map(|_| self.rng.random_range(-1.0..1.0)).collect()).collect()
     }
@@ -94,12 +124,18 @@ impl Rig<'_> {
         Ok((rows, view))
     }
 
-    /// Runs an operation, and requires each row's error to be within `tolerance` of the row's length.
+    /// Runs an operation, and [compares](Self::compare) its output.
     fn expect(&mut self, case: &str, op: Op, output: View, want: &[Vec<f32>], tolerance: f32) -> Result<(), Failure> {
         if !self.backend.supports(&op) {
             return Err(Failure::Mismatch(format!("{case}: declined")));
         }
         self.backend.enqueue(&op)?;
+        self.compare(case, output, want, tolerance)
+    }
+
+    /// Reads a view that [`put`](Self::put) made, and requires each row's error to be within `tolerance` of the row's
+    /// length.
+    fn compare(&mut self, case: &str, output: View, want: &[Vec<f32>], tolerance: f32) -> Outcome {
         let whole = View::new(output.buffer, output.rows, output.stride);
         let mut read = Vec::new();
         self.backend.read(&[output, whole], &mut read)?;
