@@ -15,6 +15,7 @@ use crate::features::Features;
 use crate::gpu::{Gpu, Storage};
 use crate::kernels::unpacker;
 use crate::kv_memory::KvMemory;
+use crate::ops::attention::AttentionViews;
 use crate::ops::experts::ExpertScratch;
 use crate::ops::recurrent::{LONGEST_DELTA_KEY, MOST_TAPS};
 use crate::ops::rowwise::{MOST_CHOSEN, MOST_EXPERTS};
@@ -181,8 +182,13 @@ impl Backend for WgpuBackend {
             Op::Attention(op) => {
                 let state = self.states.get(op.state.0)?;
                 state.shape.check_use(op)?;
-                let bound = [op.qkv, op.rotation, op.output].map(bind);
-                state.attend(executor, op, &mut self.attention_partials, bound, op.sinks.map(bind))
+                let views = AttentionViews {
+                    qkv: bind(op.qkv),
+                    rotation: bind(op.rotation),
+                    sinks: op.sinks.map(bind),
+                    output: bind(op.output),
+                };
+                executor.attend(op, views, state, &mut self.attention_partials)
             }
             Op::Experts(op) => {
                 let pool = self.pools.get(op.pool.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.pool)))?;

@@ -9,13 +9,20 @@ use crate::kernels::Kernel;
 use crate::recorder::Recorder;
 
 /// One launch. Buffers are bound in order, those that are read and then those that are written.
-pub(crate) struct Dispatch<'a> {
+pub(crate) struct Dispatch<'a, Params: ?Sized = [usize]> {
     pub(crate) kernel: Kernel,
     pub(crate) reads: &'a [&'a wgpu::Buffer],
     pub(crate) writes: &'a [&'a wgpu::Buffer],
-    /// The fields of the shader's `Params`, in order; see [`float`].
-    pub(crate) params: &'a [usize],
+    /// The shader's `Params`: a `#[repr(C)]` struct with the same fields, or a list of them in order (see [`float`]).
+    pub(crate) params: &'a Params,
     pub(crate) groups: [usize; 3],
+}
+
+impl<'a, Params: ?Sized> Dispatch<'a, Params> {
+    /// The same launch, with its parameters as the bytes that the shader reads.
+    pub(crate) fn with_bytes(&self, params: &'a [u8]) -> Dispatch<'a, [u8]> {
+        Dispatch { kernel: self.kernel, reads: self.reads, writes: self.writes, params, groups: self.groups }
+    }
 }
 
 /// A float among the parameters.
@@ -24,7 +31,6 @@ pub(crate) fn float(value: f32) -> usize {
 }
 
 const MOST_BINDINGS: usize = 7;
-const MOST_PARAMS: usize = 32;
 
 struct Pipeline {
     pipeline: wgpu::ComputePipeline,
@@ -34,7 +40,7 @@ struct Pipeline {
 
 impl Pipeline {
     #[expect(unsafe_code)]
-    fn new(device: &wgpu::Device, features: Features, dispatch: &Dispatch) -> Self {
+    fn new(device: &wgpu::Device, features: Features, dispatch: &Dispatch<[u8]>) -> Self {
         let label = format!("{:?}", dispatch.kernel);
         let label = Some(label.as_str());
         let source = wgpu::ShaderSource::Wgsl(dispatch.kernel.source(features).into());
@@ -60,7 +66,7 @@ impl Pipeline {
             layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
                 label,
                 bind_group_layouts: &[Some(&layout)],
-                immediate_size: 4 * dispatch.params.len() as u32,
+                immediate_size: dispatch.params.len() as u32,
             })),
             module: &module,
             entry_point: None,
@@ -78,7 +84,7 @@ impl Pipeline {
 pub(crate) struct Pipelines(HashMap<Kernel, Pipeline>);
 
 impl Pipelines {
-    pub(crate) fn dispatch(&mut self, recorder: &mut Recorder, dispatch: &Dispatch) -> Result<()> {
+    pub(crate) fn dispatch(&mut self, recorder: &mut Recorder, dispatch: &Dispatch<[u8]>) -> Result<()> {
         let device = &recorder.gpu.device;
         let Pipeline { pipeline, layout, bind_groups } =
             self.0.entry(dispatch.kernel).or_insert_with(|| Pipeline::new(device, recorder.gpu.features, dispatch));
@@ -92,13 +98,11 @@ impl Pipelines {
         });
         recorder.gpu.check()?;
 
-        let mut params = [0u32; MOST_PARAMS];
-        params.iter_mut().zip(dispatch.params).for_each(|(word, &value)| *word = value as u32);
         let [x, y, z] = dispatch.groups.map(|groups| groups as u32);
         let pass = recorder.pass();
         pass.set_pipeline(pipeline);
         pass.set_bind_group(0, &*bind_group, &[]);
-        pass.set_immediates(0, bytemuck::cast_slice(&params[..dispatch.params.len()]));
+        pass.set_immediates(0, dispatch.params);
         pass.dispatch_workgroups(x, y, z);
         recorder.count_dispatch()
     }

@@ -16,6 +16,8 @@ use crate::recorder::Recorder;
 /// Workgroups that a dispatch may have in one dimension.
 pub(crate) const MAX_GROUPS: usize = 65_535;
 pub(crate) const SMALLER_BATCH: &str = "use a smaller micro-batch (-ub)";
+/// The 32-bit words that a kernel's parameters may have.
+const MOST_PARAMS: usize = 32;
 
 /// A view with its buffer.
 #[derive(Clone, Copy)]
@@ -49,8 +51,19 @@ impl Executor {
         })
     }
 
+    /// Launches a kernel whose parameters are a list, each of which becomes a 32-bit word.
     fn dispatch(&mut self, dispatch: &Dispatch) -> Result<()> {
-        self.pipelines.dispatch(&mut self.recorder, dispatch)
+        let mut words = [0u32; MOST_PARAMS];
+        let words = &mut words[..dispatch.params.len()];
+        for (word, &param) in words.iter_mut().zip(dispatch.params) {
+            *word = param as u32;
+        }
+        self.pipelines.dispatch(&mut self.recorder, &dispatch.with_bytes(bytemuck::cast_slice(words)))
+    }
+
+    /// Launches a kernel whose parameters are a struct. A test must show that the shader's struct agrees.
+    fn dispatch_struct(&mut self, dispatch: &Dispatch<impl bytemuck::Pod>) -> Result<()> {
+        self.pipelines.dispatch(&mut self.recorder, &dispatch.with_bytes(bytemuck::bytes_of(dispatch.params)))
     }
 
     /// Gives a buffer's memory back before it returns, so that the next allocation finds it. wgpu keeps a buffer for as

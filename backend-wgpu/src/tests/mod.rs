@@ -1,6 +1,8 @@
 //! The conformance suite, with every feature and with none.
 
 mod largest_shapes;
+pub(crate) mod params;
+mod states;
 
 use hotseat_backend_api::conformance;
 
@@ -11,7 +13,7 @@ fn conforms(narrow: fn(Features) -> Result<Features>, adjust: impl Fn(&mut WgpuB
     for device in conformance::devices_or_skip(&plugin) {
         let mut backend = plugin.open_backend(&device, narrow).unwrap();
         adjust(&mut backend);
-        conformance::run(&mut backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
+        conformance::run_with_sequences(&mut backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
     }
 }
 
