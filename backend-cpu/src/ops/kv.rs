@@ -72,7 +72,8 @@ impl Part {
                 Section { per_position: self.dim, element_bytes: size_of::<i8>() },
                 Section { per_position: self.dim / 32, element_bytes: size_of::<f32>() },
             ],
-            floats => &[Section { per_position: self.dim, element_bytes: floats.row_bytes(1) }],
+            DType::F16 => &[Section { per_position: self.dim, element_bytes: size_of::<f16>() }],
+            _ => &[Section { per_position: self.dim, element_bytes: size_of::<f32>() }],
         };
         let mut start = pair_start + self.start;
         for &Section { per_position, element_bytes } in sections {
