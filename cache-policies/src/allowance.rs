@@ -19,13 +19,17 @@ impl Allowance {
         if let Self::BytesPerToken(bytes) = self { Some(bytes) } else { None }
     }
 
-    /// The credit at the start of a token, given what the last one left.
-    pub(crate) fn refill(self, credit: u64, largest_expert: u64) -> u64 {
+    /// The credit at the start of a step of so many tokens, given what the last step left.
+    pub(crate) fn refill(self, credit: u64, tokens: u64, largest_expert: u64) -> u64 {
         match self {
             Self::Unlimited => u64::MAX,
             Self::BytesPerToken(0) => 0,
+            Self::BytesPerToken(_) if tokens == 0 => credit,
             Self::BytesPerToken(bytes) => {
-                credit.saturating_add(bytes).min(bytes.saturating_mul(CARRIED_TOKENS).max(largest_expert))
+                let limit = bytes.saturating_mul(CARRIED_TOKENS).max(largest_expert);
+                let with_first_token = credit.saturating_add(bytes).min(limit);
+                // The limit is on saving up. A step may spend what all of its own tokens bring.
+                with_first_token.saturating_add(bytes.saturating_mul(tokens - 1))
             }
         }
     }

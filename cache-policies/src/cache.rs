@@ -4,9 +4,12 @@ use std::ops::AddAssign;
 
 use serde::Serialize;
 
+use crate::joint::Joint;
+use crate::lookup::{Lookup, Split};
+use crate::trace::Choices;
 use crate::{Allowance, Error, Event, Geometry, Key, OnMiss, Policy, PolicyChoice, PrefillToken, Slots};
 
-/// What the router chose in one layer of one decode step.
+/// What the router chose for one token in one layer.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Access<'a> {
@@ -89,9 +92,13 @@ pub struct Cache {
     policy: Box<dyn Policy>,
     on_miss: OnMiss,
     counts: Counts,
-    tokens: u64,
-    token: Option<u32>,
+    /// The tokens of all steps so far, the current one included.
+    decoded: u64,
+    /// The ids of the current step's tokens.
+    ids: Vec<Option<u32>>,
+    /// Memory for an event's keys.
     keys: Vec<Key>,
+    joint: Joint,
     lookup: Lookup,
     prefetched: Prefetched,
 }
@@ -105,14 +112,15 @@ impl Cache {
             slots: Slots::new(geometry),
             on_miss: OnMiss::Cpu,
             counts: Counts::default(),
-            tokens: 0,
-            token: None,
+            decoded: 0,
+            ids: vec![None],
             keys: Vec::new(),
+            joint: Joint::default(),
             lookup: Lookup::default(),
         })
     }
 
-    /// Swaps the policy between two tokens, and keeps the contents. On an error the old policy stays.
+    /// Swaps the policy between two steps, and keeps the contents. On an error the old policy stays.
     pub fn set_policy(&mut self, policy: &PolicyChoice) -> Result<(), Error> {
         let geometry = self.slots.geometry();
         let mut policy = policy.build(geometry)?;
@@ -133,7 +141,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Rations uploads from the next token on.
+    /// Rations uploads from the next step on.
     pub fn set_allowance(&mut self, allowance: Allowance) {
         if self.slots.allowance == Allowance::Unlimited {
             self.slots.credit = 0;
@@ -166,39 +174,84 @@ impl Cache {
         self.counts = Counts::default();
     }
 
-    /// Starts a decode step.
+    /// Starts a decode step of one token.
     pub fn begin_token(&mut self, token: Option<u32>) {
+        self.begin_step(&[token]);
+    }
+
+    /// Starts a decode step of `ids.len()` tokens, and adds the allowance of each. Its layers then go to
+    /// [`access_step`](Self::access_step).
+    pub fn begin_step(&mut self, ids: &[Option<u32>]) {
+        let tokens = ids.len() as u64;
         let largest = self.slots.geometry().pools().iter().map(|pool| pool.slot_bytes).max().unwrap_or(0);
-        self.slots.credit = self.slots.allowance.refill(self.slots.credit, largest);
-        self.tokens += 1;
-        self.token = token;
+        self.slots.credit = self.slots.allowance.refill(self.slots.credit, tokens, largest);
+        self.decoded += tokens;
+        self.ids.clear();
+        self.ids.extend_from_slice(ids);
     }
 
     /// Looks one layer's experts up and lets the policy react. Returns the event's own counts;
     /// [`Slots::admissions`] then lists what must be uploaded. The layer and its experts must be the model's.
     #[inline]
     pub fn access(&mut self, access: &Access) -> Counts {
+        self.run_event(access, None)
+    }
+
+    /// [`access`](Self::access) for a step of any number of tokens, which are the first of `choices`. It is one event
+    /// over the union of their experts, so an expert that several of them chose is one hit or one miss.
+    #[inline]
+    pub fn access_step(&mut self, layer: usize, choices: &impl Choices) -> Counts {
+        match self.ids.len() {
+            0 => {
+                self.slots.begin_event(&[]);
+                Counts::default()
+            }
+            1 => self.access(&Access::new(layer, choices.experts(0, layer)).weighted(choices.weights(0, layer))),
+            _ => self.access_joint(layer, choices, &[]),
+        }
+    }
+
+    /// One layer of a joint step. `next_uses` is indexed by expert, or is empty.
+    pub(crate) fn access_joint(&mut self, layer: usize, choices: &impl Choices, next_uses: &[u32]) -> Counts {
+        // It is taken out, so that the event can borrow it while the cache changes.
+        let mut joint = std::mem::take(&mut self.joint);
+        joint.merge(self.slots.geometry(), layer, &self.ids, choices, next_uses);
+        let counts = self.run_event(&joint.union(), Some(&joint));
+        self.joint = joint;
+        counts
+    }
+
+    #[inline]
+    fn run_event(&mut self, access: &Access, joint: Option<&Joint>) -> Counts {
+        let Access { layer, experts, weights, next_uses } = *access;
         let Self { slots, keys, lookup, .. } = self;
         keys.clear();
-        keys.extend(access.experts.iter().map(|&expert| slots.geometry().key(access.layer, expert.into())));
-        let (hits, misses) = lookup.split(keys, slots);
-        let bytes = slots.geometry().shape().expert_bytes[access.layer];
-        let mut counts = Counts { hits: hits.len() as u64, misses: misses.len() as u64, ..Counts::default() };
-        (counts.hit_bytes, counts.miss_bytes) = (counts.hits * bytes, counts.misses * bytes);
-        counts.useful_prefetches = self.prefetched.take(hits.iter().copied());
+        keys.extend(experts.iter().map(|&expert| slots.geometry().key(layer, expert.into())));
+        let Split { hits, misses } = lookup.split(keys, slots);
+        let bytes = slots.geometry().shape().expert_bytes[layer];
+        let mut counts = Counts {
+            hits: hits.len() as u64,
+            misses: misses.len() as u64,
+            hit_bytes: hits.len() as u64 * bytes,
+            miss_bytes: misses.len() as u64 * bytes,
+            useful_prefetches: self.prefetched.take(hits.iter().copied()),
+            ..Counts::default()
+        };
 
         slots.begin_event(&misses[..self.on_miss.awaited(misses.len())]);
-        if let Some(pool) = slots.geometry().pool_of_layer(access.layer) {
-            let Access { layer, weights, next_uses, .. } = *access;
-            let (step, token) = (self.tokens.saturating_sub(1), self.token);
-            self.policy.decode(&Event { step, token, layer, pool, keys, hits, misses, weights, next_uses }, slots);
+        if let Some(pool) = slots.geometry().pool_of_layer(layer) {
+            let step = self.decoded.saturating_sub(self.ids.len() as u64);
+            let token = if let [only] = self.ids[..] { only } else { None };
+            let event = Event { step, token, layer, pool, keys, hits, misses, weights, next_uses, joint };
+            self.policy.decode(&event, slots);
         }
 
         // Admissions usually follow the misses in order, which spares a search.
         let mut expected = misses.iter();
         for admission in slots.admissions() {
             counts.wasted_prefetches += self.prefetched.take(admission.victim);
-            if expected.next() != Some(&admission.key) && !misses.contains(&admission.key) {
+            let was_missed = expected.next() == Some(&admission.key) || misses.binary_search(&admission.key).is_ok();
+            if !was_missed {
                 counts.prefetches += 1;
                 self.prefetched.mark(admission.key);
             }
@@ -221,40 +274,6 @@ impl Cache {
             }
         }
         self.policy.prefill(&PrefillToken { token, keys: &self.keys });
-    }
-}
-
-/// Memory for telling an event's hits from its misses.
-#[derive(Default)]
-pub(crate) struct Lookup {
-    hits: Vec<Key>,
-    unsorted: Vec<Key>,
-    misses: Vec<Key>,
-}
-
-impl Lookup {
-    /// Hits in listed order and misses in ascending order. Residence and order are both coin tosses to a branch
-    /// predictor, so each key is written to both lists, and a miss's place is the number of misses below it.
-    #[inline]
-    pub(crate) fn split(&mut self, keys: &[Key], slots: &Slots) -> (&[Key], &[Key]) {
-        let room = keys.len();
-        if self.hits.len() < room {
-            [&mut self.hits, &mut self.unsorted, &mut self.misses]
-                .into_iter()
-                .for_each(|list| list.resize(room, Key(0)));
-        }
-        let [hits, unsorted, misses] =
-            [&mut self.hits, &mut self.unsorted, &mut self.misses].map(|list| &mut list[..room]);
-        let (mut found, is_resident) = (0, slots.residence());
-        for (seen, &key) in keys.iter().enumerate() {
-            (hits[found], unsorted[seen - found]) = (key, key);
-            found += usize::from(is_resident(key));
-        }
-        let unsorted = &unsorted[..keys.len() - found];
-        for &key in unsorted {
-            misses[unsorted.iter().filter(|&&other| other < key).count()] = key;
-        }
-        (&hits[..found], &misses[..unsorted.len()])
     }
 }
 

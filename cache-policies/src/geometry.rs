@@ -89,7 +89,7 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// Gives each pool whole slots, rounded down, and drops a pool that cannot hold one event's experts.
+    /// Gives each pool whole slots, rounded down, and drops a pool that cannot hold one token's experts in a layer.
     pub fn new(shape: &ModelShape, size: CacheSize) -> Self {
         let group = |layer: usize| if matches!(size, CacheSize::Slots(_)) { Some(0) } else { shape.pools[layer] };
         let mut pools: Vec<Pool> = Vec::new();

@@ -4,6 +4,9 @@
 //! owns the slots and enforces their invariants, so a wrong policy can be slow but never corrupts an answer. Nothing
 //! here touches a tensor, a thread or a clock.
 //!
+//! An event is one layer of one decode step. A *joint* step decodes several tokens, and each of its events is over the
+//! union of their experts: see [`Cache::begin_step`].
+//!
 //! ```
 //! use hotseat_cache_policies::{Access, Cache, CacheSize, Geometry, ModelShape, Registry};
 //!
@@ -23,7 +26,9 @@ mod allowance;
 mod cache;
 mod error;
 mod geometry;
+mod joint;
 mod lists;
+mod lookup;
 mod on_miss;
 mod per_layer;
 mod policies;
@@ -42,7 +47,7 @@ pub use error::Error;
 pub use geometry::{CacheSize, Geometry, Key, MIB, ModelShape, Pool};
 pub use lists::Lists;
 pub use on_miss::OnMiss;
-pub use policy::{Event, Policy, PrefillToken};
+pub use policy::{DecodeToken, Event, Policy, PrefillToken};
 pub use ranking::Ranking;
 pub use registry::{Input, Parameter, PolicyChoice, PolicyKind, Registry, Setup};
 pub use slots::{Admission, Refusal, Slots};

@@ -3,7 +3,7 @@
 //! The policy manages a shadow of the cache that has one pool for each layer, and its admissions are repeated in the
 //! real one. After a swap, a layer may hold more than its share: the surplus stays usable until its slots are needed.
 
-use crate::cache::Lookup;
+use crate::lookup::{Lookup, Split};
 use crate::{Event, Geometry, Key, Policy, PrefillToken, Slots};
 
 pub(crate) struct PerLayer {
@@ -26,8 +26,9 @@ impl Policy for PerLayer {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
         let Some(pool) = self.shadow.geometry().pool_of_layer(event.layer) else { return };
         self.shadow.begin_event(&slots.prepaid);
-        (self.shadow.credit, self.shadow.allowance) = (slots.credit, slots.allowance);
-        let (hits, misses) = self.lookup.split(event.keys, &self.shadow);
+        self.shadow.credit = slots.credit;
+        self.shadow.allowance = slots.allowance;
+        let Split { hits, misses } = self.lookup.split(event.keys, &self.shadow);
         self.policy.decode(&Event { pool, hits, misses, ..*event }, &mut self.shadow);
         for admission in self.shadow.admissions() {
             let Some(pool) = slots.geometry().pool_of(admission.key) else { continue };

@@ -1,30 +1,64 @@
 //! What a policy is, and what it is told.
 
+use crate::joint::Joint;
 use crate::{Key, Slots};
 
 /// One layer of one decode step. Its experts were looked up together, before anything was evicted.
+///
+/// A joint step decodes several tokens, and its event is over the union of their experts. So `keys` may be longer than
+/// top-k, and than the pool has slots. [`tokens`](Self::tokens) tells the tokens apart.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Event<'a> {
-    /// Decoded tokens before this one.
+    /// Decoded tokens before this step. It is the same in all of a step's events, and rises by the step's tokens.
     pub step: u64,
-    /// The id of the token being decoded, where it is known.
+    /// The id of the token being decoded, where it is known. A joint step has none.
     pub token: Option<u32>,
     /// The layer.
     pub layer: usize,
     /// The layer's pool.
     pub pool: usize,
-    /// The experts used, by descending router weight.
+    /// The distinct experts used, by descending weight. In a joint step, where weights are equal or unknown, the
+    /// expert that more tokens chose comes first, and then the one that was listed first.
     pub keys: &'a [Key],
     /// Those that were resident, in the same order.
     pub hits: &'a [Key],
     /// The others, by ascending expert.
     pub misses: &'a [Key],
-    /// The router's weight for each of `keys`; empty where it is not known.
+    /// The router's weight for each of `keys`; empty where it is not known. In a joint step it is the sum over the
+    /// tokens that chose the expert, of weights rounded by [`round_weight`](crate::trace::round_weight).
     pub weights: &'a [f32],
-    /// For each of `keys`, the steps until its next use, or `u32::MAX`. Empty unless the policy needs
+    /// For each of `keys`, how far `step` will have risen at its next use, or `u32::MAX`. Empty unless the policy needs
     /// [`Input::Future`](crate::Input::Future).
     pub next_uses: &'a [u32],
+    /// The tokens' own choices, in a joint step.
+    pub(crate) joint: Option<&'a Joint>,
+}
+
+impl<'a> Event<'a> {
+    /// The step's tokens, in the same order in all of its events, each with what it chose in this layer. There is at
+    /// least one.
+    #[inline]
+    pub fn tokens(&self) -> impl ExactSizeIterator<Item = DecodeToken<'a>> + Clone + use<'a> {
+        let joint = self.joint;
+        let only_token = DecodeToken { id: self.token, keys: self.keys, weights: self.weights };
+        (0..joint.map_or(1, Joint::token_count)).map(move |nth| match joint {
+            Some(joint) => joint.token(nth),
+            None => only_token,
+        })
+    }
+}
+
+/// One token of a decode step, in one layer.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DecodeToken<'a> {
+    /// The token's id, where it is known.
+    pub id: Option<u32>,
+    /// The experts that it chose, by descending router weight.
+    pub keys: &'a [Key],
+    /// The router's weight for each of `keys`; empty where it is not known.
+    pub weights: &'a [f32],
 }
 
 /// One prompt token's routing through all layers.

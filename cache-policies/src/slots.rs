@@ -8,7 +8,7 @@ const ABSENT: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Refusal {
-    /// This token's upload allowance is spent.
+    /// This step's upload allowance is spent.
     Allowance,
     /// The pool has no free slot, and no victim was named.
     Full,
@@ -51,7 +51,7 @@ pub struct Slots {
     used: Vec<usize>,
     pub(crate) allowance: Allowance,
     pub(crate) credit: u64,
-    /// Misses that the token waits for anyway: admitting one is no background upload.
+    /// Misses that the step waits for anyway, in ascending order. Admitting one is no background upload.
     pub(crate) prepaid: Vec<Key>,
     admissions: Vec<Admission>,
 }
@@ -132,7 +132,7 @@ impl Slots {
     /// Whether the token waits for this miss to be uploaded in any case, so that admitting it is free.
     #[inline]
     pub fn is_awaited(&self, key: Key) -> bool {
-        !self.prepaid.is_empty() && self.prepaid.contains(&key)
+        !self.prepaid.is_empty() && self.prepaid.binary_search(&key).is_ok()
     }
 
     /// The resident experts, by ascending key.

@@ -3,7 +3,7 @@
 //! other miss is admitted as recent. The victim, which becomes a ghost, is the recent list's oldest if that list is over
 //! its target and otherwise the frequent list's, but never an expert of this event.
 
-use crate::{Event, Key, Lists, Policy, PolicyKind, Slots};
+use crate::{Event, Key, Lists, Policy, PolicyKind, Refusal, Slots};
 
 pub(super) fn kind() -> PolicyKind {
     PolicyKind::new("arc", "ARC: ghosts of evicted experts tune the balance between recency and frequency.", |setup| {
@@ -45,10 +45,11 @@ impl Policy for Arc {
             } else {
                 [frequent, recent]
             };
-            let Ok(victim) =
-                slots.admit_over(miss, || order.iter().find_map(|&list| lists.oldest_except(list, event.keys)))
-            else {
-                continue;
+            let oldest = || order.iter().find_map(|&list| lists.oldest_except(list, event.keys));
+            let victim = match slots.admit_over(miss, oldest) {
+                Ok(victim) => victim,
+                Err(Refusal::Full) => break,
+                Err(_) => continue,
             };
             if let Some(victim) = victim {
                 lists.push(if lists.list_of(victim) == Some(recent) { recent_ghosts } else { frequent_ghosts }, victim);

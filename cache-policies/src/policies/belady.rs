@@ -1,5 +1,6 @@
 //! After each event keep the experts that are needed soonest. A miss is admitted, in ascending order, only if it will
-//! be used again, and sooner than its victim. No policy that starts empty and does not prefetch can miss less.
+//! be used again, and sooner than its victim. No policy that starts empty and does not prefetch can miss less. In a
+//! joint step the misses needed soonest come first, or they would be uploaded only to evict each other.
 
 use crate::{Event, Input, Key, Policy, PolicyKind, Ranking, Slots};
 
@@ -10,7 +11,8 @@ pub(super) fn kind() -> PolicyKind {
         "belady",
         "Keep the experts needed soonest: the bound for policies that do not prefetch.",
         |setup| Belady {
-            urgency: Ranking::new(setup.geometry.keys(), setup.geometry.pools().len()),
+            urgencies: vec![NEVER; setup.geometry.keys()],
+            residents: Ranking::new(setup.geometry.keys(), setup.geometry.pools().len()),
             layers: setup.geometry.shape().layers() as f64,
         },
     )
@@ -18,27 +20,49 @@ pub(super) fn kind() -> PolicyKind {
 }
 
 struct Belady {
-    /// By the time of the next use, negated.
-    urgency: Ranking,
+    /// For each key, the time of its next use, negated. Time is counted in layers of decoded tokens.
+    urgencies: Vec<f64>,
+    /// By urgency.
+    residents: Ranking,
     layers: f64,
+}
+
+impl Belady {
+    fn offer(&mut self, misses: &[Key], pool: usize, slots: &mut Slots) {
+        for &miss in misses {
+            let urgency = self.urgencies[miss.index()];
+            if urgency == NEVER {
+                continue;
+            }
+            let is_sooner = self.residents.lowest(pool).is_some_and(|(least, _)| urgency > least);
+            if slots.admit_over(miss, || if is_sooner { self.residents.pop(pool) } else { None }).is_ok() {
+                self.residents.set(pool, miss, urgency);
+            }
+        }
+    }
 }
 
 impl Policy for Belady {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
-        let urgency_of = |key: Key| match event.keys.iter().zip(event.next_uses).find(|(listed, _)| **listed == key) {
-            None | Some((_, &u32::MAX)) => NEVER,
-            Some((_, &steps)) => -((event.step + u64::from(steps)) as f64 * self.layers + event.layer as f64),
-        };
-        event.hits.iter().for_each(|&hit| self.urgency.set(event.pool, hit, urgency_of(hit)));
-        for (miss, urgency) in event.misses.iter().map(|&miss| (miss, urgency_of(miss))).filter(|miss| miss.1 > NEVER) {
-            let sooner = self.urgency.lowest(event.pool).is_some_and(|(least, _)| urgency > least);
-            if slots.admit_over(miss, || if sooner { self.urgency.pop(event.pool) } else { None }).is_ok() {
-                self.urgency.set(event.pool, miss, urgency);
-            }
+        for (key, &tokens_ahead) in event.keys.iter().zip(event.next_uses) {
+            self.urgencies[key.index()] = match tokens_ahead {
+                u32::MAX => NEVER,
+                _ => -((event.step + u64::from(tokens_ahead)) as f64 * self.layers + event.layer as f64),
+            };
+        }
+        for &hit in event.hits {
+            self.residents.set(event.pool, hit, self.urgencies[hit.index()]);
+        }
+        if event.tokens().len() == 1 {
+            self.offer(event.misses, event.pool, slots);
+        } else {
+            let mut soonest_first = event.misses.to_vec();
+            soonest_first.sort_by(|a, b| self.urgencies[b.index()].total_cmp(&self.urgencies[a.index()]));
+            self.offer(&soonest_first, event.pool, slots);
         }
     }
 
     fn adopt(&mut self, key: Key, pool: usize) {
-        self.urgency.set(pool, key, NEVER);
+        self.residents.set(pool, key, NEVER);
     }
 }

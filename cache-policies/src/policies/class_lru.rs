@@ -3,7 +3,7 @@
 //! and file every miss in ascending order. Of each list's oldest that is not of this event, evict the one with the
 //! largest `age / 2^class`, the lowest class on a tie.
 
-use crate::{Event, Geometry, Key, Lists, Policy, PolicyKind, Slots};
+use crate::{Event, Geometry, Key, Lists, Policy, PolicyKind, Refusal, Slots};
 
 const CLASSES: usize = 8;
 
@@ -50,18 +50,24 @@ impl ClassLru {
 
 impl Policy for ClassLru {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
-        for &key in event.keys {
-            self.counts[key.index()] =
-                self.counts[key.index()] * (-(self.age(key) as f64) / self.half_life).exp2() + 1.0;
-            self.last_used[key.index()] = self.clocks[event.layer];
-        }
-        event.hits.iter().for_each(|&hit| self.adopt(hit, event.pool));
-        for &miss in event.misses {
-            if let Ok(victim) = slots.admit_over(miss, || self.victim(event)) {
-                self.classes.replace(victim, self.list_for(miss, event.pool), miss);
+        for token in event.tokens() {
+            for &key in token.keys {
+                let decay = (-(self.age(key) as f64) / self.half_life).exp2();
+                self.counts[key.index()] = self.counts[key.index()] * decay + 1.0;
+                self.last_used[key.index()] = self.clocks[event.layer];
             }
         }
-        self.clocks[event.layer] += 1;
+        for &hit in event.hits {
+            self.adopt(hit, event.pool);
+        }
+        for &miss in event.misses {
+            match slots.admit_over(miss, || self.victim(event)) {
+                Ok(victim) => self.classes.replace(victim, self.list_for(miss, event.pool), miss),
+                Err(Refusal::Full) => break,
+                Err(_) => {}
+            }
+        }
+        self.clocks[event.layer] += event.tokens().len() as u64;
     }
 
     fn adopt(&mut self, key: Key, pool: usize) {

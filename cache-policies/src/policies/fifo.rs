@@ -1,7 +1,7 @@
 //! Hits change nothing. Admit every miss in ascending order, evicting the expert that was admitted longest ago, but
 //! never one of this event.
 
-use crate::{Event, Key, Lists, Policy, PolicyKind, Slots};
+use crate::{Event, Key, Lists, Policy, PolicyKind, Refusal, Slots};
 
 pub(super) fn kind() -> PolicyKind {
     PolicyKind::new("fifo", "Evict the expert that was admitted longest ago.", |setup| Fifo {
@@ -16,8 +16,10 @@ struct Fifo {
 impl Policy for Fifo {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
         for &miss in event.misses {
-            if let Ok(victim) = slots.admit_over(miss, || self.arrivals.oldest_except(event.pool, event.keys)) {
-                self.arrivals.replace(victim, event.pool, miss);
+            match slots.admit_over(miss, || self.arrivals.oldest_except(event.pool, event.keys)) {
+                Ok(victim) => self.arrivals.replace(victim, event.pool, miss),
+                Err(Refusal::Full) => break,
+                Err(_) => {}
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Count a use of each of the event's experts; counts outlive eviction. Then admit every miss in ascending order,
+//! Count each use of the event's experts; counts outlive eviction. Then admit every miss in ascending order,
 //! evicting the expert with the fewest uses (the lowest key on a tie), but never one of this event.
 
 use crate::{Event, Key, Policy, PolicyKind, Ranking, Slots};
@@ -21,8 +21,12 @@ impl Policy for Lfu {
         for &miss in event.misses {
             _ = slots.admit_over(miss, || self.ranking.pop(event.pool));
         }
+        for token in event.tokens() {
+            for &key in token.keys {
+                self.uses[key.index()] += 1.0;
+            }
+        }
         for &key in event.keys {
-            self.uses[key.index()] += 1.0;
             if slots.contains(key) {
                 self.adopt(key, event.pool);
             }

@@ -1,4 +1,8 @@
 //! The built-in policies, one to a file. Each file starts with its rule for a whole event.
+//!
+//! In the rules, a *use* is one token's choice of an expert. So an expert that three tokens of a joint step chose is
+//! one hit or one miss, but three uses. An event of a joint step may have more experts than its pool has slots. A
+//! policy that never evicts an expert of the event then leaves the remaining misses out.
 
 mod arc;
 mod belady;

@@ -1,6 +1,6 @@
-//! Take uses from the profile, or without one count them for the first `warmup` decoded tokens. From then on, at each
-//! event, upload the pool's most used experts that are still absent, most used first (the lowest key on a tie) and as
-//! fast as the allowance lets, and never change them again.
+//! Take uses from the profile, or without one count them in the steps that start within the first `warmup` decoded
+//! tokens. From then on, at each event, upload the pool's most used experts that are still absent, most used first (the
+//! lowest key on a tie) and as fast as the allowance lets, and never change them again.
 
 use std::cmp::Reverse;
 
@@ -47,7 +47,9 @@ impl Plan {
 impl Policy for Pinned {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
         if event.step - *self.first_step.get_or_insert(event.step) < self.warmup {
-            event.keys.iter().for_each(|key| self.uses[key.index()] += 1);
+            for key in event.tokens().flat_map(|token| token.keys) {
+                self.uses[key.index()] += 1;
+            }
             return;
         }
         let plan = self.plans[event.pool].get_or_insert_with(|| Plan::new(&self.uses, event.pool, slots));

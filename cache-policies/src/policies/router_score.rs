@@ -6,7 +6,7 @@ use crate::{Input, PolicyKind};
 
 pub(super) fn kind() -> PolicyKind {
     PolicyKind::new("router-score", "Keep the highest moving averages of the router's weight.", |setup| {
-        Decayed::new(setup, |event, nth| event.weights.get(nth).copied().unwrap_or(0.0).into())
+        Decayed::new(setup, |token, nth| token.weights.get(nth).copied().unwrap_or(0.0).into())
     })
     .parameter("half-life", 16.0, 0.01..=1e9, "tokens in which a score halves")
     .parameter("margin", 1.0, 0.0..=1e3, "how many times the victim's score a miss needs")

@@ -3,7 +3,7 @@
 //! hits it moves to the main queue, and otherwise it is the victim and becomes a ghost. Else take the main queue's
 //! oldest, which goes round again at the cost of a hit while it has any. This event's experts are passed over.
 
-use crate::{Event, Key, Lists, Policy, PolicyKind, Slots};
+use crate::{Event, Key, Lists, Policy, PolicyKind, Refusal, Slots};
 
 const MOST_HITS: u8 = 3;
 
@@ -62,8 +62,10 @@ impl Policy for S3Fifo {
         event.hits.iter().for_each(|hit| self.hits[hit.index()] = MOST_HITS.min(self.hits[hit.index()] + 1));
         for &miss in event.misses {
             let queue = if self.queues.list_of(miss) == Some(ghosts) { main } else { small };
-            if slots.admit_over(miss, || self.evict(event, size)).is_ok() {
-                self.queues.push(queue, miss);
+            match slots.admit_over(miss, || self.evict(event, size)) {
+                Ok(_) => self.queues.push(queue, miss),
+                Err(Refusal::Full) => break,
+                Err(_) => {}
             }
         }
     }

@@ -2,7 +2,7 @@
 //! towards the newest and round again, clearing marks, and stops at the first that had none. It passes over this
 //! event's experts and leaves their marks alone.
 
-use crate::{Event, Key, Lists, Policy, PolicyKind, Slots};
+use crate::{Event, Key, Lists, Policy, PolicyKind, Refusal, Slots};
 
 pub(super) fn kind() -> PolicyKind {
     PolicyKind::new(
@@ -39,8 +39,10 @@ impl Policy for Sieve {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
         event.hits.iter().for_each(|hit| self.marked[hit.index()] = true);
         for &miss in event.misses {
-            if let Ok(victim) = slots.admit_over(miss, || self.sweep(event)) {
-                self.arrivals.replace(victim, event.pool, miss);
+            match slots.admit_over(miss, || self.sweep(event)) {
+                Ok(victim) => self.arrivals.replace(victim, event.pool, miss),
+                Err(Refusal::Full) => break,
+                Err(_) => {}
             }
         }
     }

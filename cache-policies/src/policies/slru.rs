@@ -2,7 +2,7 @@
 //! it is over its share. Then admit every miss to probation in ascending order, evicting probation's oldest, or
 //! failing that the protected segment's, but never an expert of this event.
 
-use crate::{Event, Key, Lists, Policy, PolicyKind, Slots};
+use crate::{Event, Key, Lists, Policy, PolicyKind, Refusal, Slots};
 
 pub(super) fn kind() -> PolicyKind {
     PolicyKind::new("slru", "Segmented LRU: a second use protects an expert from those used once.", |setup| {
@@ -39,8 +39,10 @@ impl Policy for Slru {
         }
         for &miss in event.misses {
             let oldest = |segment| self.segments.oldest_except(segment, event.keys);
-            if let Ok(victim) = slots.admit_over(miss, || oldest(probation).or_else(|| oldest(protected))) {
-                self.segments.replace(victim, probation, miss);
+            match slots.admit_over(miss, || oldest(probation).or_else(|| oldest(protected))) {
+                Ok(victim) => self.segments.replace(victim, probation, miss),
+                Err(Refusal::Full) => break,
+                Err(_) => {}
             }
         }
     }

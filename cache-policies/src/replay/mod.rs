@@ -15,15 +15,25 @@
 //! ```
 
 mod future;
+mod requests;
+mod run;
+mod shares;
 mod size;
 
 use std::sync::OnceLock;
 
 use future::Future;
+use requests::Requests;
+use run::Run;
 pub use size::Size;
 
-use crate::trace::{Control, Phase, Row, Trace};
-use crate::{Access, Allowance, Cache, Counts, Error, Geometry, Input, OnMiss, PolicyChoice, Registry};
+use crate::trace::{Control, Phase, Trace};
+use crate::{Allowance, Counts, Error, Geometry, Input, OnMiss, PolicyChoice, Registry};
+
+/// The most entries of [`Outcome::by_time`].
+const STRETCHES: usize = 100;
+/// The decode steps between two reports of progress.
+const REPORT_EVERY: usize = 1024;
 
 /// How to replay. By default the cache is treated as the run's was.
 #[derive(Clone, Debug, Default)]
@@ -35,7 +45,7 @@ pub struct Settings {
     pub on_miss: Option<OnMiss>,
     /// Decode steps at the start that fill the cache, but are not counted.
     pub warmup: usize,
-    /// Empty the cache, and start the policy afresh, at each request.
+    /// Empty the cache, and start the policy afresh, before each request's first step, even if others are running.
     pub reset_per_request: bool,
 }
 
@@ -47,9 +57,12 @@ pub struct Outcome {
     pub total: Counts,
     /// The steps that were counted.
     pub steps: usize,
+    /// The tokens that those steps decoded, which are more than `steps` where some steps were joint.
+    pub tokens: usize,
     /// By the event's layer.
     pub by_layer: Vec<Counts>,
-    /// By request, in order.
+    /// By request, in the order of their first counted steps. They add up to `total`: the tokens of a joint step take
+    /// turns to be charged with its uploads, and with an expert that several of them chose.
     pub by_request: Vec<(u32, Counts)>,
     /// In at most a hundred equal stretches, each with its first step.
     pub by_time: Vec<(usize, Counts)>,
@@ -124,29 +137,47 @@ impl<'a> Replayer<'a> {
         geometry: Geometry,
         progress: &dyn Fn(u64),
     ) -> Result<Outcome, Error> {
-        const REPORT_EVERY: usize = 1024;
-        let (Settings { warmup, reset_per_request, .. }, steps) = (self.settings.clone(), self.trace.steps());
-        let stretch = steps.saturating_sub(warmup).div_ceil(100).max(1);
+        let trace = self.trace;
+        let Settings { warmup, reset_per_request, .. } = self.settings;
+        let steps = trace.steps();
+        let stretch = steps.saturating_sub(warmup).div_ceil(STRETCHES).max(1);
         let mut outcome =
             Outcome { by_layer: vec![Counts::default(); geometry.shape().layers()], ..Outcome::default() };
+        let mut uncounted_layers = outcome.by_layer.clone();
         let mut run = Run::new(self, policy, geometry)?;
-        let (mut controls, mut request, mut step) = (self.trace.controls().iter().peekable(), None, 0);
-        for (index, row) in self.trace.rows().enumerate() {
-            while let Some((_, control)) = controls.next_if(|(before, _)| *before == index) {
+        let mut requests = Requests::new(trace);
+        let mut controls = trace.controls().iter().peekable();
+        let mut step = 0;
+        for rows in trace.all_steps() {
+            while let Some((_, control)) = controls.next_if(|(before, _)| *before == rows.start) {
                 run.control(control, swaps)?;
             }
-            if request.replace(row.request).is_some_and(|last| last != row.request) && reset_per_request {
+            if reset_per_request && requests.any_starts_in(rows.clone()) {
                 run.control(&Control::Reset, None)?;
             }
-            if row.phase == Phase::Prefill {
-                run.cache.prefill(row.token, row.experts());
+            let first_row = trace.row(rows.start);
+            if first_row.phase == Phase::Prefill {
+                run.prefill(first_row);
                 continue;
             }
-            let counts = run.decode(row, (step >= warmup).then_some(&mut outcome.by_layer));
-            if step >= warmup {
-                add_to_last(&mut outcome.by_request, row.request, counts);
-                add_to_last(&mut outcome.by_time, step - outcome.steps % stretch, counts);
-                outcome.total += counts;
+
+            let is_counted = step >= warmup;
+            let by_layer = if is_counted { &mut outcome.by_layer } else { &mut uncounted_layers };
+            let by_token: &[Counts] = if rows.len() == 1 {
+                &[run.decode_token(first_row, by_layer)]
+            } else {
+                &run.decode_joint(rows.clone(), step, by_layer)
+            };
+            if is_counted {
+                if outcome.steps.is_multiple_of(stretch) {
+                    outcome.by_time.push((step, Counts::default()));
+                }
+                for (row, &counts) in rows.zip(by_token) {
+                    requests.charge(trace.row(row).request, counts);
+                    outcome.by_time[outcome.steps / stretch].1 += counts;
+                    outcome.total += counts;
+                    outcome.tokens += 1;
+                }
                 outcome.steps += 1;
             }
             step += 1;
@@ -154,85 +185,7 @@ impl<'a> Replayer<'a> {
                 progress(((step - 1) % REPORT_EVERY + 1) as u64);
             }
         }
+        outcome.by_request = requests.into_counts();
         Ok(outcome)
-    }
-}
-
-fn add_to_last<K: PartialEq>(groups: &mut Vec<(K, Counts)>, key: K, counts: Counts) {
-    match groups.last_mut() {
-        Some((last, sum)) if *last == key => *sum += counts,
-        _ => groups.push((key, counts)),
-    }
-}
-
-/// One replay in progress.
-struct Run<'a> {
-    replayer: &'a Replayer<'a>,
-    cache: Cache,
-    policy: PolicyChoice,
-    future: Option<&'a Future>,
-    weights: Vec<f32>,
-    next_uses: Vec<u32>,
-}
-
-impl<'a> Run<'a> {
-    fn new(replayer: &'a Replayer<'a>, policy: PolicyChoice, geometry: Geometry) -> Result<Self, Error> {
-        let header = replayer.trace.header();
-        let (theirs, policy) = (geometry.shape(), replayer.equip(policy)?);
-        if (theirs.layers(), theirs.experts) != (header.shape.layers(), header.shape.experts) {
-            return Err(Error::Trace("the cache was laid out for another model than the trace's".into()));
-        }
-        let future =
-            policy.kind().needs(Input::Future).then(|| replayer.future.get_or_init(|| Future::of(replayer.trace)));
-        let mut run = Self {
-            replayer,
-            cache: Cache::new(geometry, &policy)?,
-            policy,
-            future,
-            weights: Vec::new(),
-            next_uses: Vec::new(),
-        };
-        run.cache.set_on_miss(replayer.settings.on_miss.unwrap_or(header.on_miss));
-        run.control(&Control::Allowance(header.allowance), None).map(|()| run)
-    }
-
-    fn control(&mut self, control: &Control, swaps: Option<&Registry>) -> Result<(), Error> {
-        match (control, swaps) {
-            (Control::Allowance(recorded), _) if self.future.is_none() => {
-                self.cache.set_allowance(self.replayer.settings.allowance.unwrap_or(*recorded));
-            }
-            (Control::Policy(name), Some(registry)) => {
-                self.policy = self.replayer.equip(registry.resolve(name)?)?;
-                self.policy.check_without(Input::Future)?;
-                self.cache.set_policy(&self.policy)?;
-            }
-            (Control::Reset, _) => self.cache.reset(&self.policy)?,
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn decode(&mut self, row: Row, mut by_layer: Option<&mut Vec<Counts>>) -> Counts {
-        let (trace, mut sum) = (self.replayer.trace, Counts::default());
-        self.cache.begin_token(row.token);
-        for (layer, place) in row.places().enumerate() {
-            if place.is_empty() || trace.header().shape.pools[layer].is_none() {
-                continue;
-            }
-            self.weights.clear();
-            self.weights.extend(trace.weights_at(place.clone()));
-            if let Some(future) = self.future {
-                self.next_uses.clear();
-                self.next_uses.extend(place.clone().map(|access| future.steps_to_next_use(access)));
-            }
-            let access =
-                Access { layer, experts: &trace.accesses()[place], weights: &self.weights, next_uses: &self.next_uses };
-            let counts = self.cache.access(&access);
-            sum += counts;
-            if let Some(by_layer) = &mut by_layer {
-                by_layer[layer] += counts;
-            }
-        }
-        sum
     }
 }

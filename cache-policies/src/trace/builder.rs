@@ -26,11 +26,17 @@ impl Builder {
         if let Some(bytes) = expert_bytes.iter().find(|&&bytes| bytes > MOST_EXPERT_BYTES) {
             return Err(format!("an expert cannot be {bytes} bytes"));
         }
-        let (heads, lengths, weights, controls, warnings) = Default::default();
-        Ok(Self {
-            listed: vec![0; experts],
-            trace: Trace { header, heads, lengths, experts: Vec::new(), weights, controls, warnings },
-        })
+        let trace = Trace {
+            header,
+            heads: Vec::new(),
+            lengths: Vec::new(),
+            experts: Vec::new(),
+            weights: Vec::new(),
+            controls: Vec::new(),
+            may_interleave: false,
+            warnings: Vec::new(),
+        };
+        Ok(Self { trace, listed: vec![0; experts] })
     }
 
     /// Checks that so many more rows are within the limits. A sparse file can ask for far more memory than it has bytes.
@@ -46,7 +52,15 @@ impl Builder {
     }
 
     pub(super) fn begin_row(&mut self, request: u32, phase: Phase, token: Option<u32>) {
-        self.trace.heads.push(Head { start: self.trace.experts.len(), request, token, phase });
+        self.trace.heads.push(Head { start: self.trace.experts.len(), request, token, phase, joins_step: false });
+    }
+
+    /// Makes one joint step of the decode rows from the `first`th on.
+    pub(super) fn join_rows(&mut self, first: usize) {
+        for head in &mut self.trace.heads[first + 1..] {
+            head.joins_step = true;
+        }
+        self.trace.may_interleave = true;
     }
 
     /// Adds the row's next layer. If several tokens are `merged` into one event, an expert counts once.

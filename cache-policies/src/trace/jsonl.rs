@@ -31,6 +31,8 @@ pub(super) struct HeaderLine {
     on_miss: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<Vec<u64>>,
+    #[serde(default)]
+    may_interleave: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,6 +70,7 @@ impl From<&Header> for HeaderLine {
             allowance_bytes: header.allowance.bytes_per_token(),
             on_miss: (header.on_miss != OnMiss::Cpu).then(|| header.on_miss.to_string()),
             profile: header.profile.as_deref().map(<[_]>::to_vec),
+            may_interleave: true,
         }
     }
 }
@@ -88,7 +91,8 @@ fn object(text: &[u8]) -> serde_json::Result<serde_json::Value> {
     Ok(fields.into_iter().map(|(key, value)| (key.trim().to_lowercase(), value)).collect())
 }
 
-fn parse_header(text: &[u8]) -> Result<Header, String> {
+/// Reads the header, and starts a trace with it.
+fn begin_trace(text: &[u8]) -> Result<Builder, String> {
     let not_ours = format!("not the header of a trace, which is one line of JSON with \"format\":\"{FORMAT}\"");
     let json = object(text).or(Err(&*not_ours))?;
     if json["format"] != FORMAT {
@@ -113,12 +117,20 @@ fn parse_header(text: &[u8]) -> Result<Header, String> {
     shape.pools.iter_mut().zip(&shape.expert_bytes).for_each(|(pool, &bytes)| *pool = pool.filter(|_| bytes > 0));
     let on_miss =
         line.on_miss.map(|text| OnMiss::parse(&text).ok_or(format!("`on_miss` cannot be `{text}`"))).transpose()?;
-    let (policy, profile, allowance) = (line.policy, line.profile.map(Into::into), allowance_of(line.allowance_bytes));
-    Ok(Header { model: line.model, shape, policy, profile, allowance, on_miss: on_miss.unwrap_or_default() })
+    let mut builder = Builder::new(Header {
+        model: line.model,
+        shape,
+        policy: line.policy,
+        profile: line.profile.map(Into::into),
+        allowance: allowance_of(line.allowance_bytes),
+        on_miss: on_miss.unwrap_or_default(),
+    })?;
+    builder.trace.may_interleave = line.may_interleave;
+    Ok(builder)
 }
 
 pub(super) fn read(mut lines: Lines<impl BufRead>) -> Result<Trace, Error> {
-    let mut builder = parse_header(lines.text()).and_then(Builder::new).map_err(|problem| lines.damaged(problem))?;
+    let mut builder = begin_trace(lines.text()).map_err(|problem| lines.damaged(problem))?;
     let mut step = StepLine::default();
     while lines.advance()? {
         if lines.is_remark() {
@@ -183,24 +195,43 @@ impl<T> Nested<T> {
 
 #[derive(Default)]
 struct StepLine {
+    /// A line without one keeps that of the line before.
     request: u32,
+    /// Each token's request. It marks a joint step.
+    requests: Option<Vec<u32>>,
     phase: Option<Phase>,
     is_control: bool,
     is_header: bool,
     tokens: Vec<u32>,
+    /// In place of `tokens`, in a joint step where only some ids are known.
+    partial_tokens: Option<Vec<Option<u32>>>,
     experts: Nested<u32>,
     weights: Nested<u16>,
 }
 
 impl StepLine {
     fn parse(&mut self, text: &[u8]) -> Result<(), String> {
-        (self.phase, self.is_control, self.is_header) = (None, false, false);
+        self.phase = None;
+        self.is_control = false;
+        self.is_header = false;
+        self.requests = None;
+        self.partial_tokens = None;
         self.tokens.clear();
         self.experts.clear();
         self.weights.clear();
         let (mut cursor, mut field) = (Cursor { rest: text }, &b""[..]);
         let parsed = cursor.sequence(*b"{}", |cursor| {
-            const KNOWN: [&[u8]; 7] = [b"request", b"phase", b"tokens", b"experts", b"weights", b"control", b"format"];
+            const KNOWN: [&[u8]; 9] = [
+                b"request",
+                b"phase",
+                b"tokens",
+                b"experts",
+                b"weights",
+                b"control",
+                b"format",
+                b"requests",
+                b"partial_tokens",
+            ];
             let spelt = cursor.string().filter(|_| cursor.eat(b':'))?.trim_ascii();
             field = KNOWN.into_iter().find(|known| known.eq_ignore_ascii_case(spelt)).unwrap_or(spelt);
             match field {
@@ -211,6 +242,8 @@ impl StepLine {
                 }
                 b"tokens" => cursor.value::<Option<_>>().map(|tokens| self.tokens = tokens.unwrap_or_default()),
                 b"request" => cursor.integer().map(|request| self.request = request),
+                b"requests" => cursor.value().map(|requests| self.requests = requests),
+                b"partial_tokens" => cursor.value().map(|ids| self.partial_tokens = ids),
                 b"phase" => {
                     let phases = [(&b"prefill"[..], Phase::Prefill), (b"decode", Phase::Decode)];
                     let name = cursor.string()?;
@@ -256,23 +289,77 @@ impl StepLine {
             return Err(format!("{} ids in `tokens`, but {tokens} tokens in `experts`", self.tokens.len()));
         }
         builder.check_room(tokens)?;
-        if phase == Phase::Decode && tokens > 1 {
-            builder.begin_row(self.request, phase, None);
-            return (0..layers).try_for_each(|layer| {
-                let lists = (layer..tokens * layers).step_by(layers);
-                let experts: Vec<u32> = lists.clone().flat_map(|list| self.experts.list(list)).copied().collect();
-                builder.push_layer(
-                    &experts,
-                    &lists.flat_map(|list| self.weights.list(list)).copied().collect::<Vec<_>>(),
-                    true,
-                )
-            });
+        if let Some(requests) = &self.requests {
+            return self.add_joint_step(builder, phase, requests);
         }
-        (0..tokens).try_for_each(|token| {
+        if self.partial_tokens.is_some() {
+            return Err("`partial_tokens` is for a joint step, and the line has no `requests`".into());
+        }
+        if phase == Phase::Decode && tokens > 1 {
+            return self.add_merged_row(builder);
+        }
+        for token in 0..tokens {
             builder.begin_row(self.request, phase, self.tokens.get(token).copied());
-            (token * layers..(token + 1) * layers)
-                .try_for_each(|list| builder.push_layer(self.experts.list(list), self.weights.list(list), false))
-        })
+            self.add_layers(builder, token)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a row for each token, and marks them as one step.
+    fn add_joint_step(&self, builder: &mut Builder, phase: Phase, requests: &[u32]) -> Result<(), String> {
+        let tokens = self.experts.layers.len();
+        if phase != Phase::Decode {
+            return Err("only a decode step has `requests`; give each request's prefill a line of its own".into());
+        }
+        if requests.len() != tokens {
+            return Err(format!("{} numbers in `requests`, but {tokens} tokens in `experts`", requests.len()));
+        }
+        if let Some(ids) = &self.partial_tokens {
+            if !self.tokens.is_empty() {
+                return Err("a step has both `tokens` and `partial_tokens`; give one of them".into());
+            }
+            if ids.len() != tokens {
+                return Err(format!("{} entries in `partial_tokens`, but {tokens} tokens in `experts`", ids.len()));
+            }
+        }
+        let first_row = builder.trace.heads.len();
+        for (token, &request) in requests.iter().enumerate() {
+            let id = match &self.partial_tokens {
+                Some(ids) => ids[token],
+                None => self.tokens.get(token).copied(),
+            };
+            builder.begin_row(request, Phase::Decode, id);
+            self.add_layers(builder, token)?;
+        }
+        builder.join_rows(first_row);
+        Ok(())
+    }
+
+    /// Fills the row that was begun with one token's experts.
+    fn add_layers(&self, builder: &mut Builder, token: usize) -> Result<(), String> {
+        let layers = builder.trace.header.shape.layers();
+        for list in token * layers..(token + 1) * layers {
+            builder.push_layer(self.experts.list(list), self.weights.list(list), false)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a decode step of several tokens but without `requests`. It is one row without an id, in which an expert
+    /// has the place and the weight of its first mention.
+    fn add_merged_row(&self, builder: &mut Builder) -> Result<(), String> {
+        let layers = builder.trace.header.shape.layers();
+        let tokens = self.experts.layers.len();
+        builder.begin_row(self.request, Phase::Decode, None);
+        for layer in 0..layers {
+            let mut experts = Vec::new();
+            let mut weights = Vec::new();
+            for token in 0..tokens {
+                experts.extend_from_slice(self.experts.list(token * layers + layer));
+                weights.extend_from_slice(self.weights.list(token * layers + layer));
+            }
+            builder.push_layer(&experts, &weights, true)?;
+        }
+        Ok(())
     }
 }
 

@@ -23,14 +23,14 @@ const VERSION: u64 = 1;
 const MOST_LAYERS: usize = 4096;
 const MOST_EXPERTS: usize = u16::MAX as usize;
 /// Weights are kept to four decimals.
-const WEIGHT_UNIT: f32 = 1e4;
+pub(crate) const WEIGHT_UNIT: f32 = 1e4;
 
 /// A weight as a trace keeps it. A live run shows its policy the same, so that a replay decides alike.
 pub fn round_weight(weight: f32) -> f32 {
     f32::from(encode_weight(weight)) / WEIGHT_UNIT
 }
 
-fn encode_weight(weight: f32) -> u16 {
+pub(crate) fn encode_weight(weight: f32) -> u16 {
     (weight * WEIGHT_UNIT + 0.5) as u16
 }
 
@@ -80,7 +80,7 @@ impl Header {
     }
 }
 
-/// Something that was done to the cache between two tokens.
+/// Something that was done to the cache between two steps.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Control {
@@ -98,6 +98,8 @@ struct Head {
     request: u32,
     token: Option<u32>,
     phase: Phase,
+    /// Whether it belongs to the same joint step as the row before it.
+    joins_step: bool,
 }
 
 /// A trace in memory, at two bytes for each access and two more for its weight.
@@ -112,10 +114,15 @@ pub struct Trace {
     weights: Vec<u16>,
     /// Each with the number of rows before it.
     controls: Vec<(usize, Control)>,
+    /// Whether requests may take turns, so that a number which comes back is the same request. If not, every change of
+    /// number starts a request.
+    may_interleave: bool,
     warnings: Vec<String>,
 }
 
-/// One prompt token, or one decode step.
+/// One token of a prompt or of a decode step.
+///
+/// Where a file has a decode step of several tokens but not their requests, one row has the experts of them all.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Row<'a> {
@@ -219,9 +226,23 @@ impl Trace {
         self.weights.len() == self.experts.len()
     }
 
-    /// The number of decode steps.
+    /// The number of decode steps. A joint step is one, with a row for each of its tokens.
     pub fn steps(&self) -> usize {
-        self.heads.iter().filter(|head| head.phase == Phase::Decode).count()
+        self.decode_steps().count()
+    }
+
+    /// The indices of each decode step's [`rows`](Self::rows), in order.
+    pub fn decode_steps(&self) -> impl DoubleEndedIterator<Item = Range<usize>> + Clone {
+        self.all_steps().filter(|rows| self.heads[rows.start].phase == Phase::Decode)
+    }
+
+    /// The same, with each prompt token as a step of its own among them.
+    pub(crate) fn all_steps(&self) -> impl DoubleEndedIterator<Item = Range<usize>> + Clone {
+        let first_rows = (0..self.heads.len()).filter(|&row| !self.heads[row].joins_step);
+        first_rows.map(|first| {
+            let joined = self.heads[first + 1..].iter().take_while(|head| head.joins_step).count();
+            first..first + 1 + joined
+        })
     }
 
     /// The rows, in the order in which they ran.
@@ -231,11 +252,12 @@ impl Trace {
 
     /// One of the [`rows`](Self::rows).
     pub fn row(&self, index: usize) -> Row<'_> {
-        let (Head { start, request, token, phase }, layers) = (self.heads[index], self.header.shape.layers());
+        let Head { start, request, token, phase, .. } = self.heads[index];
+        let layers = self.header.shape.layers();
         Row { request, phase, token, trace: self, start, lengths: &self.lengths[index * layers..][..layers] }
     }
 
-    /// Each expert's uses in decode steps, layer by layer.
+    /// Each expert's uses by decoded tokens, layer by layer.
     pub fn profile(&self) -> Arc<[u64]> {
         let experts = self.header.shape.experts;
         let mut uses = vec![0; self.header.shape.layers() * experts];
@@ -249,6 +271,10 @@ impl Trace {
 
     pub(crate) fn controls(&self) -> &[(usize, Control)] {
         &self.controls
+    }
+
+    pub(crate) fn may_interleave(&self) -> bool {
+        self.may_interleave
     }
 
     /// Every row's experts, one after another.

@@ -13,7 +13,7 @@ pub trait Choices {
     fn weights(&self, token: usize, layer: usize) -> &[f32];
 }
 
-/// Writes version 1 of Hotseat's format. Each line is flushed.
+/// Writes version 1 of Hotseat's format. Each line is flushed. Requests may take turns, so each needs its own number.
 pub struct Writer {
     out: Box<dyn Write + Send>,
     layers: usize,
@@ -28,7 +28,9 @@ impl Writer {
         writer.end_line().map(|()| writer)
     }
 
-    /// Writes a micro-batch or a decode step. `ids` has the tokens' ids, or is empty.
+    /// Writes a micro-batch or a decode step of one request. `ids` has the tokens' ids, or is empty.
+    ///
+    /// A decode step of several tokens is read back as one row. [`decode_step`](Self::decode_step) keeps them apart.
     pub fn step(
         &mut self,
         request: u32,
@@ -37,16 +39,56 @@ impl Writer {
         ids: &[u32],
         choices: &impl Choices,
     ) -> io::Result<()> {
-        let (line, layers) = (&mut self.line, self.layers);
-        write!(
-            line,
-            r#"{{"request":{request},"phase":"{}""#,
-            if phase == Phase::Prefill { "prefill" } else { "decode" }
-        )?;
+        self.begin_step(request, phase)?;
         if !ids.is_empty() {
-            line.extend(br#","tokens":"#);
-            list(line, ids, |line, &id| integer(line, id));
+            self.line.extend(br#","tokens":"#);
+            list(&mut self.line, ids.iter().copied(), integer);
         }
+        self.end_step(tokens, choices)
+    }
+
+    /// Writes one decode step of `requests.len()` tokens, which are the first of `choices`. `requests` has the number
+    /// of each token's request, and `ids` has each token's id where it is known.
+    ///
+    /// A step of no tokens, or with another number of `ids`, is refused as [`io::ErrorKind::InvalidInput`].
+    pub fn decode_step(&mut self, requests: &[u32], ids: &[Option<u32>], choices: &impl Choices) -> io::Result<()> {
+        if requests.is_empty() || requests.len() != ids.len() {
+            let problem = format!(
+                "a decode step needs a request and an id for each of its one or more tokens, and got {} requests and {} ids",
+                requests.len(),
+                ids.len()
+            );
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        self.begin_step(requests[0], Phase::Decode)?;
+        let line = &mut self.line;
+        if requests.len() > 1 {
+            line.extend(br#","requests":"#);
+            list(line, requests.iter().copied(), integer);
+        }
+        // Readers that do not know joint steps refuse a `null` in `tokens`, so such a list has a name of its own.
+        if ids.iter().all(Option::is_some) {
+            line.extend(br#","tokens":"#);
+            list(line, ids.iter().copied(), integer_or_null);
+        } else if ids.iter().any(Option::is_some) {
+            line.extend(br#","partial_tokens":"#);
+            list(line, ids.iter().copied(), integer_or_null);
+        }
+        self.end_step(requests.len(), choices)
+    }
+
+    fn begin_step(&mut self, request: u32, phase: Phase) -> io::Result<()> {
+        let phase = match phase {
+            Phase::Prefill => "prefill",
+            Phase::Decode => "decode",
+        };
+        write!(self.line, r#"{{"request":{request},"phase":"{phase}""#)
+    }
+
+    /// Adds the experts and the weights, and writes the line.
+    fn end_step(&mut self, tokens: usize, choices: &impl Choices) -> io::Result<()> {
+        let layers = self.layers;
+        let line = &mut self.line;
         line.extend(br#","experts":"#);
         list(line, 0..tokens, |line, token| {
             list(line, 0..layers, |line, layer| {
@@ -90,6 +132,13 @@ fn integer(line: &mut Vec<u8>, value: u32) {
         integer(line, value / 10);
     }
     line.push(b'0' + (value % 10) as u8);
+}
+
+fn integer_or_null(line: &mut Vec<u8>, value: Option<u32>) {
+    match value {
+        Some(value) => integer(line, value),
+        None => line.extend(b"null"),
+    }
 }
 
 fn weight(line: &mut Vec<u8>, weight: &f32) {

@@ -4,10 +4,10 @@
 //! Precedents refine it: earlier occurrences of the current token, and
 //! failing those the latest tokens, vote for the experts that they used, and for the next token with those that their
 //! successors used. A precedent counts for more the longer its context matches, and the better it has foretold this
-//! token's layers so far.
+//! token's layers so far. Each token of a joint step has its own precedents.
 
 use super::history::History;
-use crate::{Geometry, Key};
+use crate::{Event, Geometry, Key};
 
 /// The tokens that the frequencies average over.
 const SPANS: [f32; 3] = [2.0, 8.0, 100.0];
@@ -15,12 +15,12 @@ const SPANS: [f32; 3] = [2.0, 8.0, 100.0];
 const LATER_MIX: [f32; 3] = [0.0, 0.3, 0.7];
 /// The share of the mix that one use decides.
 const MIX_STEP: f32 = 5e-4;
-/// The votes that the prior has, for this token and for the next.
-const PRIOR_VOTES: [f32; 2] = [0.3, 1.0];
-const LONGEST_CONTEXT: u64 = 6;
-/// The share of a token's experts that an earlier occurrence usually has, and that a recent token does.
-const USUAL_AGREEMENT: [f32; 2] = [0.7, 0.5];
-const RECENT_TOKENS: u64 = 8;
+const LONGEST_CONTEXT: usize = 6;
+/// The share of a token's experts that an earlier occurrence of it usually has.
+const OCCURRENCE_AGREEMENT: f32 = 0.7;
+/// The share that a recent token usually has.
+const RECENT_AGREEMENT: f32 = 0.5;
+const RECENT_TOKENS: usize = 8;
 const RECENT_VOTES: f32 = 0.3;
 /// How fast agreement follows the layers, and how steeply votes follow agreement.
 const ADAPTATION: f32 = 0.2;
@@ -37,27 +37,47 @@ struct Precedent {
 
 impl Precedent {
     fn new(position: u64, earned: f32, agreement: f32) -> Self {
-        Self { position, earned, agreement, votes: earned * (STEEPNESS * (agreement - USUAL_AGREEMENT[0])).exp() }
+        Self { position, earned, agreement, votes: earned * (STEEPNESS * (agreement - OCCURRENCE_AGREEMENT)).exp() }
     }
+}
+
+/// A token of the current step.
+#[derive(Default)]
+struct Token {
+    position: u64,
+    precedents: Vec<Precedent>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum When {
-    ThisToken,
-    NextToken,
+    ThisStep,
+    NextStep,
+}
+
+impl When {
+    /// The votes that the prior has beside a token's precedents.
+    fn prior_votes(self) -> f32 {
+        match self {
+            Self::ThisStep => 0.3,
+            Self::NextStep => 1.0,
+        }
+    }
 }
 
 pub(super) struct Forecast {
     experts: usize,
     history: History,
     most_precedents: usize,
-    precedents: Vec<Precedent>,
+    tokens: Vec<Token>,
     /// Each key's frequencies.
     rates: [Vec<f32>; 3],
     mix: [f32; 3],
     /// The tokens that each layer has seen.
     seen: Vec<f32>,
+    /// Memory for marking a token's experts in a layer.
     chosen: Vec<bool>,
+    /// Memory for one token's forecast of a layer.
+    token_uses: Vec<f32>,
 }
 
 impl Forecast {
@@ -67,44 +87,66 @@ impl Forecast {
             experts: shape.experts,
             history: History::new(geometry),
             most_precedents,
-            precedents: Vec::new(),
+            tokens: Vec::new(),
             rates: SPANS.map(|_| vec![0.0; geometry.keys()]),
             mix: [1.0 / 3.0; 3],
             seen: vec![0.0; shape.layers()],
             chosen: vec![false; shape.experts],
+            token_uses: vec![0.0; shape.experts],
         }
     }
 
     pub(super) fn learn_prompt(&mut self, token: Option<u32>, keys: &[Key]) {
-        self.history.begin(token);
+        let position = self.history.begin_step(std::iter::once(token));
         let experts = self.experts;
         let layer_of = |key: &Key| key.index() / experts;
-        keys.chunk_by(|a, b| layer_of(a) == layer_of(b)).for_each(|keys| self.count(layer_of(&keys[0]), keys));
+        for keys in keys.chunk_by(|a, b| layer_of(a) == layer_of(b)) {
+            self.count(position, layer_of(&keys[0]), keys);
+        }
     }
 
-    /// Finds the precedents, and tells whether the token has occurred before.
-    pub(super) fn begin_token(&mut self, token: Option<u32>) -> bool {
-        self.history.begin(token);
-        let occurrence = |(position, matched): (u64, usize)| {
-            Precedent::new(position, (1.0 + matched as f32).powi(2), USUAL_AGREEMENT[0])
-        };
-        self.precedents.splice(.., self.history.occurrences(LONGEST_CONTEXT).map(occurrence));
-        self.precedents.sort_by(|a, b| b.earned.total_cmp(&a.earned));
-        let is_known = !self.precedents.is_empty();
-        self.precedents.extend(
-            self.history
-                .before_now(RECENT_TOKENS)
-                .map(|position| Precedent::new(position, RECENT_VOTES, USUAL_AGREEMENT[1])),
-        );
-        self.precedents.truncate(self.most_precedents);
-        is_known
+    /// Finds each token's precedents, and tells whether any of the tokens has occurred before.
+    pub(super) fn begin_step(&mut self, ids: impl ExactSizeIterator<Item = Option<u32>>) -> bool {
+        self.tokens.resize_with(ids.len(), Token::default);
+        let first_position = self.history.begin_step(ids);
+        let mut any_is_known = false;
+        for (token, position) in self.tokens.iter_mut().zip(first_position..) {
+            token.position = position;
+            token.precedents.clear();
+            for occurrence in self.history.occurrences(position) {
+                let matched = self.history.common_context(position, occurrence, LONGEST_CONTEXT);
+                let earned = (1.0 + matched as f32).powi(2);
+                token.precedents.push(Precedent::new(occurrence, earned, OCCURRENCE_AGREEMENT));
+                any_is_known = true;
+            }
+            token.precedents.sort_by(|a, b| b.earned.total_cmp(&a.earned));
+            for recent in self.history.before(position).take(RECENT_TOKENS) {
+                token.precedents.push(Precedent::new(recent, RECENT_VOTES, RECENT_AGREEMENT));
+            }
+            token.precedents.truncate(self.most_precedents);
+        }
+        any_is_known
     }
 
-    pub(super) fn learn(&mut self, layer: usize, keys: &[Key]) {
-        keys.iter().for_each(|&key| self.learn_mix(key));
-        self.count(layer, keys);
-        keys.iter().for_each(|key| self.chosen[key.index() - layer * self.experts] = true);
-        for precedent in &mut self.precedents {
+    pub(super) fn learn(&mut self, event: &Event) {
+        for (nth, token) in event.tokens().take(self.tokens.len()).enumerate() {
+            if token.keys.is_empty() {
+                continue;
+            }
+            for &key in token.keys {
+                self.learn_mix(key);
+            }
+            self.count(self.tokens[nth].position, event.layer, token.keys);
+            self.judge_precedents(nth, event.layer, token.keys);
+        }
+    }
+
+    /// Moves the agreement of the `nth` token's precedents towards the share of its `keys` that each foretold.
+    fn judge_precedents(&mut self, nth: usize, layer: usize, keys: &[Key]) {
+        for key in keys {
+            self.chosen[key.index() - layer * self.experts] = true;
+        }
+        for precedent in &mut self.tokens[nth].precedents {
             let theirs = self.history.experts(precedent.position, layer);
             let shared = theirs.iter().filter(|&&expert| self.chosen.get(usize::from(expert)) == Some(&true)).count();
             let agreement =
@@ -121,8 +163,9 @@ impl Forecast {
         self.mix.iter_mut().zip(credits).for_each(|(share, credit)| *share += MIX_STEP * (credit * scale - *share));
     }
 
-    fn count(&mut self, layer: usize, keys: &[Key]) {
-        self.history.record(layer, keys);
+    /// Adds the experts of the token at a position to the history and to the frequencies.
+    fn count(&mut self, position: u64, layer: usize, keys: &[Key]) {
+        self.history.record(position, layer, keys);
         self.seen[layer] += 1.0;
         for (rates, span) in self.rates.iter_mut().zip(SPANS) {
             // A plain mean until there are enough tokens. The trickle keeps slow subnormals out.
@@ -135,16 +178,42 @@ impl Forecast {
     }
 
     /// For each of a layer's experts, its chance of being used `when`, plus its expected uses in `later` more tokens.
-    pub(super) fn expected_uses(&self, layer: usize, when: When, later: f32, out: &mut [f32]) {
-        let prior = PRIOR_VOTES[when as usize];
-        let per_vote = (prior + self.precedents.iter().map(|precedent| precedent.votes).sum::<f32>()).recip();
-        let [brief, short, long] = self.rates.each_ref().map(|rates| &rates[layer * self.experts..]);
-        let [a, b, c] = [0, 1, 2].map(|at| prior * per_vote * self.mix[at] + later * LATER_MIX[at]);
-        for (((out, brief), short), long) in out.iter_mut().zip(brief).zip(short).zip(long) {
-            *out = a * brief + b * short + c * long;
+    pub(super) fn expected_uses(&mut self, layer: usize, when: When, later: f32, out: &mut [f32]) {
+        if let [token] = &self.tokens[..] {
+            return self.expected_uses_by(token, layer, when, later, out);
         }
-        for precedent in &self.precedents {
-            for &expert in self.history.experts(precedent.position + when as u64, layer) {
+        // The tokens are taken to choose independently. The later uses are added once, for the step as a whole.
+        let mut token_uses = std::mem::take(&mut self.token_uses);
+        out.fill(0.0);
+        for token in &self.tokens {
+            self.expected_uses_by(token, layer, when, 0.0, &mut token_uses);
+            for (by_any, by_token) in out.iter_mut().zip(&token_uses) {
+                *by_any += (1.0 - *by_any) * by_token;
+            }
+        }
+        self.token_uses = token_uses;
+        for (rates, share) in self.rates.iter().zip(LATER_MIX) {
+            for (uses, rate) in out.iter_mut().zip(&rates[layer * self.experts..]) {
+                *uses += later * share * rate;
+            }
+        }
+    }
+
+    /// The same, as if the step had only this token.
+    fn expected_uses_by(&self, token: &Token, layer: usize, when: When, later: f32, out: &mut [f32]) {
+        let prior = when.prior_votes();
+        let per_vote = (prior + token.precedents.iter().map(|precedent| precedent.votes).sum::<f32>()).recip();
+        let [brief, short, long] = self.rates.each_ref().map(|rates| &rates[layer * self.experts..]);
+        let [of_brief, of_short, of_long] = [0, 1, 2].map(|at| prior * per_vote * self.mix[at] + later * LATER_MIX[at]);
+        for (((out, brief), short), long) in out.iter_mut().zip(brief).zip(short).zip(long) {
+            *out = of_brief * brief + of_short * short + of_long * long;
+        }
+        for precedent in &token.precedents {
+            let voter = match when {
+                When::ThisStep => precedent.position,
+                When::NextStep => self.history.after(precedent.position),
+            };
+            for &expert in self.history.experts(voter, layer) {
                 if let Some(out) = out.get_mut(usize::from(expert)) {
                     *out += precedent.votes * per_vote;
                 }

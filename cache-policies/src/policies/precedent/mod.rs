@@ -5,6 +5,9 @@
 //!
 //! Uploads are paid from a purse that each event adds to: `uploads` for each expert that it missed or had prefetched,
 //! and never more than its share of the allowance. The emptier the purse, the higher the margin and the chance needed.
+//!
+//! In a joint step an expert's chance is that of being used by any of the tokens, and the purse's size and its share of
+//! the allowance are those of all the tokens together.
 
 mod forecast;
 mod history;
@@ -13,10 +16,10 @@ mod residents;
 use forecast::{Forecast, When};
 use residents::{DISCOUNT, Offer, Residents, cheapest_of};
 
-use crate::{Event, Key, Policy, PolicyKind, PrefillToken, Slots};
+use crate::{Event, Key, ModelShape, Policy, PolicyKind, PrefillToken, Slots};
 
-/// The purse holds this many events' worth of experts.
-const PURSE_EVENTS: f32 = 4.0;
+/// The purse holds this many times top-k uploads for each token of the step.
+const PURSE_SIZE: f32 = 4.0;
 /// With a full purse and with an empty one: the uses by which a miss must beat its victim.
 const MARGINS: [f32; 2] = [0.0, 1.5];
 /// Likewise, the chance that a prefetch needs.
@@ -33,7 +36,7 @@ pub(super) fn kind() -> PolicyKind {
             income: setup.parameter("uploads") as f32,
             expert_bytes_per_token: shape.token_bytes() as f32 / shape.top_k as f32,
             purse: 0.0,
-            full_purse: PURSE_EVENTS * shape.top_k as f32,
+            full_purse: 0.0,
             step: None,
             chances: vec![0.0; shape.experts],
             candidates: Vec::new(),
@@ -54,6 +57,7 @@ struct Precedent {
     /// What one upload at every event of a token would come to.
     expert_bytes_per_token: f32,
     purse: f32,
+    /// The most that the purse holds in the current step.
     full_purse: f32,
     step: Option<u64>,
     chances: Vec<f32>,
@@ -62,6 +66,17 @@ struct Precedent {
 }
 
 impl Precedent {
+    fn begin_step(&mut self, event: &Event, shape: &ModelShape) {
+        self.step = Some(event.step);
+        self.full_purse = PURSE_SIZE * (shape.top_k * event.tokens().len()) as f32;
+        let any_token_is_known = self.forecast.begin_step(event.tokens().map(|token| token.id));
+        if any_token_is_known {
+            for layer in event.layer + 1..shape.layers() {
+                self.revalue(layer, When::ThisStep);
+            }
+        }
+    }
+
     fn revalue(&mut self, layer: usize, when: When) {
         self.residents.revalue(layer, |values| self.forecast.expected_uses(layer, when, self.horizon, values));
     }
@@ -97,8 +112,8 @@ impl Precedent {
     /// At most `most`, since what the link cannot carry before that layer's turn is wasted.
     fn prefetch(&mut self, layer: usize, most: usize, event: &Event, slots: &mut Slots) {
         let Some(pool) = slots.geometry().pool_of_layer(layer) else { return };
-        self.revalue(layer, When::ThisToken);
-        self.forecast.expected_uses(layer, When::ThisToken, 0.0, &mut self.chances);
+        self.revalue(layer, When::ThisStep);
+        self.forecast.expected_uses(layer, When::ThisStep, 0.0, &mut self.chances);
         let (needed, offers) =
             (self.price(CHANCES), self.chances.iter().copied().zip(slots.geometry().layer_keys(layer)));
         self.candidates.clear();
@@ -118,15 +133,18 @@ impl Precedent {
 
 impl Policy for Precedent {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
-        if self.step.replace(event.step) != Some(event.step) && self.forecast.begin_token(event.token) {
-            (event.layer + 1..slots.geometry().shape().layers()).for_each(|layer| self.revalue(layer, When::ThisToken));
+        if self.step != Some(event.step) {
+            self.begin_step(event, slots.geometry().shape());
         }
-        self.forecast.learn(event.layer, event.keys);
+        self.forecast.learn(event);
         let absent = event.misses.len() + self.residents.arrive(event);
-        self.revalue(event.layer, When::NextToken);
+        self.revalue(event.layer, When::NextStep);
 
-        let ration =
-            slots.allowance().bytes_per_token().map_or(f32::MAX, |bytes| bytes as f32 / self.expert_bytes_per_token);
+        // The uploads at each event that the step's allowance comes to.
+        let ration = match slots.allowance().bytes_per_token() {
+            Some(bytes) => event.tokens().len() as f32 * bytes as f32 / self.expert_bytes_per_token,
+            None => f32::MAX,
+        };
         self.purse = (self.purse + ration.min(self.income * absent as f32)).min(self.full_purse);
         self.admit_misses(event, slots);
         if self.lead > 0 {

@@ -2,10 +2,10 @@
 
 use crate::{Event, Geometry, Key};
 
-/// What a value loses by being a whole token away.
+/// What a value loses by being a whole step away.
 pub(super) const DISCOUNT: f32 = 0.2;
 
-/// A prefetched expert. Once spent, its slot serves the next prefetches; no miss may take it for a token.
+/// A prefetched expert. Once spent, its slot serves the next prefetches; no miss may take it for a step.
 struct Staged {
     key: Key,
     layer: usize,
@@ -64,7 +64,7 @@ impl Residents {
         self.staged.push(Staged { key, layer: self.geometry.layer(key), pool, step });
     }
 
-    /// Settles what an earlier token staged in this layer, and counts the hits that this token's prefetches made.
+    /// Settles what an earlier step staged in this layer, and counts the hits that this step's prefetches made.
     pub(super) fn arrive(&mut self, event: &Event) -> usize {
         let lapsed = self.staged.extract_if(.., |staged| staged.layer == event.layer && staged.step < event.step);
         self.settled[event.layer].extend(lapsed.map(|staged| staged.key));
