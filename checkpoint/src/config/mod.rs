@@ -1,10 +1,13 @@
 //! One configuration, whichever file it came from. A setting that changes the maths is honoured or refused.
 
+mod families;
 mod json;
 mod parts;
 mod rope;
 mod settings;
+mod windows;
 
+use families::Family;
 use hotseat_backend_api::op::Activation;
 pub(crate) use json::fields;
 pub use parts::{DeltaNet, Latent, Router};
@@ -20,6 +23,9 @@ const MOST_LAYERS: usize = 1024;
 const LONGEST_HEAD: usize = 4096;
 
 /// A model's sizes and constants. What the tensors' shapes already say is left to them.
+///
+/// Attention is described for each layer by [`layer_shapes`](Self::layer_shapes). Where the layers differ, `heads`,
+/// `kv_heads`, `head_dim`, `rope` and `attention_scale` are those of the first.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
@@ -65,6 +71,26 @@ pub struct Config {
     pub residual_scale: f32,
     /// What logits are divided by.
     pub logit_divisor: f32,
+    /// The shape of each layer's attention. A recurrent layer has an entry too, which it does not use.
+    pub layer_shapes: Vec<LayerShape>,
+}
+
+/// The sizes and constants of one layer's attention.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct LayerShape {
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// The length of a head.
+    pub head_dim: usize,
+    /// The positions that a token sees, if not all.
+    pub window: Option<usize>,
+    /// A factor on attention scores.
+    pub attention_scale: f32,
+    /// How positions are told.
+    pub rope: Rope,
 }
 
 pub(crate) fn gguf_architecture(metadata: &Metadata) -> Parsed<&str> {
@@ -80,80 +106,120 @@ pub(crate) fn json_architecture(json: &Json) -> Parsed<String> {
 
 impl Config {
     pub(crate) fn from_gguf(metadata: &Metadata) -> Parsed<Self> {
-        Self::read(&Settings::Gguf { metadata, architecture: gguf_architecture(metadata)? })
+        let architecture = gguf_architecture(metadata)?;
+        Self::read(&Settings::of_gguf(metadata, architecture), Family::named(architecture))
     }
 
     pub(crate) fn from_json(json: &Json) -> Parsed<Self> {
-        let architecture = &json_architecture(json)?;
-        Self::read(&Settings::Json { json: &json::normalise(json, architecture)?, architecture })
+        let family = Family::named(&json_architecture(json)?);
+        Self::read(&Settings::of_json(&json::normalise(json, family)?), family)
     }
 
-    fn read(settings: &Settings) -> Parsed<Self> {
+    /// The family's rules are given `all_settings`, and the shared ones all but those that the family has as its own.
+    fn read(all_settings: &Settings, family: &Family) -> Parsed<Self> {
+        let settings = &all_settings.without(family.own_settings);
+        let factor = |names, default| settings.factor(names, Some(default)).map(|factor| factor as f32);
         refuse_other_maths(settings)?;
+
         let prediction_layers =
             settings.count(("nextn_predict_layers", &["num_nextn_predict_layers", "num_mtp_layers"]))?;
-        let blocks = settings.size(("block_count", &["num_hidden_layers"]), None)?;
-        let layers = blocks.saturating_sub(if settings.is_gguf() { prediction_layers } else { 0 });
-        if !(1..=MOST_LAYERS).contains(&layers) {
-            return Err(format!("it has {layers} layers, and a model has 1 to {MOST_LAYERS}"));
-        }
+        let layers = read_layers(settings, prediction_layers)?;
         let hidden = settings.size(("embedding_length", &["hidden_size"]), None)?;
+
         let heads = settings.size_in_every_layer(("attention.head_count", &["num_attention_heads"]), None)?;
-        let (latent, head_dim) = Latent::read(settings)?.unzip();
-        let head_dim = head_dim
-            .map_or_else(|| settings.size(("attention.key_length", &["head_dim"]), Some(hidden / heads)), Ok)?;
-        let share =
-            settings.factor(("", &["rope_parameters.partial_rotary_factor", "partial_rotary_factor"]), Some(1.0))?;
-        let rotated = latent.map_or((head_dim as f64 * share) as usize, |latent| latent.rotated_dims);
-        let rotated = settings.size(("rope.dimension_count", &[]), Some(rotated))?;
-        if !(2..=head_dim).contains(&rotated) || rotated % 2 == 1 || head_dim > LONGEST_HEAD {
-            return Err(format!("it rotates {rotated} dimensions of heads that have {head_dim}"));
-        }
+        let (latent, latent_head_dim) = Latent::read(settings)?.unzip();
+        let head_dim = match latent_head_dim {
+            Some(head_dim) => head_dim,
+            None => settings.size(("attention.key_length", &["head_dim"]), Some(hidden / heads))?,
+        };
+        let rotated_dims = read_rotated_dims(settings, head_dim, latent)?;
+
         let experts = settings.count(("expert_count", &["num_local_experts", "num_experts", "n_routed_experts"]))?;
         let top_k = match experts {
             0 => 0,
             _ => settings.size(("expert_used_count", &["num_experts_per_tok", "experts_per_token"]), None)?,
         };
         let router = Router::read(settings)?;
-        if top_k > experts / router.groups * router.kept_groups.min(router.groups) || experts > u16::MAX.into() {
+        let eligible_experts = experts / router.groups * router.kept_groups.min(router.groups);
+        if top_k > eligible_experts || experts > u16::MAX.into() {
             return Err(format!("it routes each token to {top_k} of {experts} experts in {} group(s)", router.groups));
         }
 
         let trained_context = settings.size(("context_length", &["max_position_embeddings"]), None)?;
-        let rope = Rope::read(settings, rotated, trained_context)?;
-        let factor = |names, default| settings.factor(names, Some(default)).map(|factor| factor as f32);
-        let attention_scale = latent.map_or(1.0, |_| rope.latent_scale) / (head_dim as f64).sqrt();
+        let rope = Rope::read(settings, family, rotated_dims, trained_context)?;
+        let kv_heads =
+            settings.size_in_every_layer(("attention.head_count_kv", &["num_key_value_heads"]), Some(heads))?;
+        let delta_net = DeltaNet::read(settings)?;
+        let windows = windows::read(settings, family, layers)?;
+        let norm_epsilon = settings.factor(("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]), None)? as f32;
+        let expert_activation = (family.expert_activation)(all_settings)?;
+        let tied = settings.flag(("", &["tie_word_embeddings"]))?;
+        let usual_scale = if latent.is_some() { rope.latent_scale } else { 1.0 } / (head_dim as f64).sqrt();
+        let attention_scale = factor(("attention.scale", &["attention_multiplier"]), usual_scale)?;
+
+        let shape_with = |window| LayerShape { heads, kv_heads, head_dim, window, attention_scale, rope: rope.clone() };
+        let mut layer_shapes: Vec<LayerShape> = windows.into_iter().map(shape_with).collect();
+        (family.shape_layers)(all_settings, &mut layer_shapes)?;
+        for shape in &layer_shapes {
+            check_rotation(2 * shape.rope.frequencies.len(), shape.head_dim)?;
+        }
+
+        let first_layer = layer_shapes[0].clone();
         Ok(Self {
-            kv_heads: settings
-                .size_in_every_layer(("attention.head_count_kv", &["num_key_value_heads"]), Some(heads))?,
-            delta_net: DeltaNet::read(settings)?,
-            windows: parts::windows(settings, layers)?,
-            norm_epsilon: settings.factor(("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]), None)? as f32,
-            expert_activation: match settings.architecture() {
-                "gpt_oss" | "gpt-oss" => Activation::Clamped {
-                    slope: factor(("", &["swiglu_alpha"]), 1.702)?,
-                    limit: factor(("", &["swiglu_limit"]), 7.0)?,
-                },
-                _ => settings.choice(("swiglu_clamp_exp", &["swiglu_limit"]), &[]).map(|_| Activation::Silu)?,
-            },
-            tied: settings.flag(("", &["tie_word_embeddings"]))?,
-            attention_scale: factor(("attention.scale", &["attention_multiplier"]), attention_scale)?,
-            embedding_scale: factor(("embedding_scale", &["embedding_multiplier"]), 1.0)?,
-            residual_scale: factor(("residual_scale", &["residual_multiplier"]), 1.0)?,
-            logit_divisor: factor(("logit_scale", &["logits_scaling"]), 1.0)?,
             layers,
             prediction_layers,
             hidden,
-            heads,
-            head_dim,
-            rope,
+            heads: first_layer.heads,
+            kv_heads: first_layer.kv_heads,
+            head_dim: first_layer.head_dim,
+            rope: first_layer.rope,
             latent,
+            delta_net,
             trained_context,
+            windows: layer_shapes.iter().map(|shape| shape.window).collect(),
+            norm_epsilon,
             experts,
             top_k,
             router,
+            expert_activation,
+            tied,
+            attention_scale: first_layer.attention_scale,
+            embedding_scale: factor(("embedding_scale", &["embedding_multiplier"]), 1.0)?,
+            residual_scale: factor(("residual_scale", &["residual_multiplier"]), 1.0)?,
+            logit_divisor: factor(("logit_scale", &["logits_scaling"]), 1.0)?,
+            layer_shapes,
         })
     }
+}
+
+/// The layers without those for multi-token prediction, which only GGUF counts among its blocks.
+fn read_layers(settings: &Settings, prediction_layers: usize) -> Parsed<usize> {
+    let blocks = settings.size(("block_count", &["num_hidden_layers"]), None)?;
+    let layers = if settings.is_gguf() { blocks.saturating_sub(prediction_layers) } else { blocks };
+    if !(1..=MOST_LAYERS).contains(&layers) {
+        return Err(format!("it has {layers} layers, and a model has 1 to {MOST_LAYERS}"));
+    }
+    Ok(layers)
+}
+
+/// How many of a head's dimensions the rope turns.
+fn read_rotated_dims(settings: &Settings, head_dim: usize, latent: Option<Latent>) -> Parsed<usize> {
+    let share =
+        settings.factor(("", &["rope_parameters.partial_rotary_factor", "partial_rotary_factor"]), Some(1.0))?;
+    let implied = match latent {
+        Some(latent) => latent.rotated_dims,
+        None => (head_dim as f64 * share) as usize,
+    };
+    let rotated_dims = settings.size(("rope.dimension_count", &[]), Some(implied))?;
+    check_rotation(rotated_dims, head_dim)?;
+    Ok(rotated_dims)
+}
+
+fn check_rotation(rotated_dims: usize, head_dim: usize) -> Parsed<()> {
+    if !(2..=head_dim).contains(&rotated_dims) || rotated_dims % 2 == 1 || head_dim > LONGEST_HEAD {
+        return Err(format!("it rotates {rotated_dims} dimensions of heads that have {head_dim}"));
+    }
+    Ok(())
 }
 
 fn refuse_other_maths(settings: &Settings) -> Parsed<()> {
@@ -169,97 +235,11 @@ fn refuse_other_maths(settings: &Settings) -> Parsed<()> {
         (("", &["attn_output_gate"]), &["true"]),
         (("", &["output_gate_type"]), &["silu", "swish"]),
     ];
-    ONLY.iter().try_for_each(|&(names, supported)| settings.choice(names, supported).map(drop))
+    for (names, supported) in ONLY {
+        settings.choice(names, supported)?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn with(changes: Json) -> Parsed<Config> {
-        let mut config = json!({
-            "model_type": "mixtral", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "max_position_embeddings": 99,
-            "rms_norm_eps": 1e-5, "rope_theta": 10000, "rope_scaling": null, "num_experts": 8, "num_experts_per_tok": 2,
-        });
-        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        Config::from_json(&config)
-    }
-
-    #[test]
-    fn old_and_new_spellings_agree() {
-        let new = json!({
-            "rope_theta": null, "rope_parameters": {"rope_theta": 1e4, "rope_type": "default"},
-            "num_experts": null, "num_local_experts": 8.0, "hidden_act": "SiLU", "sliding_window": 8, "use_sliding_window": false,
-        });
-        let config = with(new).unwrap();
-        assert_eq!(config, with(json!({})).unwrap());
-        assert_eq!((config.head_dim, config.kv_heads, config.attention_scale), (16, 4, 0.25));
-    }
-
-    #[test]
-    fn each_family_slides_in_its_own_layers() {
-        for (changes, want) in [
-            (json!({}), [true, true, true]),
-            (json!({"model_type": "gpt_oss"}), [true, false, true]),
-            (json!({"model_type": "qwen2", "max_window_layers": 1}), [false; 3]),
-            (json!({"model_type": "qwen2", "max_window_layers": 1, "use_sliding_window": true}), [false, true, true]),
-            (
-                json!({"model_type": "qwen2_moe", "max_window_layers": 2, "use_sliding_window": true}),
-                [true, false, false],
-            ),
-            (json!({"model_type": "llama"}), [false; 3]),
-        ] {
-            let mut changes = changes;
-            (changes["num_hidden_layers"], changes["sliding_window"]) = (3.into(), 5.into());
-            assert_eq!(with(changes.clone()).unwrap().windows, want.map(|slides| slides.then_some(5)), "{changes}");
-        }
-    }
-
-    #[test]
-    fn heads_may_be_listed_by_layer_if_the_layers_agree() {
-        use crate::gguf::Value;
-        let kv_heads = |list: &[i64]| {
-            let settings = [
-                ("general.architecture", Value::String("llama".into())),
-                ("llama.block_count", Value::Integer(3)),
-                ("llama.embedding_length", Value::Integer(64)),
-                ("llama.context_length", Value::Integer(99)),
-                ("llama.attention.layer_norm_rms_epsilon", Value::Float(1e-5)),
-                ("llama.attention.head_count", Value::Array(vec![Value::Integer(4); 3])),
-                ("llama.attention.head_count_kv", Value::Array(list.iter().copied().map(Value::Integer).collect())),
-            ];
-            let metadata = Metadata(settings.into_iter().map(|(key, value)| (key.into(), value)).collect());
-            Config::from_gguf(&metadata).map(|config| config.kv_heads)
-        };
-        assert_eq!(kv_heads(&[0, 0, 2]), Ok(2));
-        assert!(kv_heads(&[1, 0, 2]).unwrap_err().contains("head_count_kv is 1 in one layer and 2 in another"));
-        assert!(kv_heads(&[0, 0, 0]).unwrap_err().contains("0 in every layer"));
-        assert!(kv_heads(&[2, -1, 2]).unwrap_err().contains("cannot be -1"));
-    }
-
-    #[test]
-    fn what_cannot_be_honoured_is_named() {
-        for (changes, cause) in [
-            (json!({"rope_scaling": {"type": "longrope"}}), "`longrope`, which is not supported, only default"),
-            (json!({"rope_scaling": {"type": "linear"}}), "no factor"),
-            (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), "one set"),
-            (json!({"layer_types": ["full_attention", "chunked_attention"]}), "chunked_attention"),
-            (json!({"layer_types": ["full_attention"]}), "1 layer_types"),
-            (json!({"quantization_config": {"quant_method": "fp8"}}), "fp8"),
-            (json!({"final_logit_softcapping": 30}), "softcapping"),
-            (json!({"swiglu_limit": 7}), "swiglu_limit"),
-            (json!({"n_group": 8, "topk_group": 1}), "2 of 8"),
-            (json!({"hidden_act": "gelu"}), "gelu"),
-            (json!({"clip_qkv": 8.0}), "clip_qkv"),
-            (json!({"num_attention_heads": 0}), "num_attention_heads"),
-            (json!({"hidden_size": null}), "hidden_size"),
-            (json!({"hidden_size": "64"}), "the text \"64\""),
-            (json!({"num_experts_per_tok": 9}), "9 of 8"),
-        ] {
-            let problem = with(changes).unwrap_err();
-            assert!(problem.contains(cause), "{problem}");
-        }
-    }
-}
+mod tests;

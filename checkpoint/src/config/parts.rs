@@ -112,25 +112,3 @@ impl Router {
         })
     }
 }
-
-/// For each layer, the positions that a token sees, if not all.
-pub(super) fn windows(settings: &Settings, layers: usize) -> Parsed<Vec<Option<usize>>> {
-    const SLIDING: &str = "sliding_attention";
-    let window = settings.count(("attention.sliding_window", &["sliding_window"]))?;
-    let used = window > 0 && settings.flag(("", &["use_sliding_window"]))? != Some(false);
-    let kinds = settings.choices(("", &["layer_types"]), &["full_attention", SLIDING, "linear_attention"])?;
-    if let Some(kinds) = kinds.as_ref().filter(|kinds| kinds.len() != layers) {
-        return Err(format!("it has {layers} layers, but {} layer_types", kinds.len()));
-    }
-    settings.choice(("attention.sliding_window_pattern", &[]), &[])?;
-    let boundary = settings.count(("", &["max_window_layers"]))?;
-    let slides = |layer: usize| match (settings.architecture(), &kinds) {
-        ("mixtral" | "qwen3_moe", _) => true,
-        (_, Some(kinds)) => kinds[layer] == SLIDING,
-        ("gpt_oss" | "gpt-oss", _) => layer.is_multiple_of(2),
-        ("qwen2" | "qwen3", _) => layer >= boundary,
-        ("qwen2_moe", _) => layer < boundary && layer.is_multiple_of(2),
-        _ => settings.is_gguf(),
-    };
-    Ok((0..layers).map(|layer| (used && slides(layer)).then_some(window)).collect())
-}

@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::Parsed;
+use super::families::Family;
 use super::settings::Settings;
 
 const BASE: f64 = 10_000.0;
@@ -20,10 +21,15 @@ pub struct Rope {
 }
 
 impl Rope {
-    pub(super) fn read(settings: &Settings, dims: usize, trained_context: usize) -> Parsed<Self> {
-        let base = settings.factor(("rope.freq_base", &["rope_parameters.rope_theta", "rope_theta"]), Some(BASE))?;
+    /// A rotation of a head's first `dims` dimensions that is not stretched.
+    pub(super) fn with_base(base: f64, dims: usize) -> Self {
         let frequencies = (0..dims / 2).map(|pair| base.powf(-2.0 * pair as f64 / dims as f64)).collect();
-        let mut rope = Self { frequencies, magnitude: 1.0, latent_scale: 1.0 };
+        Self { frequencies, magnitude: 1.0, latent_scale: 1.0 }
+    }
+
+    pub(super) fn read(settings: &Settings, family: &Family, dims: usize, trained_context: usize) -> Parsed<Self> {
+        let base = settings.factor(("rope.freq_base", &["rope_parameters.rope_theta", "rope_theta"]), Some(BASE))?;
+        let mut rope = Self::with_base(base, dims);
 
         let kind = settings.choice(
             ("rope.scaling.type", &["rope_parameters.rope_type"]),
@@ -43,7 +49,10 @@ impl Rope {
                 let high = settings.factor(("", &["rope_parameters.high_freq_factor"]), None)?;
                 rope.stretch(required()?, |_, frequency| (high - original * frequency / TAU) / (high - low));
             }
-            Some("yarn") => rope.yarn(settings, base, factor.unwrap_or(trained_context as f64 / original), original)?,
+            Some("yarn") => {
+                let factor = factor.unwrap_or(trained_context as f64 / original);
+                rope.yarn(settings, family, base, factor, original)?;
+            }
             _ => {}
         }
         rope.magnitude *= settings.factor(("rope.scaling.attn_factor", &[]), Some(1.0))?;
@@ -59,7 +68,7 @@ impl Rope {
     }
 
     /// Pairs that turn often within the original context are left alone, and those that turn seldom are stretched.
-    fn yarn(&mut self, settings: &Settings, base: f64, factor: f64, original: f64) -> Parsed<()> {
+    fn yarn(&mut self, settings: &Settings, family: &Family, base: f64, factor: f64, original: f64) -> Parsed<()> {
         settings.choice(("rope.scaling.yarn_ext_factor", &[]), &["1"])?;
         let pairs = self.frequencies.len() as f64;
         let pair_that_turns = |times: f64| pairs * (original / (times * TAU)).ln() / base.ln();
@@ -69,11 +78,12 @@ impl Rope {
         let mut last = pair_that_turns(
             settings.factor(("rope.scaling.yarn_beta_slow", &["rope_parameters.beta_slow"]), Some(1.0))?,
         );
-        // GGUF has no such setting, and gpt-oss is published without it.
-        if settings.flag(("", &["rope_parameters.truncate"]))?.unwrap_or(settings.architecture() != "gpt-oss") {
-            (first, last) = (first.floor(), last.ceil());
+        if settings.flag(("", &["rope_parameters.truncate"]))?.unwrap_or(family.truncates_yarn) {
+            first = first.floor();
+            last = last.ceil();
         }
-        let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        first = first.max(0.0);
+        last = last.min(2.0 * pairs - 1.0);
         self.stretch(factor, |pair, _| (pair - first) / if last == first { 0.001 } else { last - first });
 
         let sharpening = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();

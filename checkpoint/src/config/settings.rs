@@ -13,9 +13,22 @@ pub(super) type Names = (&'static str, &'static [&'static str]);
 /// Above any real width, context or count of experts.
 const LARGEST_SIZE: u64 = 1 << 24;
 
-pub(super) enum Settings<'a> {
-    Gguf { metadata: &'a Metadata, architecture: &'a str },
-    Json { json: &'a Json, architecture: &'a str },
+/// The file that settings are looked up in.
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    /// Each key starts with the architecture's name.
+    Gguf {
+        metadata: &'a Metadata,
+        architecture: &'a str,
+    },
+    Json(&'a Json),
+}
+
+/// A model's settings.
+pub(super) struct Settings<'a> {
+    source: Source<'a>,
+    /// Keys that are taken as absent.
+    hidden: &'a [&'a str],
 }
 
 fn value_of(json: &Json) -> Value {
@@ -31,35 +44,50 @@ fn value_of(json: &Json) -> Value {
     }
 }
 
-impl Settings<'_> {
-    pub(super) fn architecture(&self) -> &str {
-        let (Self::Gguf { architecture, .. } | Self::Json { architecture, .. }) = self;
-        architecture
+impl<'a> Settings<'a> {
+    pub(super) fn of_gguf(metadata: &'a Metadata, architecture: &'a str) -> Self {
+        Self { source: Source::Gguf { metadata, architecture }, hidden: &[] }
+    }
+
+    pub(super) fn of_json(json: &'a Json) -> Self {
+        Self { source: Source::Json(json), hidden: &[] }
+    }
+
+    /// The file's settings, with these taken as absent: keys of GGUF, or keys at the top of `config.json`.
+    pub(super) fn without(&self, keys: &'a [&'a str]) -> Self {
+        Self { source: self.source, hidden: keys }
     }
 
     pub(super) fn is_gguf(&self) -> bool {
-        matches!(self, Self::Gguf { .. })
+        matches!(self.source, Source::Gguf { .. })
     }
 
     /// A setting, and the name under which it was found or is missing.
     fn find(&self, (key, spellings): Names) -> (String, Option<Value>) {
-        match self {
-            Self::Gguf { metadata, architecture } => {
-                let key = format!("{architecture}.{key}");
-                let value = metadata.0.get(&key).cloned();
-                (key, value)
+        match self.source {
+            Source::Gguf { metadata, architecture } => {
+                let name = format!("{architecture}.{key}");
+                let value = if self.hidden.contains(&key) { None } else { metadata.0.get(&name).cloned() };
+                (name, value)
             }
-            Self::Json { json, .. } => {
-                let at = |spelling: &str| {
-                    spelling.split('.').try_fold(*json, |json, key| json.get(key)).filter(|v| !v.is_null())
-                };
-                let (name, value) = spellings.iter().find_map(|&spelling| Some((spelling, at(spelling)?))).unzip();
-                (
-                    format!("{} in config.json", name.or(spellings.first().copied()).unwrap_or_default()),
-                    value.map(value_of),
-                )
+            Source::Json(json) => {
+                for spelling in spellings {
+                    if let Some(value) = self.follow(json, spelling) {
+                        return (format!("{spelling} in config.json"), Some(value_of(value)));
+                    }
+                }
+                (format!("{} in config.json", spellings.first().unwrap_or(&"")), None)
             }
         }
+    }
+
+    /// The value at a path of keys with dots between them, unless it is null.
+    fn follow(&self, json: &'a Json, path: &str) -> Option<&'a Json> {
+        let top_key = path.split('.').next()?;
+        if self.hidden.contains(&top_key) {
+            return None;
+        }
+        path.split('.').try_fold(json, |json, key| json.get(key)).filter(|value| !value.is_null())
     }
 
     pub(super) fn optional<T>(&self, names: Names, convert: impl Fn(&Value) -> Option<T>) -> Parsed<Option<T>> {
@@ -119,13 +147,18 @@ impl Settings<'_> {
         self.optional(names, Value::boolean)
     }
 
+    /// Fails if the file has this setting, whatever its value.
+    pub(super) fn refuse(&self, names: Names) -> Parsed<()> {
+        self.choice(names, &[]).map(drop)
+    }
+
     /// A setting's value as it is written, which must be one of those `supported`.
     pub(super) fn choice(&self, names: Names, supported: &[&'static str]) -> Parsed<Option<&'static str>> {
         let (name, value) = self.find(names);
         value.map(|value| one_of(&name, &value, supported)).transpose()
     }
 
-    /// The same for each value of a list.
+    /// [`choice`](Self::choice) for each value of a list.
     pub(super) fn choices(&self, names: Names, supported: &[&'static str]) -> Parsed<Option<Vec<&'static str>>> {
         match self.find(names) {
             (_, None) => Ok(None),

@@ -1,0 +1,40 @@
+//! gpt-oss: every other layer slides, starting with the first, and the experts' activation is clamped.
+
+use hotseat_backend_api::op::Activation;
+use serde_json::{Value as Json, json};
+
+use super::Family;
+use crate::config::Parsed;
+use crate::config::settings::Settings;
+
+pub(super) const FAMILY: Family = Family {
+    names: &["gpt_oss"],
+    defaults,
+    slides: |layer, sliding| sliding.as_listed(layer).unwrap_or(layer.is_multiple_of(2)),
+    expert_activation,
+    ..Family::PLAIN
+};
+
+/// GGUF has no setting for YaRN's `truncate`, and the model is published with it off.
+pub(super) const IN_GGUF: Family =
+    Family { names: &["gpt-oss"], defaults: Family::PLAIN.defaults, truncates_yarn: false, ..FAMILY };
+
+fn defaults() -> Json {
+    json!({
+        "rope_theta": 15e4,
+        "sliding_window": 128,
+        "head_dim": 64,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32,
+            "truncate": false,
+            "original_max_position_embeddings": 4096,
+        },
+    })
+}
+
+fn expert_activation(settings: &Settings) -> Parsed<Activation> {
+    let slope = settings.factor(("", &["swiglu_alpha"]), Some(1.702))?;
+    let limit = settings.factor(("", &["swiglu_limit"]), Some(7.0))?;
+    Ok(Activation::Clamped { slope: slope as f32, limit: limit as f32 })
+}

@@ -1,0 +1,76 @@
+//! Each family's rules for its settings, one file a family. Nothing else in `config` names one.
+
+mod deepseek_v3;
+mod glm4_moe_lite;
+mod gpt_oss;
+mod llama;
+mod mixtral;
+mod qwen2;
+mod qwen2_moe;
+mod qwen3;
+mod qwen3_5;
+mod qwen3_moe;
+
+use hotseat_backend_api::op::Activation;
+use serde_json::{Value as Json, json};
+
+use super::settings::Settings;
+use super::windows::Sliding;
+use super::{LayerShape, Parsed};
+
+const FAMILIES: &[Family] = &[
+    deepseek_v3::FAMILY,
+    glm4_moe_lite::FAMILY,
+    gpt_oss::FAMILY,
+    gpt_oss::IN_GGUF,
+    llama::FAMILY,
+    mixtral::FAMILY,
+    qwen2::FAMILY,
+    qwen2_moe::FAMILY,
+    qwen3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_moe::FAMILY,
+];
+
+/// How a family's settings are read. Each family states only where it differs from [`Family::PLAIN`].
+pub(super) struct Family {
+    /// What files call it: `model_type` in `config.json`, or GGUF's `general.architecture`.
+    pub(super) names: &'static [&'static str],
+    /// What transformers fills in where `config.json` is silent. Only settings that change the maths, and that no
+    /// tensor's shape would contradict, are needed.
+    pub(super) defaults: fn() -> Json,
+    /// Settings that only this family's rules read, by their key in GGUF (after the architecture's prefix) or at the top
+    /// of `config.json`. The shared rules take them as absent, and so do not refuse a value for each layer, say.
+    pub(super) own_settings: &'static [&'static str],
+    /// Whether a layer attends within the sliding window, in a model that has one.
+    pub(super) slides: fn(layer: usize, &Sliding) -> bool,
+    /// What joins an expert's gate and up.
+    pub(super) expert_activation: fn(&Settings) -> Parsed<Activation>,
+    /// Whether YaRN's ramp starts and ends at whole pairs of dimensions, where the file does not say.
+    pub(super) truncates_yarn: bool,
+    /// Changes the layers' heads, windows, scales and ropes from the model-wide values that they start with.
+    pub(super) shape_layers: fn(&Settings, &mut [LayerShape]) -> Parsed<()>,
+}
+
+impl Family {
+    /// The rules of a family that has no file here.
+    pub(super) const PLAIN: Self = Self {
+        names: &[],
+        defaults: || json!({}),
+        own_settings: &[],
+        // GGUF gives a window only to a model that uses it, where `config.json` may have one that is ignored.
+        slides: |layer, sliding| sliding.as_listed(layer).unwrap_or(sliding.is_gguf),
+        expert_activation: unclamped_silu,
+        truncates_yarn: true,
+        shape_layers: |_, _| Ok(()),
+    };
+
+    pub(super) fn named(name: &str) -> &'static Self {
+        FAMILIES.iter().find(|family| family.names.contains(&name)).unwrap_or(&Self::PLAIN)
+    }
+}
+
+fn unclamped_silu(settings: &Settings) -> Parsed<Activation> {
+    settings.refuse(("swiglu_clamp_exp", &["swiglu_limit"]))?;
+    Ok(Activation::Silu)
+}
