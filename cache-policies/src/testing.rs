@@ -1,82 +1,142 @@
 //! Seeded property tests that any policy should pass.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::trace::{Choices, round_weight};
 use crate::{
     Access, Admission, Allowance, Cache, CacheSize, Counts, Geometry, Key, ModelShape, PolicyChoice, Registry,
 };
 
-const CASES: u64 = 48;
-const TOKENS: u64 = 200;
+/// How many random cases to run, and how long their steps are.
+struct Workload {
+    cases: u64,
+    steps: u64,
+    most_tokens_in_step: usize,
+}
 
 /// Runs a policy over random models, sizes, allowances and routing, swapping it in and out, and checks after every
-/// event that the cache agrees with a model built from its admissions alone.
+/// event that the cache agrees with a model built from its admissions alone. Each step has one token.
 ///
 /// # Panics
 /// If an invariant breaks, if two runs with one seed differ, or if the policy never gets a hit.
 pub fn check_policy(policy: &PolicyChoice) {
+    check(policy, &Workload { cases: 48, steps: 200, most_tokens_in_step: 1 });
+}
+
+/// [`check_policy`] with steps of up to eight tokens, whose events may have more experts than their pool has slots.
+///
+/// # Panics
+/// For the same reasons.
+pub fn check_joint_steps(policy: &PolicyChoice) {
+    check(policy, &Workload { cases: 18, steps: 90, most_tokens_in_step: 8 });
+}
+
+fn check(policy: &PolicyChoice, workload: &Workload) {
     let mut hits = 0;
-    for seed in 0..CASES {
-        let counts = run_case(policy, seed);
-        assert_eq!(counts, run_case(policy, seed), "{policy} is not deterministic (seed {seed})");
+    for seed in 0..workload.cases {
+        let counts = run_case(policy, workload, seed);
+        assert_eq!(counts, run_case(policy, workload, seed), "{policy} is not deterministic (seed {seed})");
         hits += counts.hits;
     }
     assert!(hits > 0, "{policy} never hit");
 }
 
-fn run_case(policy: &PolicyChoice, seed: u64) -> Counts {
+fn run_case(policy: &PolicyChoice, workload: &Workload, seed: u64) -> Counts {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
-    let (experts, top_k) = (rng.random_range(4..=24), rng.random_range(1..=4));
+    let experts = rng.random_range(4..=24);
+    let top_k = rng.random_range(1..=4);
     let sizes = (0..rng.random_range(1..=6)).map(|_| [0, 100, 100, 160][rng.random_range(0..4)]).collect();
     let shape = ModelShape::new(experts, top_k, sizes);
     let geometry = Geometry::new(&shape, CacheSize::Bytes(rng.random_range(0..=shape.total_bytes())));
-    let ration = rng.random_bool(0.5).then(|| rng.random_range(0..500));
+    let bytes_per_token = rng.random_bool(0.5).then(|| rng.random_range(0..500));
     let other = Registry::builtin().resolve("lru").expect("lru is built in");
     let swaps = seed % 3 == 2;
 
     let mut cache = Cache::new(geometry.clone(), policy).expect("the policy builds");
-    cache.set_allowance(ration.map_or(Allowance::Unlimited, Allowance::BytesPerToken));
+    cache.set_allowance(bytes_per_token.map_or(Allowance::Unlimited, Allowance::BytesPerToken));
     let mut model = SlotModel::default();
-    let ids: Vec<u16> = (0..experts as u16).collect();
-    for step in 0..TOKENS {
+    // Low experts are the popular ones, so they are said to come back soonest.
+    let next_use_by_expert: Vec<u32> = (1..=experts as u32).collect();
+    let mut decoded = 0;
+    for step in 0..workload.steps {
         if swaps && step % 50 == 25 {
             cache.set_policy(if step % 100 == 25 { &other } else { policy }).expect("the policy builds");
         }
-        let token = Some(rng.random_range(0..12));
-        let mut route = |layer: usize| -> Vec<u16> {
-            let count = if shape.expert_bytes[layer] > 0 { top_k } else { 0 };
-            let skewed = ids.choose_multiple_weighted(&mut rng, count, |&id| 1.0 / f64::from(id + 1));
-            skewed.expect("the weights are positive").copied().collect()
+        let tokens = match workload.most_tokens_in_step {
+            1 => 1,
+            most => rng.random_range(1..=most),
         };
+        let ids: Vec<Option<u32>> = (0..tokens).map(|_| Some(rng.random_range(0..12))).collect();
         if step % 40 == 0 {
-            let prompt: Vec<_> = (0..shape.layers()).map(&mut route).collect();
-            cache.prefill(token, prompt.iter().map(Vec::as_slice));
+            let prompt = RandomChoices::new(&shape, 1, &mut rng);
+            cache.prefill(ids[0], (0..shape.layers()).map(|layer| prompt.experts(0, layer)));
         }
-        cache.begin_token(token);
+
+        let choices = RandomChoices::new(&shape, tokens, &mut rng);
+        cache.begin_step(&ids);
         for layer in shape.cached_layers() {
-            let chosen = route(layer);
-            let weights: Vec<f32> = (1..=top_k).map(|rank| 0.5 / rank as f32).collect();
-            let resident = chosen.iter().filter(|&&id| model.holds(geometry.key(layer, id.into()))).count();
+            let used: BTreeSet<u16> = (0..tokens).flat_map(|token| choices.experts(token, layer)).copied().collect();
+            let resident = used.iter().filter(|&&expert| model.holds(geometry.key(layer, expert.into()))).count();
             let before = cache.counts();
-            let next_uses: Vec<u32> = chosen.iter().map(|&id| 1 + u32::from(id)).collect();
-            cache.access(&Access { layer, experts: &chosen, weights: &weights, next_uses: &next_uses });
+            if tokens == 1 {
+                let experts = choices.experts(0, layer);
+                let next_uses: Vec<u32> =
+                    experts.iter().map(|&expert| next_use_by_expert[usize::from(expert)]).collect();
+                cache.access(&Access { layer, experts, weights: choices.weights(0, layer), next_uses: &next_uses });
+            } else {
+                cache.access_joint(layer, &choices, &next_use_by_expert);
+            }
             for admission in cache.slots().admissions() {
                 model.apply(admission, &geometry);
             }
             let after = cache.counts();
             assert_eq!(after.hits - before.hits, resident as u64, "{policy}, seed {seed}");
-            assert_eq!(after.misses - before.misses, (top_k - resident) as u64, "{policy}, seed {seed}");
+            assert_eq!(after.misses - before.misses, (used.len() - resident) as u64, "{policy}, seed {seed}");
             model.assert_matches(&cache);
         }
-        if let Some(bytes) = ration {
-            assert!(cache.counts().upload_bytes <= bytes * (step + 1), "{policy} overspent (seed {seed})");
+        decoded += tokens as u64;
+        if let Some(bytes) = bytes_per_token {
+            assert!(cache.counts().upload_bytes <= bytes * decoded, "{policy} overspent (seed {seed})");
         }
     }
     cache.counts()
+}
+
+/// Routing for some tokens, in which an expert's popularity falls with its number.
+pub(crate) struct RandomChoices {
+    /// By token, and then by layer.
+    experts: Vec<Vec<Vec<u16>>>,
+    /// By rank, the same for every token and layer.
+    weights: Vec<f32>,
+}
+
+impl RandomChoices {
+    pub(crate) fn new(shape: &ModelShape, tokens: usize, rng: &mut ChaCha8Rng) -> Self {
+        let all: Vec<u16> = (0..shape.experts as u16).collect();
+        let mut route = |&expert_bytes: &u64| -> Vec<u16> {
+            let count = if expert_bytes > 0 { shape.top_k } else { 0 };
+            let chosen = all.choose_multiple_weighted(rng, count, |&expert| 1.0 / f64::from(expert + 1));
+            chosen.expect("the weights are positive").copied().collect()
+        };
+        Self {
+            experts: (0..tokens).map(|_| shape.expert_bytes.iter().map(&mut route).collect()).collect(),
+            weights: (1..=shape.top_k).map(|rank| round_weight(0.5 / rank as f32)).collect(),
+        }
+    }
+}
+
+impl Choices for RandomChoices {
+    fn experts(&self, token: usize, layer: usize) -> &[u16] {
+        &self.experts[token][layer]
+    }
+
+    fn weights(&self, token: usize, layer: usize) -> &[f32] {
+        &self.weights[..self.experts[token][layer].len()]
+    }
 }
 
 /// What a device would hold after carrying out every admission.

@@ -1,3 +1,5 @@
+mod joint_steps;
+mod joint_traces;
 mod replays;
 mod traces;
 
@@ -45,6 +47,7 @@ fn a_policy_that_asks_for_nonsense_cannot_break_the_cache() {
     let mut registry = Registry::builtin();
     registry.register(PolicyKind::new("chaos", "", |_| Chaos(ChaCha8Rng::seed_from_u64(1))));
     testing::check_policy(&registry.resolve("chaos").unwrap());
+    testing::check_joint_steps(&registry.resolve("chaos").unwrap());
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn trace_of(experts: usize, steps: &[(u32, u32, Vec<Vec<u16>>)]) -> Trace {
     Trace::read([header].into_iter().chain(steps.iter().map(line)).collect::<Vec<_>>().join("\n").as_bytes()).unwrap()
 }
 
-fn replay(trace: &Trace, policy: &str, slots: usize, settings: Settings) -> Outcome {
+pub(super) fn replay(trace: &Trace, policy: &str, slots: usize, settings: Settings) -> Outcome {
     let geometry = slots.to_string().parse::<Size>().unwrap().lay_out(trace.header()).unwrap();
     Replayer::new(trace, settings).run(&Registry::builtin().resolve(policy).unwrap(), geometry, |_| ()).unwrap()
 }
