@@ -1,8 +1,8 @@
 //! The routing of recent tokens, indexed by token id.
 //!
 //! The tokens of a joint step take consecutive positions. A policy is not told their sequences, so the token before one
-//! is taken to be that which has its place a step earlier, and likewise the token after it. That is exact while the same
-//! requests decode side by side.
+//! is taken to be that which has its place a step earlier, and likewise the token after it. That is exact while the
+//! same requests decode side by side.
 
 use crate::{Geometry, Key};
 

@@ -39,8 +39,8 @@ pub(super) struct Family {
     /// What transformers fills in where `config.json` is silent. Only settings that change the maths, and that no
     /// tensor's shape would contradict, are needed.
     pub(super) defaults: fn() -> Json,
-    /// Settings that only this family's rules read, by their key in GGUF (after the architecture's prefix) or at the top
-    /// of `config.json`. The shared rules take them as absent, and so do not refuse a value for each layer, say.
+    /// Settings that only this family's rules read, by their key in GGUF (after the architecture's prefix) or at the
+    /// top of `config.json`. The shared rules take them as absent, and so do not refuse a value for each layer, say.
     pub(super) own_settings: &'static [&'static str],
     /// Whether a layer attends within the sliding window, in a model that has one.
     pub(super) slides: fn(layer: usize, &Sliding) -> bool,
