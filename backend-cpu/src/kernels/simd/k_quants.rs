@@ -4,7 +4,7 @@ use hotseat_backend_api::DType;
 use hotseat_backend_api::codebook::IQ4_LEVELS;
 
 use super::super_blocks::{Header, SuperBlock};
-use super::{Block, Quants, Simd, array, for_dot};
+use super::{BitRun, Block, Quants, Simd, array, for_dot};
 
 /// Eight 6-bit values: four in the low bits of one word, and four from its top bits and one nibble of another.
 #[inline(always)]
@@ -131,8 +131,9 @@ impl SuperBlock for Iq4Xs {
     #[inline(always)]
     fn header<S: Simd>(simd: S, block: Block) -> Header<S> {
         let (first, second) = (simd.word(block, 0), simd.word(block, 1));
-        let lows = array!(2, half => simd.pack(array!(4, at => (second, 16 * half + 4 * at)), 4));
-        let highs = array!(2, half => simd.pack(array!(4, at => (first, 16 + 8 * half + 2 * at)), 2));
+        let lows = array!(2, half => simd.pack(array!(4, at => BitRun { word: second, from: 16 * half + 4 * at }), 4));
+        let highs =
+            array!(2, half => simd.pack(array!(4, at => BitRun { word: first, from: 16 + 8 * half + 2 * at }), 2));
         let scales = array!(4, at => signed_scales(simd, lows[at % 2], highs[at % 2]));
         Header::without_minimums(simd.half_pairs(first)[0], scales)
     }

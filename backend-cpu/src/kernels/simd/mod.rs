@@ -15,7 +15,7 @@ mod super_blocks;
 
 use std::ops::Range;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use hotseat_backend_api::DType;
 use hotseat_backend_api::op::{Gating, RopePairs};
 
@@ -48,6 +48,13 @@ pub(super) use array;
 #[repr(C, align(64))]
 pub(super) struct Table<const N: usize> {
     pub(super) entries: [u16; N],
+}
+
+/// Where some consecutive bits are: in each lane of `word`, from bit `from` on.
+#[derive(Clone, Copy, Zeroable)]
+pub(super) struct BitRun<Ints> {
+    word: Ints,
+    from: usize,
 }
 
 /// The same stretch of the tiles that a vector spans. An instruction set that spans one ignores the second.
@@ -160,10 +167,10 @@ pub(super) trait Simd: Copy + Sync {
         self.and(self.moved(word, from, to), self.splat(0x0101_0101 * (((1 << count) - 1) << to)))
     }
 
-    /// Four runs of `count` bits, each given as its word and its first bit, one to a byte.
+    /// Four runs of `count` bits, one to a byte.
     #[inline(always)]
-    fn pack(self, runs: [(Self::Ints, usize); 4], count: usize) -> Self::Ints {
-        let bytes = array!(4, at => self.bits(runs[at].0, runs[at].1, count, 8 * at));
+    fn pack(self, runs: [BitRun<Self::Ints>; 4], count: usize) -> Self::Ints {
+        let bytes = array!(4, at => self.bits(runs[at].word, runs[at].from, count, 8 * at));
         self.or(self.or(bytes[0], bytes[1]), self.or(bytes[2], bytes[3]))
     }
 }

@@ -1,0 +1,169 @@
+//! The IQ2 types. An entry has eight weights, so a group has four indices.
+//!
+//! The drawings have ggml's names for the fields. Words are counted from the end of `d`, and bits from the lowest.
+
+use hotseat_backend_api::DType;
+
+use super::HALF_WORD;
+use super::book::{Book, SignRule};
+use super::indices::{HighBits, Indices};
+use super::scales::ScaleFormat;
+use super::signs::{self, STORED_SIGNS};
+use crate::kernels::simd::super_blocks::{Header, SuperBlock};
+use crate::kernels::simd::{BitRun, Block, Quants, Simd, array};
+
+/// The power of two above the largest level, 43.
+const OFFSET: u8 = 64;
+const SCALE_FORMAT: ScaleFormat = ScaleFormat { bits: 4, divisor: 8.0 };
+
+static IQ2_S: Book<1024> = Book::new(DType::IQ2_S, SignRule::Negates { offset: OFFSET });
+static IQ2_XS: Book<512> = Book::new(DType::IQ2_XS, SignRule::Negates { offset: OFFSET });
+static IQ2_XXS: Book<256> = Book::new(DType::IQ2_XXS, SignRule::Negates { offset: OFFSET });
+
+/// The header of a block whose 16 scales fill two words, from `first_word` on.
+#[inline(always)]
+fn header_of_16_scales<S: Simd>(simd: S, block: Block, first_word: usize) -> Header<S> {
+    const PER_WORD: usize = 8;
+    let d = simd.halves_at(block, 0);
+    let stored = array!(16, scale => {
+        let word = simd.word_after_half(block, first_word + scale / PER_WORD);
+        BitRun { word, from: scale % PER_WORD * SCALE_FORMAT.bits }
+    });
+    SCALE_FORMAT.header(simd, d, stored)
+}
+
+/// Indices of ten bits, a sign bit for every weight, and a scale for every 16.
+///
+/// ```text
+/// byte   0   2                  34              66                74              82
+///        | d | qs: index lows   | qs: signs     | qh: index highs | scales        |
+///        |   | 32 × 8 bits      | 256 × 1 bit   | 32 × 2 bits     | 16 × 4 bits   |
+/// word       0                  8               16                18
+/// ```
+pub(in crate::kernels::simd) struct Iq2S;
+
+impl Iq2S {
+    // The first word of each field.
+    const INDEX_LOWS: usize = 0;
+    const SIGNS: usize = 8;
+    const INDEX_HIGHS: usize = 16;
+    const SCALES: usize = 18;
+}
+
+impl SuperBlock for Iq2S {
+    const DTYPE: DType = DType::IQ2_S;
+    const SPAN: usize = 16;
+    const QUANTS: Quants = Quants::Offset(OFFSET);
+
+    #[inline(always)]
+    fn header<S: Simd>(simd: S, block: Block) -> Header<S> {
+        header_of_16_scales(simd, block, Self::SCALES)
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, group: usize) -> [S::Ints; 8] {
+        let lows = simd.word_after_half(block, Self::INDEX_LOWS + group);
+        // A group's high bits fill one byte, so four groups share a word.
+        let word = simd.word_after_half(block, Self::INDEX_HIGHS + group / 4);
+        let indices = Indices::joined(simd, lows, HighBits { word, from: group % 4 * 8, count: 2, step: 2 });
+        let signs = signs::from_bits(simd, simd.word_after_half(block, Self::SIGNS + group));
+        IQ2_S.quants_by_eights(simd, indices, signs)
+    }
+}
+
+/// A 16-bit *code* for each eight weights, with their index and their signs, and a scale for every 16 weights.
+///
+/// ```text
+/// byte   0   2                  66              74
+///        | d | qs: codes        | scales        |
+///        |   | 32 × 16 bits     | 16 × 4 bits   |
+/// word       0                  16
+///
+/// bit       0         9         16
+/// a code    | index   | 7 signs |
+/// ```
+pub(in crate::kernels::simd) struct Iq2Xs;
+
+impl Iq2Xs {
+    // The first word of each field.
+    const CODES: usize = 0;
+    const SCALES: usize = 16;
+
+    const INDEX_BITS: usize = 9;
+
+    /// The indices in the low halves of two words (`half` 0), or those in their high halves (1), side by side.
+    #[inline(always)]
+    fn index_pair<S: Simd>(simd: S, words: [S::Ints; 2], half: usize) -> S::Ints {
+        let first = simd.bits(words[0], half * HALF_WORD, Self::INDEX_BITS, 0);
+        let second = simd.bits(words[1], half * HALF_WORD, Self::INDEX_BITS, HALF_WORD);
+        simd.or(first, second)
+    }
+}
+
+impl SuperBlock for Iq2Xs {
+    const DTYPE: DType = DType::IQ2_XS;
+    const SPAN: usize = 16;
+    const QUANTS: Quants = Quants::Offset(OFFSET);
+
+    #[inline(always)]
+    fn header<S: Simd>(simd: S, block: Block) -> Header<S> {
+        header_of_16_scales(simd, block, Self::SCALES)
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, group: usize) -> [S::Ints; 8] {
+        // The group's codes 0 and 1 are in the first word, and 2 and 3 in the second.
+        let words = array!(2, word => simd.word_after_half(block, Self::CODES + 2 * group + word));
+        let indices = Indices { even: Self::index_pair(simd, words, 0), odd: Self::index_pair(simd, words, 1) };
+        let runs = array!(4, code => BitRun { word: words[code / 2], from: code % 2 * HALF_WORD + Self::INDEX_BITS });
+        IQ2_XS.quants_by_eights(simd, indices, signs::from_sevens(simd, runs))
+    }
+}
+
+/// Two words for each group: one of four 8-bit indices, and one of its signs and its scale.
+///
+/// ```text
+/// byte   0   2                             10                                  66
+///        | d | qs: group 0                 | qs: groups 1 to 7, likewise       |
+///        |   | indices | signs and a scale |                                   |
+/// word       0         1                   2
+///
+/// bit                  0         7         14        21        28      32
+/// signs and a scale    | 7 signs | 7 signs | 7 signs | 7 signs | scale |
+/// ```
+pub(in crate::kernels::simd) struct Iq2Xxs;
+
+impl Iq2Xxs {
+    const GROUP_WORDS: usize = 2;
+    // The words of a group.
+    const INDICES: usize = 0;
+    const SIGNS_AND_SCALE: usize = 1;
+
+    /// The bit at which the scale follows the signs.
+    const SCALE_FROM: usize = 4 * STORED_SIGNS;
+}
+
+impl SuperBlock for Iq2Xxs {
+    const DTYPE: DType = DType::IQ2_XXS;
+    const SPAN: usize = 32;
+    const QUANTS: Quants = Quants::Offset(OFFSET);
+
+    #[inline(always)]
+    fn header<S: Simd>(simd: S, block: Block) -> Header<S> {
+        let d = simd.halves_at(block, 0);
+        let stored = array!(8, group => {
+            let word = simd.word_after_half(block, group * Self::GROUP_WORDS + Self::SIGNS_AND_SCALE);
+            BitRun { word, from: Self::SCALE_FROM }
+        });
+        SCALE_FORMAT.header(simd, d, stored)
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(simd: S, block: Block, group: usize) -> [S::Ints; 8] {
+        let first_word = group * Self::GROUP_WORDS;
+        let word = simd.word_after_half(block, first_word + Self::SIGNS_AND_SCALE);
+        let signs = signs::from_sevens(simd, array!(4, run => BitRun { word, from: run * STORED_SIGNS }));
+        let indices = Indices::of_bytes(simd, simd.word_after_half(block, first_word + Self::INDICES));
+        IQ2_XXS.quants_by_eights(simd, indices, signs)
+    }
+}
