@@ -23,6 +23,7 @@ mod experts;
 mod host;
 mod matrix;
 pub mod op;
+pub mod passes;
 mod random;
 mod table;
 pub mod tiling;

@@ -1,7 +1,12 @@
-//! Routed experts. A *use* is one token's visit to one expert, and has a row in each scratch buffer. Routing stays on
-//! the device: the host sends only the table of slots.
+//! Routed experts, in the passes that [`hotseat_backend_api::passes`] plans and in its words.
+//!
+//! A pass takes a run of tokens. Visit `v` of it is token `v / top_k` at its `v % top_k`th expert, and has row `v` of
+//! each scratch buffer. The routing stays on the device: the host sends only the table of slots.
+
+use std::ops::{self, Range};
 
 use hotseat_backend_api::op::Experts;
+use hotseat_backend_api::passes::{Cut, Limits, Pass, Plan};
 use hotseat_backend_api::{BufferId, Error, Result, View};
 
 use super::product::{BATCH, shape_params};
@@ -11,29 +16,35 @@ use crate::gpu::Storage;
 use crate::kernels::{Kernel, Product};
 use crate::weights::SlotPool;
 
-/// Uses in one pass, which bounds the scratch memory whatever the batch.
-const MOST_USES: usize = 4096;
+/// With fewer visits to the average expert, reading it once for each costs less than a mostly empty batch.
+const GROUPED_FROM: usize = 5;
+/// In the table of slots, an expert that another device computes.
 const ABSENT: u32 = u32::MAX;
+const WORD_BYTES: usize = size_of::<u32>();
+/// The columns that one workgroup of combine.wgsl adds up.
+const COMBINED_COLUMNS: usize = 128;
+
+// The list of batches that group_by_expert.wgsl writes:
+//
+//     | count | slot, size, BATCH visits | slot, size, BATCH visits | ...
+const COUNT_WORDS: usize = 1;
+const BATCH_WORDS: usize = 2 + BATCH;
+
+// An expert's matrices, as `ExpertShape` orders them.
+const GATE: usize = 0;
+const UP: usize = 1;
+const DOWN: usize = 2;
 
 /// Memory that is kept from call to call.
 #[derive(Default)]
 pub(crate) struct ExpertScratch {
-    table: Option<Storage>,
+    table: SlotTable,
+    /// The list of batches.
     batches: Option<Storage>,
-    /// Gate and up, and later down's results.
-    wide: Option<Storage>,
+    /// Each visit's gates and ups. Once those are joined, its result takes their place.
+    gate_up_or_results: Option<Storage>,
+    /// Each visit's gates and ups, joined by the activation.
     gated: Option<Storage>,
-    staged_table: Vec<u32>,
-}
-
-struct Pass<'a> {
-    op: &'a Experts<'a>,
-    pool: &'a SlotPool,
-    routing: Bound<'a>,
-    table: &'a wgpu::Buffer,
-    batches: &'a wgpu::Buffer,
-    product: Product,
-    jobs: usize,
 }
 
 impl ExpertScratch {
@@ -42,103 +53,198 @@ impl ExpertScratch {
         executor: &mut Executor,
         op: &Experts,
         pool: &SlotPool,
-        bound: [Bound; 3],
+        [input, routing, output]: [Bound; 3],
     ) -> Result<()> {
         if !op.fits_pool(pool.slots, pool.slot_bytes) {
-            return Err(Error::Invalid(format!("{op:?} does not fit its pool")));
+            return Err(Error::Invalid(format!(
+                "{op:?} does not fit its pool, which has {} slots of {} bytes",
+                pool.slots, pool.slot_bytes
+            )));
         }
-        let experts = op.slots.map_or(pool.slots, <[_]>::len);
-        let table = executor.scratch(&mut self.table, experts)?;
-        if let Some(slots) = op.slots {
-            self.staged_table.clear();
-            self.staged_table.extend(slots.iter().map(|slot| slot.unwrap_or(ABSENT)));
-            executor.recorder.write(table, 0, bytemuck::cast_slice(&self.staged_table))?;
-        }
+        let plan = Plan::new(op, pool.slots, limits(executor));
+        let table = self.table.upload(executor, op, plan.experts())?;
 
-        let (hidden, width) = (op.shape.hidden, op.shape.width);
-        let most_uses = MOST_USES.min(executor.recorder.gpu.binding_bytes / (4 * hidden.max(2 * width)));
-        let tokens_at_once = (most_uses / op.top_k()).max(1);
-        for first in (0..op.input.rows).step_by(tokens_at_once) {
-            let tokens = first..op.input.rows.min(first + tokens_at_once);
-            let [input, routing, output] = bound.map(|bound| bound.with(bound.view.slice_rows(tokens.clone())));
-            let uses = tokens.len() * op.top_k();
-            let product = Product::for_tokens(uses / experts.max(1));
-            let jobs = if product == Product::Vector { uses } else { uses / BATCH + experts };
-            let batch_words = if product == Product::Vector { 1 } else { 1 + jobs * (2 + BATCH) };
-            let batches = executor.scratch(&mut self.batches, batch_words)?;
-            let wide = executor.scratch(&mut self.wide, uses * hidden.max(2 * width))?;
-            let gated = executor.scratch(&mut self.gated, uses * width)?;
-            let rows_of = |buffer, width| Bound { buffer, view: View::new(BufferId(0), uses, width) };
-            let (gate_up, gated, results) = (rows_of(wide, 2 * width), rows_of(gated, width), rows_of(wide, hidden));
+        for pass in plan.passes() {
+            // The products bind the list even if the pass is not grouped.
+            let list_words = COUNT_WORDS + pass.batches.unwrap_or(0) * BATCH_WORDS;
+            let batches = executor.scratch(&mut self.batches, list_words)?;
+            let shared_floats = pass.gate_up_floats.max(pass.result_floats);
+            let gate_up_or_results = executor.scratch(&mut self.gate_up_or_results, shared_floats)?;
+            let gated = executor.scratch(&mut self.gated, pass.gated_floats)?;
 
-            let pass = Pass { op, pool, routing, table, batches, product, jobs };
-            if product == Product::Tiled {
-                pass.group_by_expert(executor, experts)?;
-            }
-            let [gate, up] = [0, width].map(|start| gate_up.with(gate_up.view.slice_columns(start..start + width)));
-            if op.shape.dtypes[0] == op.shape.dtypes[1] {
-                pass.project(executor, 0, input, gate_up)?;
-            } else {
-                pass.project(executor, 0, input, gate)?;
-                pass.project(executor, 1, input, up)?;
-            }
-            executor.gate(op.shape.activation, [gate, up, gated])?;
-            pass.project(executor, 2, gated, results)?;
-            pass.combine(executor, results, output)?;
+            let of_tokens = |view: View| view.slice_rows(pass.tokens.clone());
+            let of_visits = |buffer, width| Bound { buffer, view: View::new(BufferId(0), pass.visits, width) };
+            let bound_pass = BoundPass {
+                op,
+                pool,
+                pass: &pass,
+                experts: plan.experts(),
+                table,
+                batches,
+                input: input.with(of_tokens(input.view)),
+                routing: routing.with(of_tokens(routing.view)),
+                output: output.with(of_tokens(output.view)),
+                gate_up: of_visits(gate_up_or_results, 2 * op.shape.width),
+                gated: of_visits(gated, op.shape.width),
+                results: of_visits(gate_up_or_results, op.shape.hidden),
+            };
+            bound_pass.run(executor)?;
         }
         Ok(())
     }
 }
 
-impl Pass<'_> {
-    /// The fields of `Routing` in routing.wgsl, and then a kernel's own.
-    fn params(&self, own: &[usize]) -> Vec<usize> {
-        let routing = self.routing.view;
-        [&[routing.offset, routing.stride, self.op.top_k(), self.op.slots.is_some().into()], own].concat()
+fn limits(executor: &Executor) -> Limits {
+    let mut limits = Limits::new(Cut::BetweenTokens, BATCH);
+    limits.grouped_from = ops::Bound::Included(GROUPED_FROM);
+    limits.buffer_bytes = executor.recorder.gpu.binding_bytes;
+    limits.skips_absent_experts = false;
+    limits
+}
+
+/// Each expert's slot, or [`ABSENT`].
+#[derive(Default)]
+struct SlotTable {
+    on_device: Option<Storage>,
+    /// The host's copy, which is kept so that writing the next one allocates nothing.
+    staged: Vec<u32>,
+}
+
+impl SlotTable {
+    /// Sends the operation's table. If it has none, the shaders bind the buffer without reading it.
+    fn upload(&mut self, executor: &mut Executor, op: &Experts, experts: usize) -> Result<&wgpu::Buffer> {
+        let buffer = executor.scratch(&mut self.on_device, experts)?;
+        if let Some(slots) = op.slots {
+            self.staged.clear();
+            self.staged.extend(slots.iter().map(|slot| slot.unwrap_or(ABSENT)));
+            executor.recorder.write(buffer, 0, bytemuck::cast_slice(&self.staged))?;
+        }
+        Ok(buffer)
+    }
+}
+
+/// A pass with all that it reads and writes.
+struct BoundPass<'a> {
+    op: &'a Experts<'a>,
+    pool: &'a SlotPool,
+    pass: &'a Pass,
+    /// The experts that the router chooses from.
+    experts: usize,
+    table: &'a wgpu::Buffer,
+    batches: &'a wgpu::Buffer,
+    // A row for each of its tokens.
+    input: Bound<'a>,
+    routing: Bound<'a>,
+    output: Bound<'a>,
+    // A row for each of its visits.
+    gate_up: Bound<'a>,
+    gated: Bound<'a>,
+    results: Bound<'a>,
+}
+
+impl BoundPass<'_> {
+    fn run(&self, executor: &mut Executor) -> Result<()> {
+        if self.pass.batches.is_some() {
+            self.group_by_expert(executor)?;
+        }
+        let shape = self.op.shape;
+        let gates = self.gate_up.with(self.gate_up.view.slice_columns(0..shape.width));
+        let ups = self.gate_up.with(self.gate_up.view.slice_columns(shape.width..2 * shape.width));
+        if shape.dtypes[GATE] == shape.dtypes[UP] {
+            // Up follows gate in a slot, as do its biases, so the two are one matrix of twice the rows.
+            self.multiply(executor, GATE, self.input, self.gate_up)?;
+        } else {
+            self.multiply(executor, GATE, self.input, gates)?;
+            self.multiply(executor, UP, self.input, ups)?;
+        }
+        executor.gate(shape.activation, [gates, ups, self.gated])?;
+        self.multiply(executor, DOWN, self.gated, self.results)?;
+        self.combine(executor)
     }
 
-    fn group_by_expert(&self, executor: &mut Executor, experts: usize) -> Result<()> {
-        executor.recorder.encoder().clear_buffer(self.batches, 0, Some(4));
+    /// The fields of `Routing` in routing.wgsl.
+    fn routing_params(&self) -> [usize; 4] {
+        let View { offset, stride, .. } = self.routing.view;
+        let has_table = self.op.slots.is_some();
+        [offset, stride, self.op.top_k(), has_table.into()]
+    }
+
+    /// Writes the list of batches.
+    fn group_by_expert(&self, executor: &mut Executor) -> Result<()> {
+        let count_bytes = (COUNT_WORDS * WORD_BYTES) as u64;
+        executor.recorder.encoder().clear_buffer(self.batches, 0, Some(count_bytes));
         executor.dispatch(&Dispatch {
             kernel: Kernel::GroupByExpert,
             reads: &[self.routing.buffer, self.table],
             writes: &[self.batches],
-            params: &self.params(&[self.routing.view.rows * self.op.top_k()]),
-            groups: [experts, 1, 1],
+            params: &[&self.routing_params()[..], &[self.pass.visits]].concat(),
+            groups: [self.experts, 1, 1],
         })
     }
 
-    /// Multiplies by gate, up or down. The output may be wide enough for gate and up, which lie one after the other.
-    fn project(&self, executor: &mut Executor, part: usize, input: Bound, output: Bound) -> Result<()> {
-        let dtype = self.op.shape.dtypes[part];
+    /// Multiplies each visit's row of `input` by its expert's matrix that starts at `GATE`, `UP` or `DOWN`. The input
+    /// may have one row for all of a token's visits.
+    ///
+    /// A pool that is larger than one binding is in pieces. Each is given all visits, and skips those of other pieces.
+    fn multiply(&self, executor: &mut Executor, matrix: usize, input: Bound, output: Bound) -> Result<()> {
+        let dtype = self.op.shape.dtypes[matrix];
         let input = executor.operand(dtype, input)?;
+        let codebooks = executor.codebooks.clone();
+        // A job is what one workgroup multiplies by some rows of the matrix: a batch, or else a single visit.
+        let product = if self.pass.batches.is_some() { Product::Tiled } else { Product::Vector };
+        let jobs = self.pass.batches.unwrap_or(self.pass.visits);
+
         let shape = shape_params(dtype, &input, output.view, 1.0, false);
-        let (parts, codebooks) = (self.op.shape.parts(), executor.codebooks.clone());
-        let (start, uses_per_input) = (parts[part].start / 4, output.view.rows / input.view.rows);
-        let bias_distance = self.op.shape.biases().map_or(0, |biases| parts[2].end / 4 + biases[part].start - start);
+        let slot_words = self.pool.slot_bytes / WORD_BYTES;
+        let matrix_start = self.matrix_start(matrix);
+        let visits_per_input = self.pass.visits / input.view.rows;
+        let bias_distance = self.bias_distance(matrix);
         for (slots, piece) in &self.pool.pieces {
-            if self.op.slots.is_none_or(|table| table.iter().flatten().any(|&slot| slots.contains(&(slot as usize)))) {
-                let own = [slots.start, slots.len(), self.pool.slot_bytes / 4, start, uses_per_input, bias_distance];
-                executor.dispatch(&Dispatch {
-                    kernel: Kernel::Routed(self.product, dtype),
-                    reads: &[piece, &input.buffer, &codebooks, self.routing.buffer, self.table, self.batches],
-                    writes: &[output.buffer],
-                    params: &[&shape[..], &self.params(&own)].concat(),
-                    groups: [self.product.row_groups(output.view.width), self.jobs, 1],
-                })?;
+            if !self.reads_any_of(slots) {
+                continue;
             }
+            // The rest of `Params` in jobs_routed.wgsl.
+            let own = [slots.start, slots.len(), slot_words, matrix_start, visits_per_input, bias_distance];
+            executor.dispatch(&Dispatch {
+                kernel: Kernel::Routed(product, dtype),
+                reads: &[piece, &input.buffer, &codebooks, self.routing.buffer, self.table, self.batches],
+                writes: &[output.buffer],
+                params: &[&shape[..], &self.routing_params(), &own].concat(),
+                groups: [product.row_groups(output.view.width), jobs, 1],
+            })?;
         }
         Ok(())
     }
 
-    fn combine(&self, executor: &mut Executor, results: Bound, output: Bound) -> Result<()> {
-        let to = output.view;
+    /// The words from the start of a slot to one of its matrices.
+    fn matrix_start(&self, matrix: usize) -> usize {
+        self.op.shape.parts()[matrix].start / WORD_BYTES
+    }
+
+    /// The words from the start of a matrix to its biases, or 0 if it has none. All biases follow the last matrix.
+    fn bias_distance(&self, matrix: usize) -> usize {
+        let Some(biases) = self.op.shape.biases() else { return 0 };
+        let weights_end = self.op.shape.parts()[DOWN].end / WORD_BYTES;
+        weights_end + biases[matrix].start - self.matrix_start(matrix)
+    }
+
+    /// Whether one of the operation's experts is in these slots.
+    fn reads_any_of(&self, slots: &Range<usize>) -> bool {
+        let Some(table) = self.op.slots else { return true };
+        table.iter().flatten().any(|&slot| slots.contains(&(slot as usize)))
+    }
+
+    /// Adds each token's results to the output, times their weights from the router.
+    fn combine(&self, executor: &mut Executor) -> Result<()> {
+        let output = self.output.view;
+        // The rest of `Params` in combine.wgsl.
+        let own = [output.offset, output.stride, output.width, float(self.op.scale)];
         executor.dispatch(&Dispatch {
             kernel: Kernel::Combine,
-            reads: &[self.routing.buffer, self.table, results.buffer],
-            writes: &[output.buffer],
-            params: &self.params(&[to.offset, to.stride, to.width, float(self.op.scale)]),
-            groups: [to.width.div_ceil(128), to.rows, 1],
+            reads: &[self.routing.buffer, self.table, self.results.buffer],
+            writes: &[self.output.buffer],
+            params: &[self.routing_params(), own].concat(),
+            groups: [output.width.div_ceil(COMBINED_COLUMNS), output.rows, 1],
         })
     }
 }

@@ -1,10 +1,10 @@
-// Every use meets the matrix in its expert's slot, if that slot is in this piece of the pool.
+// Every visit meets the matrix in its expert's slot, if that slot is in this piece of the pool.
 
 struct Params {
     shape: Shape,
     routing: Routing,
     first_slot: u32, slots: u32, slot_words: u32,
-    matrix_start: u32, uses_per_input: u32,
+    matrix_start: u32, visits_per_input: u32,
     // From a matrix to its biases, or 0 if it has none.
     bias_distance: u32,
 }
@@ -22,7 +22,7 @@ fn weights_in(slot: u32) -> u32 {
 }
 
 fn weights_of(row: u32) -> u32 { return weights_in(slot_of(expert_of(row))); }
-fn input_of(row: u32) -> u32 { return row / params.uses_per_input; }
+fn input_of(row: u32) -> u32 { return row / params.visits_per_input; }
 
 fn with_bias(product: f32, matrix: u32, column: u32) -> f32 {
     if params.bias_distance == 0u { return product; }

@@ -1,16 +1,16 @@
-// Reading what the router wrote. Use u is token u / top_k at its (u % top_k)th expert.
+// Reading what the router wrote. Visit v is token v / top_k at its (v % top_k)th expert.
 
 struct Routing { offset: u32, stride: u32, top_k: u32, has_table: u32 }
 
 const ABSENT = 0xffffffffu;
 
-fn entry_of(use_index: u32) -> u32 {
+fn entry_of(visit: u32) -> u32 {
     let top_k = params.routing.top_k;
-    return params.routing.offset + use_index / top_k * params.routing.stride + use_index % top_k;
+    return params.routing.offset + visit / top_k * params.routing.stride + visit % top_k;
 }
 
-fn expert_of(use_index: u32) -> u32 {
-    return u32(routing[entry_of(use_index)]);
+fn expert_of(visit: u32) -> u32 {
+    return u32(routing[entry_of(visit)]);
 }
 
 fn slot_of(expert: u32) -> u32 {
