@@ -2,8 +2,10 @@
 //!
 //! Planning is a pure function of a model's outline, the devices' descriptions and the options.
 
+mod cache;
 mod choose;
 mod context;
+mod given;
 mod layout;
 mod outline;
 mod overrides;
@@ -11,6 +13,7 @@ mod placement;
 mod predict;
 mod ram;
 mod report;
+mod sizes;
 mod summary;
 #[cfg(test)]
 mod tests;
