@@ -40,7 +40,8 @@ pub enum Cut {
     BetweenTokens,
     /// The device sorts all visits by expert once, and a pass takes a run of that order, so that most experts are read
     /// in one pass only. Visits to experts without a slot are left out. Only the device knows how many those are, so
-    /// there are equal passes for all visits, and the later ones may turn out empty. More than one are always grouped.
+    /// there are equal passes for all visits, and the later ones may turn out empty. Visits that fill more than one
+    /// pass are always grouped.
     AfterSorting,
 }
 
