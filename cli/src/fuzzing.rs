@@ -8,9 +8,8 @@ use hotseat_cache_policies::replay::{Replayer, Settings, Size};
 use hotseat_cache_policies::trace::{Header, Trace};
 use hotseat_cache_policies::{CacheSize, Geometry, ModelShape, Registry};
 use hotseat_checkpoint::Checkpoint;
+use hotseat_lab::ranges;
 use hotseat_runner::{Calibration, Options, Plan, Plugins};
-
-use crate::commands::compare::ranges;
 
 /// The start of a model file, up to its tokenizer and its plan. Zeros stand in for the weights, on which changes are wasted.
 pub fn gguf(bytes: &[u8]) -> bool {

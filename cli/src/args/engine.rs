@@ -1,6 +1,7 @@
 //! The options of every command that runs a model. Where llama.cpp has one, it is spelt and meant the same.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -213,9 +214,14 @@ impl EngineArgs {
             .map(|name| app.policies.resolve(name))
             .collect::<Result<Vec<_>, _>>()
             .map_err(WrongUsage::from)?;
-        let Some(profile) = self.profile.as_deref().map(TraceFile::open).transpose()? else { return Ok(policies) };
-        let uses = profile.trace.profile();
+        let Some(uses) = self.read_profile()? else { return Ok(policies) };
         Ok(policies.into_iter().map(|policy| policy.with_profile(uses.clone())).collect())
+    }
+
+    /// Each expert's uses in the trace that `--profile` names.
+    pub(crate) fn read_profile(&self) -> Result<Option<Arc<[u64]>>> {
+        let Some(path) = &self.profile else { return Ok(None) };
+        Ok(Some(TraceFile::open(path)?.trace.profile()))
     }
 
     fn choose_devices(&self, app: &App, options: &mut Options) -> Result<()> {

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use clap::error::ErrorKind;
+use hotseat_lab::ranges;
 
 use super::grammar::{Grammar, Known};
 use super::llama_cpp::Takes;
 use super::settings::Given;
 use super::words::usage_error;
-use crate::commands::compare::ranges;
 
 const MOST_POINTS: usize = 10_000;
 
@@ -109,12 +109,12 @@ fn values(list: &OsString, takes: Takes) -> Result<Vec<OsString>, clap::Error> {
         _ => return Ok(vec![list.clone()]),
     };
     let values = ranges::expand_list(text, ',', expand_if_range);
-    let values = values.map_err(|problem| usage_error(ErrorKind::InvalidValue, problem))?;
+    let values = values.map_err(|problem| usage_error(ErrorKind::InvalidValue, problem.to_string()))?;
     Ok(values.into_iter().map(OsString::from).collect())
 }
 
 /// Only whole numbers make a range, since names such as `class-lru` and `qwen3-30b-a3b` have dashes too.
-fn expand_if_range(item: &str) -> Result<Vec<String>, String> {
+fn expand_if_range(item: &str) -> Result<Vec<String>, hotseat_lab::Error> {
     let is_numeric = item.chars().all(|sign| sign.is_ascii_digit() || "-+*".contains(sign));
     if is_numeric { ranges::expand(item) } else { Ok(vec![item.into()]) }
 }

@@ -8,7 +8,6 @@ use serde_json::json;
 
 use crate::App;
 use crate::args::EngineArgs;
-use crate::console::note;
 use crate::table::{self, Format, Row};
 
 #[derive(clap::Args)]
@@ -23,7 +22,9 @@ pub(crate) struct Args {
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let options = args.engine.options(app)?;
     let plan = Plan::new(&args.engine.outline()?, &app.plugins, &options)?;
-    plan.warnings().iter().for_each(|warning| note!("warning: {warning}"));
+    for warning in plan.warnings() {
+        tracing::warn!("{warning}");
+    }
     let text = match args.output {
         Format::Md => {
             let memory: Vec<Row> = plan.memory().iter().rev().map(memory_row).collect();
@@ -34,7 +35,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
                 "{plan}\n\nMemory, in MiB:\n\n{memory}\nPredicted tok/s, not measured, with -ub {micro_batch}:\n\n{placements}"
             )
         }
-        Format::Csv => table::csv(&plan.alternatives().iter().map(table::row).collect::<Vec<_>>())?,
+        Format::Csv => table::csv(&plan.alternatives().iter().map(table::row).collect::<Vec<_>>()),
         Format::Json => {
             let memory = plan.memory();
             let report = json!({

@@ -1,30 +1,19 @@
-//! The machine for which speeds are predicted.
+//! The options that describe the machine for which speeds are predicted.
 
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use hotseat_cache_policies::MIB;
 use hotseat_cache_policies::timing::{Machine, Traffic};
-use hotseat_cache_policies::{MIB, OnMiss};
+use hotseat_lab::{Prediction, Preset};
 use serde_json::json;
 
 use crate::args::{gigabytes_per_second, mebibytes, number};
 use crate::table::{self, Row};
 
-/// Round figures for each kind of machine, not measurements.
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Preset {
-    /// PCIe 4 x16: link 22, CPU 50 and GPU 400 GB/s, rest 10 ms
-    Desktop,
-    /// The same on PCIe 4 x4: link 6.8 GB/s
-    NarrowLink,
-    /// PCIe 4 x8: link 11, CPU 35 and GPU 200 GB/s, rest 15 ms
-    Laptop,
-    /// PCIe 5 x16: link 45, CPU 150 and GPU 1200 GB/s, rest 5 ms
-    Workstation,
-}
-
 #[derive(clap::Args)]
 #[command(next_help_heading = "Predicted speed")]
 pub(super) struct MachineArgs {
     /// Typical figures, which the next four options overrule
-    #[arg(long, ignore_case = true, default_value = "desktop")]
+    #[arg(long, ignore_case = true, default_value = Preset::default().name, value_parser = preset_parser())]
     machine: Preset,
     /// The link's bandwidth
     #[arg(long, value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
@@ -46,50 +35,31 @@ pub(super) struct MachineArgs {
     hit_rate: Option<f64>,
 }
 
-/// Predicted tokens a second with misses on the CPU, uploaded, and split at best.
-pub(super) fn speeds(machine: &Machine, traffic: &Traffic) -> [f64; 3] {
-    [OnMiss::Cpu, OnMiss::Upload, machine.best_split()].map(|mode| machine.seconds(traffic, mode).recip())
-}
-
-pub(super) fn speed_without_cache(machine: &Machine, token_bytes: f64) -> f64 {
-    speeds(machine, &Traffic::new(token_bytes, 0.0))[0]
-}
-
-pub(super) fn prediction(machine: &Machine, traffic: &Traffic) -> Row {
-    let rounded = |value: f64| (value * 1e3).round() / 1e3;
-    let [cpu, upload, split] = speeds(machine, traffic).map(rounded);
-    table::row(json!({
-        "predicted_ts_cpu": cpu,
-        "predicted_ts_upload": upload,
-        "predicted_ts_split": split,
-        "predicted_ts_no_cache": rounded(speed_without_cache(machine, traffic.hits + traffic.misses)),
-        "break_even_hit_rate": rounded(machine.break_even_hit_rate()),
-        "machine": describe(machine),
-    }))
-}
-
-pub(super) fn describe(machine: &Machine) -> String {
-    let [link, cpu, gpu] = [machine.link, machine.cpu, machine.gpu].map(|rate| (rate / 1e9) as f32);
-    format!("link {link}, CPU {cpu} and GPU {gpu} GB/s, rest {} ms", (machine.rest * 1e3) as f32)
+/// Takes a preset's name, and lists the presets in the help.
+fn preset_parser() -> impl TypedValueParser<Value = Preset> {
+    let names = Preset::all().into_iter().map(|preset| PossibleValue::new(preset.name).help(preset.summary));
+    PossibleValuesParser::new(names).try_map(|name| Preset::named(&name).ok_or("there is no such preset"))
 }
 
 impl MachineArgs {
+    /// The preset, with the figures that were given in place of its own.
     pub(super) fn machine(&self) -> Machine {
-        let (link, cpu, gpu, rest_ms) = match self.machine {
-            Preset::Desktop => (22e9, 50e9, 400e9, 10.0),
-            Preset::NarrowLink => (6.8e9, 50e9, 400e9, 10.0),
-            Preset::Laptop => (11e9, 35e9, 200e9, 15.0),
-            Preset::Workstation => (45e9, 150e9, 1200e9, 5.0),
-        };
-        let rest = self.rest_ms.unwrap_or(rest_ms) / 1e3;
-        Machine::new(self.link_gbs.unwrap_or(link), self.cpu_gbs.unwrap_or(cpu), self.gpu_gbs.unwrap_or(gpu), rest)
+        let preset = self.machine.machine;
+        // The parsers have turned GB/s into bytes a second.
+        let link = self.link_gbs.unwrap_or(preset.link);
+        let cpu = self.cpu_gbs.unwrap_or(preset.cpu);
+        let gpu = self.gpu_gbs.unwrap_or(preset.gpu);
+        let rest = self.rest_ms.map_or(preset.rest, |milliseconds| milliseconds / 1e3);
+        Machine::new(link, cpu, gpu, rest)
     }
 
-    /// The prediction for a hit rate that was given, if one was.
+    /// The prediction for `--hit-rate`, if that was given.
     pub(super) fn hypothetical(&self) -> Option<Row> {
-        let (bytes, hit_rate) = (self.token_mib? as f64, self.hit_rate?);
-        let mut row = table::row(json!({"token_mib": bytes / MIB, "hit_rate": hit_rate}));
-        row.extend(prediction(&self.machine(), &Traffic::new(bytes, hit_rate)));
+        let hit_rate = self.hit_rate?;
+        let token_bytes = self.token_mib? as f64;
+        let prediction = Prediction::new(self.machine(), &Traffic::new(token_bytes, hit_rate));
+        let mut row = table::row(json!({"token_mib": token_bytes / MIB, "hit_rate": hit_rate}));
+        row.extend(prediction.row());
         Some(row)
     }
 }

@@ -1,29 +1,24 @@
-//! `hotseat compare`.
+//! `hotseat compare`. The work is `hotseat_lab`'s; here are its arguments, its files and its printing.
 
-mod charts;
 mod export;
 mod machine;
-mod plot;
-pub(crate) mod ranges;
+mod policies;
 mod record;
-mod report;
-mod study;
-mod tables;
+mod replay;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use hotseat_lab::{Breakdown, PROVENANCE_COLUMNS, Study};
 use machine::MachineArgs;
-use study::Study;
-use tables::Breakdown;
 
-use crate::args::EngineArgs;
+use crate::App;
+use crate::args::{EngineArgs, WrongUsage};
 use crate::files::{self, Output};
 use crate::speaker::ReplyArgs;
-use crate::table::{self, Format};
+use crate::table::{self, Format, Row};
 use crate::traces::TraceFile;
-use crate::{App, args};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -49,7 +44,7 @@ pub(crate) struct Args {
     output: Format,
     /// Print a row for each layer, request or stretch of time
     #[arg(long, value_name = "PART", ignore_case = true)]
-    by: Option<Breakdown>,
+    by: Option<Part>,
     /// Write one self-contained page with the tables and plots
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
@@ -57,7 +52,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
     /// Write the trace as NumPy arrays (FILE.npz) or for libCacheSim (FILE.oracleGeneral), and replay nothing
-    #[arg(long, value_name = "FILE", value_parser = export::target, conflicts_with_all = ["report", "plots", "by"])]
+    #[arg(long, value_name = "FILE", value_parser = export::Target::parse, conflicts_with_all = ["report", "plots", "by"])]
     export: Option<export::Target>,
     /// Describe the policies and their parameters
     #[arg(long)]
@@ -73,54 +68,105 @@ pub(crate) struct Args {
     engine: EngineArgs,
 }
 
+/// The values of `--by`.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    Layer,
+    Request,
+    Time,
+}
+
+impl From<Part> for Breakdown {
+    fn from(part: Part) -> Self {
+        match part {
+            Part::Layer => Self::Layer,
+            Part::Request => Self::Request,
+            Part::Time => Self::Time,
+        }
+    }
+}
+
+impl Args {
+    /// The files that the command reads, which no output may replace.
+    fn inputs(&self) -> impl Iterator<Item = &Path> {
+        let files = self.traces.iter().chain(&self.prompts).chain(&self.engine.profile);
+        files.map(PathBuf::as_path).chain([self.engine.model.path()])
+    }
+
+    /// The files that the command writes, but for the plots, whose names depend on the studies.
+    fn outputs(&self) -> impl Iterator<Item = &PathBuf> {
+        let exported = self.export.as_ref().map(|target| &target.path);
+        exported.into_iter().chain(&self.report).chain(self.engine.outputs())
+    }
+}
+
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     if args.list_policies {
-        return tables::list_policies(&app.policies, args.output);
+        return policies::list(&app.policies, args.output);
     }
     if let Some(row) = args.machine.hypothetical() {
-        return table::print(args.output, &[row], Clone::clone, Clone::clone);
+        return table::print(args.output, &[row], Row::clone, Row::clone);
     }
-    if !args.traces.is_empty() && args.engine.outputs().next().is_some() {
-        return Err(args::WrongUsage(
-            "--trace, --stats and --timeline are outputs of a recording; leave them out to replay".into(),
-        )
-        .into());
-    }
-    let (exported, inputs) = (args.export.as_ref().map(export::Target::path), || {
-        args.traces.iter().chain(&args.prompts).chain(&args.engine.profile)
-    });
-    let inputs = || inputs().map(PathBuf::as_path).chain([args.engine.model.path()]);
-    files::keep_apart([exported, args.report.as_ref()].into_iter().flatten().chain(args.engine.outputs()), inputs())?;
-    let (design, report) = (study::Design::new(app, args)?, args.report.as_deref().map(Output::create).transpose()?);
 
-    let paths = if args.traces.is_empty() { vec![record::record(app, args)?] } else { args.traces.clone() };
-    if let Some(target) = &args.export {
-        ensure!(paths.len() == 1, "--export takes one trace");
-        return target.write(&TraceFile::open(&paths[0])?.trace);
+    // Whatever can be refused is refused here, since a recording takes minutes.
+    if !args.traces.is_empty() && args.engine.outputs().next().is_some() {
+        let problem = "--trace, --stats and --timeline are outputs of a recording; leave them out to replay";
+        return Err(WrongUsage(problem.into()).into());
     }
-    let studies: Vec<Study> = paths.iter().map(|path| design.run(TraceFile::open(path)?)).collect::<Result<_>>()?;
+    files::keep_apart(args.outputs(), args.inputs())?;
+    let design = replay::design(app, args)?;
+    let report = args.report.as_deref().map(Output::create).transpose()?;
+
+    let traces = if args.traces.is_empty() { vec![record::record(app, args)?] } else { args.traces.clone() };
+    if let Some(target) = &args.export {
+        let [path] = &traces[..] else { bail!("--export takes one trace") };
+        return target.write(&TraceFile::open(path)?.trace);
+    }
+    let mut studies = Vec::new();
+    for path in &traces {
+        studies.push(replay::study(&design, TraceFile::open(path)?)?);
+    }
 
     if let Some(mut file) = report {
-        file.write(report::page(&studies)?.as_bytes())?;
+        file.write(hotseat_lab::report(&studies)?.as_bytes())?;
         file.finish()?;
     }
     if let Some(folder) = &args.plots {
-        std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        for (index, study) in studies.iter().enumerate() {
-            for chart in charts::of(study) {
-                let prefix = if studies.len() > 1 { format!("{}-", index + 1) } else { String::new() };
-                let path = folder.join(format!("{prefix}{}.svg", chart.name));
-                files::keep_apart([&path], inputs())?;
-                let mut file = Output::create(&path)?;
-                file.write(chart.svg()?.as_bytes())?;
-                file.finish()?;
-            }
+        write_plots(folder, &studies, args)?;
+    }
+    print(&studies, args)
+}
+
+/// Writes each chart as `NAME.svg`. With several traces, a name starts with its trace's number.
+fn write_plots(folder: &Path, studies: &[Study], args: &Args) -> Result<()> {
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    for (index, study) in studies.iter().enumerate() {
+        let prefix = if studies.len() > 1 { format!("{}-", index + 1) } else { String::new() };
+        for chart in study.charts() {
+            let path = folder.join(format!("{prefix}{}.svg", chart.name()));
+            files::keep_apart([&path], args.inputs())?;
+            let mut file = Output::create(&path)?;
+            file.write(chart.svg()?.as_bytes())?;
+            file.finish()?;
         }
     }
+    Ok(())
+}
+
+/// Prints each study's ranking for a reader, or else one table with the rows of all studies.
+fn print(studies: &[Study], args: &Args) -> Result<()> {
     if args.output == Format::Md && args.by.is_none() {
-        return Ok(std::io::stdout()
-            .write_all(studies.iter().map(tables::markdown).collect::<Vec<_>>().join("\n").as_bytes())?);
+        let sections: Vec<String> = studies.iter().map(Study::markdown).collect();
+        std::io::stdout().write_all(sections.join("\n").as_bytes())?;
+        return Ok(());
     }
-    let rows: Vec<_> = studies.iter().flat_map(|study| tables::rows(study, args.by)).collect();
-    table::print(args.output, &rows, Clone::clone, tables::without_provenance)
+    let breakdown = args.by.map(Breakdown::from);
+    let rows: Vec<Row> = studies.iter().flat_map(|study| study.rows(breakdown)).collect();
+    table::print(args.output, &rows, Row::clone, without_provenance)
+}
+
+fn without_provenance(row: &Row) -> Row {
+    let mut row = row.clone();
+    row.retain(|column, _| !PROVENANCE_COLUMNS.contains(&column.as_str()));
+    row
 }

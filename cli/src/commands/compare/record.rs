@@ -17,11 +17,19 @@ const REPLY_TOKENS: i64 = 160;
 
 /// Returns where the trace is: at `--trace`, or in the user's cache folder.
 pub(super) fn record(app: &App, args: &Args) -> Result<PathBuf> {
-    let prompts = args.prompts.as_deref().map_or_else(|| prompts::parse(BUILT_IN_PROMPTS, drop), prompts::read)?;
-    let (mut engine_args, mut reply) = (args.engine.clone(), args.reply.clone());
+    let prompts = match &args.prompts {
+        Some(path) => prompts::read(path)?,
+        None => prompts::parse(BUILT_IN_PROMPTS, drop)?,
+    };
+    let mut reply = args.reply.clone();
     reply.sampling.n_predict.get_or_insert(REPLY_TOKENS);
     reply.sampling.seed.get_or_insert(0);
-    let path = engine_args.trace.clone().map_or_else(new_path, Ok)?;
+
+    let path = match &args.engine.trace {
+        Some(path) => path.clone(),
+        None => new_path()?,
+    };
+    let mut engine_args = args.engine.clone();
     engine_args.trace = Some(path.clone());
     let inputs = [&[&args.prompts][..], &args.reply.inputs()].concat();
     let mut options = session::prepare(app, &engine_args, &inputs, &[])?;

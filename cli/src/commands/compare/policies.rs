@@ -1,0 +1,59 @@
+//! `--list-policies`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use hotseat_cache_policies::{Input, Parameter, PolicyKind, Registry};
+use serde_json::{Value, json};
+
+use crate::table::{self, Format, Row};
+
+pub(super) fn list(registry: &Registry, format: Format) -> Result<()> {
+    let default_name = registry.resolve("default")?.name();
+    if format != Format::Md {
+        let rows: Vec<Row> = registry.kinds().iter().map(|kind| row(kind, default_name)).collect();
+        return table::print(format, &rows, Row::clone, Row::clone);
+    }
+    let mut text: String = registry.kinds().iter().map(|kind| description(kind, default_name)).collect();
+    text += "\nEvery policy also takes per-layer=1, which divides the slots evenly among the layers.\n";
+    std::io::stdout().write_all(text.as_bytes())?;
+    Ok(())
+}
+
+/// A line for the policy, and under its summary one for each parameter.
+fn description(kind: &PolicyKind, default_name: &str) -> String {
+    let remark = if kind.name() == default_name {
+        " The default."
+    } else if kind.needs(Input::Future) {
+        " Replay only."
+    } else {
+        ""
+    };
+    let mut text = format!("{:13} {}{remark}\n", kind.name(), kind.summary());
+    for parameter in kind.parameters() {
+        let setting = format!("{}={}", parameter.name, parameter.default);
+        text += &format!("{:15} {setting:15} {}\n", "", parameter.help);
+    }
+    text
+}
+
+fn row(kind: &PolicyKind, default_name: &str) -> Row {
+    let parameters: Vec<Value> = kind.parameters().iter().map(parameter_fields).collect();
+    table::row(json!({
+        "policy": kind.name(),
+        "summary": kind.summary(),
+        "default": kind.name() == default_name,
+        "replay_only": kind.needs(Input::Future),
+        "parameters": parameters,
+    }))
+}
+
+fn parameter_fields(parameter: &Parameter) -> Value {
+    json!({
+        "name": parameter.name,
+        "default": parameter.default,
+        "min": parameter.range.start(),
+        "max": parameter.range.end(),
+        "help": parameter.help,
+    })
+}

@@ -1,0 +1,64 @@
+//! From the arguments to a study, with its warnings and its progress bar.
+
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use hotseat_cache_policies::Allowance;
+use hotseat_lab::{Design, Progress, Source, Study};
+use hotseat_runner::Uploads;
+
+use super::Args;
+use crate::App;
+use crate::args::WrongUsage;
+use crate::console::{self, note};
+use crate::traces::TraceFile;
+
+pub(super) fn design(app: &App, args: &Args) -> Result<Design> {
+    let policies = joined(&args.policies);
+    let sizes = joined(&args.sizes);
+    let design = Design::new(&app.policies, policies.as_deref(), sizes.as_deref());
+    let mut design = design.map_err(|error| WrongUsage(error.to_string()))?;
+
+    design.settings.warmup = args.warmup;
+    design.settings.reset_per_request = args.reset_per_request;
+    design.settings.on_miss = args.engine.on_miss;
+    design.settings.allowance = match args.engine.upload_mib {
+        Some(Uploads::Bytes(bytes)) => Some(Allowance::BytesPerToken(bytes)),
+        Some(Uploads::Unlimited) => Some(Allowance::Unlimited),
+        // There is no link to measure, so `auto` too leaves the allowance that the trace recorded.
+        _ => None,
+    };
+    design.profile = args.engine.read_profile()?;
+    design.machine = args.machine.machine();
+    design.token_bytes = args.machine.token_mib;
+    // As in llama.cpp, a negative count asks for the default.
+    design.threads = args.engine.threads.unwrap_or(0).max(0) as usize;
+    Ok(design)
+}
+
+/// The comma lists of a repeated option as one, if the option was given at all.
+fn joined(lists: &[String]) -> Option<String> {
+    if lists.is_empty() { None } else { Some(lists.join(",")) }
+}
+
+pub(super) fn study(design: &Design, file: TraceFile) -> Result<Study> {
+    let bar = OnceLock::new();
+    let show = |progress: Progress| match progress {
+        Progress::LeftOut(reason) => note!("left out: {reason}"),
+        Progress::UncachedLayers { size, layers, .. } => {
+            tracing::warn!("at {size}, {layers} layers always miss, since their pool would have fewer than top-k slots")
+        }
+        Progress::Started { steps, .. } => {
+            bar.get_or_init(|| console::bar("replaying", steps, "{percent}%"));
+        }
+        Progress::Replayed { steps, .. } => {
+            if let Some(bar) = bar.get() {
+                bar.inc(steps);
+            }
+        }
+        _ => {}
+    };
+    let mut source = Source::named(&file.name);
+    source.sha256 = file.sha256;
+    design.run(&file.trace, source, show).context(file.name)
+}

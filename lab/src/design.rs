@@ -1,0 +1,298 @@
+//! Which policies to replay at which sizes, and the sweep that does it.
+
+use std::sync::Arc;
+
+use hotseat_cache_policies::replay::{Outcome, Replayer, Settings, Size};
+use hotseat_cache_policies::timing::Machine;
+use hotseat_cache_policies::trace::{Header, Trace};
+use hotseat_cache_policies::{Input, MIB, PolicyChoice, Registry};
+use rayon::prelude::*;
+
+use crate::{Contender, Error, Layout, Preset, Source, Study, ranges};
+
+pub(crate) const MOST_REPLAYS: usize = 100_000;
+const DEFAULT_SIZES: &str = "10%,15%,25%,35%,50%,75%";
+/// The name that stands for the policy of the run that a trace records.
+const RECORDED: &str = "recorded";
+
+/// What to replay. It is checked as far as it can be without a trace, so a mistake shows before one is recorded.
+#[derive(Clone)]
+pub struct Design {
+    /// How each replay is run.
+    pub settings: Settings,
+    /// Each expert's uses in an earlier run, as [`Trace::profile`] counts them, for the policies that start from one.
+    pub profile: Option<Arc<[u64]>>,
+    /// The machine that speeds are predicted for.
+    pub machine: Machine,
+    /// The bytes of experts that a token uses, for predictions. Without it, the trace's own sizes are used.
+    pub token_bytes: Option<u64>,
+    /// How many replays run at once; 0 is one for each core.
+    pub threads: usize,
+    registry: Registry,
+    policies: Axis<Entry>,
+    sizes: Axis<Size>,
+}
+
+/// What [`Design::run`] tells its caller on the way.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Progress<'a> {
+    /// A default policy or size does not suit the trace, for this reason, and the study goes on without it.
+    LeftOut(&'a hotseat_cache_policies::Error),
+    /// At one size some layers always miss, since their pool would have fewer than top-k slots.
+    #[non_exhaustive]
+    UncachedLayers {
+        /// That size.
+        size: &'a Size,
+        /// How many layers.
+        layers: usize,
+    },
+    /// The replays begin. It comes once, after all of the above.
+    #[non_exhaustive]
+    Started {
+        /// The decode steps in all replays together.
+        steps: u64,
+    },
+    /// A replay has advanced. It comes from that replay's thread.
+    #[non_exhaustive]
+    Replayed {
+        /// The decode steps since that replay last told of any.
+        steps: u64,
+    },
+}
+
+/// The policies of a design, or its sizes.
+#[derive(Clone)]
+struct Axis<T> {
+    items: Vec<T>,
+    /// Whether the caller named them. Otherwise they are the defaults.
+    are_named: bool,
+}
+
+impl<T> Axis<T> {
+    /// Fits each item to a trace. One that was named must fit; a default that does not is left out.
+    fn fit<U>(
+        &self,
+        fit_item: impl Fn(&T) -> Result<U, hotseat_cache_policies::Error>,
+        tell: &impl Fn(Progress),
+    ) -> Result<Vec<U>, Error> {
+        let mut fitted = Vec::new();
+        for item in &self.items {
+            match fit_item(item) {
+                Ok(item) => fitted.push(item),
+                Err(error) if self.are_named => return Err(error.into()),
+                Err(error) => tell(Progress::LeftOut(&error)),
+            }
+        }
+        Ok(fitted)
+    }
+}
+
+/// A policy that is entered in a study.
+#[derive(Clone)]
+struct Entry {
+    /// Its specification, as it was given.
+    label: String,
+    policy: Policy,
+}
+
+#[derive(Clone)]
+enum Policy {
+    /// The same policy throughout.
+    Fixed(PolicyChoice),
+    /// The policy of the run that the trace records, swapped wherever the run swapped it.
+    Recorded,
+}
+
+impl Design {
+    /// A sweep of every policy at every size.
+    ///
+    /// `policies` is a comma list of specifications, whose parameters may be swept as [`ranges::expand_policy`] does.
+    /// `recorded` in it is the policy of the trace's own run. The default is all of `registry`'s.
+    ///
+    /// `sizes` is a comma list of [`Size`]s and of [ranges](ranges::expand) of them. The default is six sizes from 10%
+    /// to 75%.
+    pub fn new(registry: &Registry, policies: Option<&str>, sizes: Option<&str>) -> Result<Self, Error> {
+        let policies = Axis { items: parse_policies(registry, policies)?, are_named: policies.is_some() };
+        let sizes = Axis { items: parse_sizes(sizes.unwrap_or(DEFAULT_SIZES))?, are_named: sizes.is_some() };
+        if policies.items.len() * sizes.items.len() > MOST_REPLAYS {
+            return Err(Error::TooManyReplays);
+        }
+        Ok(Self {
+            settings: Settings::default(),
+            profile: None,
+            machine: Preset::default().machine,
+            token_bytes: None,
+            threads: 0,
+            registry: registry.clone(),
+            policies,
+            sizes,
+        })
+    }
+
+    /// Replays a trace under every policy at every size. `tell` hears of warnings and of progress.
+    pub fn run(&self, trace: &Trace, source: Source, tell: impl Fn(Progress) + Sync) -> Result<Study, Error> {
+        let header = trace.header();
+        let steps = trace.steps();
+        if self.settings.warmup >= steps {
+            return Err(Error::LongWarmup { steps });
+        }
+        if self.allowance_bytes(header).is_some() && !header.has_sizes() {
+            return Err(Error::UnknownExpertSizes);
+        }
+        let replayer = Replayer::new(trace, self.settings.clone());
+        let entries = self.usable_entries(&replayer, &tell)?;
+        let layouts = self.usable_layouts(header, &tell)?;
+
+        tell(Progress::Started { steps: (steps * entries.len() * layouts.len()) as u64 });
+        let mut outcomes = self.replay_all(&replayer, &entries, &layouts, &tell)?.into_iter();
+        let mut contenders = Vec::new();
+        for entry in entries {
+            let own = outcomes.by_ref().take(layouts.len()).collect();
+            contenders.push(entry.into_contender(header, own));
+        }
+
+        Ok(Study {
+            source,
+            header: header.clone(),
+            uses: trace.profile(),
+            conditions: self.conditions(header),
+            machine: self.machine,
+            token_bytes: self.token_bytes_of(header, &contenders[0].outcomes[0]),
+            layouts,
+            contenders,
+        })
+    }
+
+    /// The policies whose inputs the trace has, each given the profile.
+    fn usable_entries(&self, replayer: &Replayer, tell: &impl Fn(Progress)) -> Result<Vec<Entry>, Error> {
+        let equip = |entry: &Entry| {
+            let mut entry = entry.clone();
+            if let Policy::Fixed(policy) = &mut entry.policy {
+                replayer.check(policy)?;
+                if let Some(profile) = &self.profile {
+                    *policy = policy.clone().with_profile(Arc::clone(profile));
+                }
+            }
+            Ok(entry)
+        };
+        let entries = self.policies.fit(equip, tell)?;
+        if entries.is_empty() {
+            return Err(Error::NoUsablePolicy);
+        }
+        Ok(entries)
+    }
+
+    /// The sizes that hold at least one event of the trace, laid out for its model.
+    fn usable_layouts(&self, header: &Header, tell: &impl Fn(Progress)) -> Result<Vec<Layout>, Error> {
+        let lay_out = |size: &Size| Ok(Layout { size: size.clone(), geometry: size.lay_out(header)? });
+        let layouts = self.sizes.fit(lay_out, tell)?;
+        if layouts.is_empty() {
+            return Err(Error::NoUsableSize);
+        }
+        for layout in &layouts {
+            let layers = layout.geometry.dropped().iter().map(|pool| pool.layers.len()).sum();
+            if layers > 0 {
+                tell(Progress::UncachedLayers { size: &layout.size, layers });
+            }
+        }
+        Ok(layouts)
+    }
+
+    /// The outcomes of the first entry at every layout, then those of the second, and so on.
+    fn replay_all(
+        &self,
+        replayer: &Replayer,
+        entries: &[Entry],
+        layouts: &[Layout],
+        tell: &(impl Fn(Progress) + Sync),
+    ) -> Result<Vec<Outcome>, Error> {
+        let replay = |job: usize| {
+            let entry = &entries[job / layouts.len()];
+            let geometry = layouts[job % layouts.len()].geometry.clone();
+            let advance = |steps| tell(Progress::Replayed { steps });
+            match &entry.policy {
+                Policy::Fixed(policy) => replayer.run(policy, geometry, advance),
+                Policy::Recorded => replayer.run_recorded(&self.registry, geometry, advance),
+            }
+        };
+        let threads = rayon::ThreadPoolBuilder::new().num_threads(self.threads).build();
+        let threads = threads.map_err(|error| Error::Threads(error.into()))?;
+        // Policies differ widely in cost, so a thread takes one replay at a time.
+        let jobs = (0..entries.len() * layouts.len()).into_par_iter().with_max_len(1);
+        let outcomes: Result<Vec<Outcome>, _> = threads.install(|| jobs.map(replay).collect());
+        Ok(outcomes?)
+    }
+
+    /// The bytes that a token may upload at the start of a replay, if there is a limit.
+    fn allowance_bytes(&self, header: &Header) -> Option<u64> {
+        self.settings.allowance.unwrap_or(header.allowance).bytes_per_token()
+    }
+
+    /// The bytes of experts that a token uses, if that was given or the trace tells. Any outcome serves, since all
+    /// count the same accesses.
+    fn token_bytes_of(&self, header: &Header, outcome: &Outcome) -> Option<f64> {
+        if let Some(bytes) = self.token_bytes {
+            return Some(bytes as f64);
+        }
+        if !header.has_sizes() {
+            return None;
+        }
+        let accessed_bytes = outcome.total.hit_bytes + outcome.total.miss_bytes;
+        Some(accessed_bytes as f64 / outcome.steps as f64)
+    }
+
+    /// How the replays are run, in words.
+    fn conditions(&self, header: &Header) -> String {
+        let settings = &self.settings;
+        let mut conditions = Vec::new();
+        conditions.push(match self.allowance_bytes(header) {
+            Some(bytes) => format!("uploads {} MiB a token", bytes as f64 / MIB),
+            None => "uploads unlimited".to_owned(),
+        });
+        conditions.push(format!("on a miss {}", settings.on_miss.unwrap_or(header.on_miss)));
+        if settings.warmup > 0 {
+            conditions.push(format!("{} steps of warm-up", settings.warmup));
+        }
+        if settings.reset_per_request {
+            conditions.push("reset at each request".to_owned());
+        }
+        if self.profile.is_some() || header.profile.is_some() {
+            conditions.push("with a profile".to_owned());
+        }
+        conditions.join(", ")
+    }
+}
+
+impl Entry {
+    fn into_contender(self, header: &Header, outcomes: Vec<Outcome>) -> Contender {
+        let label = self.label;
+        match self.policy {
+            Policy::Fixed(policy) => {
+                let is_bound = policy.kind().needs(Input::Future);
+                Contender { label, resolved: policy.to_string(), is_bound, outcomes }
+            }
+            Policy::Recorded => {
+                Contender { label, resolved: header.policy.clone().unwrap_or_default(), is_bound: false, outcomes }
+            }
+        }
+    }
+}
+
+fn parse_policies(registry: &Registry, list: Option<&str>) -> Result<Vec<Entry>, Error> {
+    let labels = match list {
+        Some(list) => ranges::expand_list(list, ',', ranges::expand_policy)?,
+        None => registry.kinds().iter().map(|kind| kind.name().to_owned()).collect(),
+    };
+    let mut entries = Vec::new();
+    for label in labels {
+        let policy = if label == RECORDED { Policy::Recorded } else { Policy::Fixed(registry.resolve(&label)?) };
+        entries.push(Entry { label, policy });
+    }
+    Ok(entries)
+}
+
+fn parse_sizes(list: &str) -> Result<Vec<Size>, Error> {
+    let texts = ranges::expand_list(list, ',', ranges::expand)?;
+    texts.iter().map(|text| Ok(text.parse()?)).collect()
+}

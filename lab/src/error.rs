@@ -1,0 +1,55 @@
+//! What can go wrong in a study.
+
+use crate::design::MOST_REPLAYS;
+use crate::ranges::MOST_VALUES;
+
+/// A study that cannot be designed, run or drawn. A remedy names the option of `hotseat compare`.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A range is malformed, empty or too long.
+    #[error("`{text}` is no range of at most {MOST_VALUES} values; write first-last+step or first-last*factor")]
+    #[non_exhaustive]
+    Range {
+        /// The range as it was given.
+        text: String,
+    },
+    /// A list's items and ranges add up to too many values.
+    #[error("a list has more than {MOST_VALUES} values")]
+    LongList,
+    /// A policy's swept parameters multiply to too many policies.
+    #[error("`{specification}` has more than {MOST_VALUES} combinations")]
+    #[non_exhaustive]
+    TooManyCombinations {
+        /// The policy as it was given.
+        specification: String,
+    },
+    /// The policies and the sizes multiply to too many replays.
+    #[error("the policies and sizes make more than {MOST_REPLAYS} replays")]
+    TooManyReplays,
+    /// The warm-up takes the whole trace.
+    #[error("--warmup leaves none of its {steps} decode steps")]
+    #[non_exhaustive]
+    LongWarmup {
+        /// The decode steps in the trace.
+        steps: usize,
+    },
+    /// Uploads have an allowance in bytes, but the trace does not say how large an expert is.
+    #[error("--upload-mib needs the experts' sizes, which the trace lacks")]
+    UnknownExpertSizes,
+    /// No sizes were named, and the trace has so few experts that every default size is below its top-k.
+    #[error("none of the default sizes holds one event; name some with --sizes")]
+    NoUsableSize,
+    /// No policies were named, and every registered one needs an input that the trace lacks.
+    #[error("none of the registered policies can replay this trace")]
+    NoUsablePolicy,
+    /// A policy, a size or the trace cannot be used.
+    #[error(transparent)]
+    Cache(#[from] hotseat_cache_policies::Error),
+    /// The threads that replay could not be started.
+    #[error("cannot start the threads that replay")]
+    Threads(#[source] Box<dyn std::error::Error + Send + Sync>),
+    /// A chart could not be drawn.
+    #[error("cannot draw a chart")]
+    Drawing(#[source] Box<dyn std::error::Error + Send + Sync>),
+}

@@ -1,0 +1,123 @@
+//! The results of a sweep over one trace.
+
+use std::sync::Arc;
+
+use hotseat_cache_policies::replay::{Outcome, Size};
+use hotseat_cache_policies::timing::{Machine, Traffic};
+use hotseat_cache_policies::trace::Header;
+use hotseat_cache_policies::{Counts, Geometry};
+
+use crate::Prediction;
+
+/// Where a trace came from. Results are labelled with it, so that they can be traced back.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Source {
+    /// What to call the trace, such as its file's path.
+    pub name: String,
+    /// The SHA-256 of its file in hexadecimal, or nothing.
+    pub sha256: String,
+}
+
+impl Source {
+    /// A source with no digest.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), sha256: String::new() }
+    }
+}
+
+/// A cache size, and the cache that it makes for a trace's model.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Layout {
+    /// The size, as it was given.
+    pub size: Size,
+    /// Its pools and slots.
+    pub geometry: Geometry,
+}
+
+/// One policy's results at every size.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Contender {
+    /// Its specification, as it was given.
+    pub label: String,
+    /// Its specification with every parameter spelt out.
+    pub resolved: String,
+    /// Whether it sees the future, and so is a bound on the others and has no rank.
+    pub is_bound: bool,
+    /// One for each of [`Study::layouts`].
+    pub outcomes: Vec<Outcome>,
+}
+
+impl Contender {
+    fn misses_at_all_sizes(&self) -> u64 {
+        self.outcomes.iter().map(|outcome| outcome.total.misses).sum()
+    }
+}
+
+/// One trace, replayed under at least one policy at at least one size. It does not hold the trace.
+#[derive(Clone, Debug)]
+pub struct Study {
+    pub(crate) source: Source,
+    pub(crate) header: Header,
+    /// How often decode steps used each expert, layer by layer.
+    pub(crate) uses: Arc<[u64]>,
+    pub(crate) layouts: Vec<Layout>,
+    pub(crate) contenders: Vec<Contender>,
+    /// How the replays were run, in words.
+    pub(crate) conditions: String,
+    pub(crate) machine: Machine,
+    /// The bytes of experts that a token uses. Without it there are no predictions.
+    pub(crate) token_bytes: Option<f64>,
+}
+
+impl Study {
+    /// The sizes, in the order in which they were given.
+    pub fn layouts(&self) -> &[Layout] {
+        &self.layouts
+    }
+
+    /// The policies, in the order in which they were given.
+    pub fn contenders(&self) -> &[Contender] {
+        &self.contenders
+    }
+
+    /// The policies by their mean miss rate over the sizes, the best first and the bounds last.
+    pub fn ranked(&self) -> Vec<&Contender> {
+        let mut ranked: Vec<&Contender> = self.contenders.iter().collect();
+        ranked.sort_by_key(|contender| (contender.is_bound, contender.misses_at_all_sizes()));
+        ranked
+    }
+
+    /// The speeds that one of the outcomes would have, unless the size of a token's experts is unknown.
+    pub fn predict(&self, outcome: &Outcome) -> Option<Prediction> {
+        let traffic = Traffic::of(&outcome.total, self.token_bytes?);
+        Some(Prediction::new(self.machine, &traffic))
+    }
+
+    /// The trace and the conditions of its replays, in two sentences.
+    pub(crate) fn description(&self) -> String {
+        let model = match self.header.model.as_str() {
+            "" => String::new(),
+            name => format!("{}: ", name.replace(char::is_control, " ")),
+        };
+        let shape = &self.header.shape;
+        // Every outcome counts the same steps and requests.
+        let outcome = &self.contenders[0].outcomes[0];
+        format!(
+            "{model}{} layers, top {} of {} experts. {} decode steps in {} request(s); {}.",
+            shape.cached_layers().count(),
+            shape.top_k,
+            shape.experts,
+            outcome.steps,
+            outcome.by_request.len(),
+            self.conditions,
+        )
+    }
+}
+
+/// One of `counts`' figures in percent of its accesses; 0 if there were none.
+pub(crate) fn percent_of_accesses(figure: u64, counts: &Counts) -> f64 {
+    100.0 * figure as f64 / counts.accesses().max(1) as f64
+}

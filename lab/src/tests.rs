@@ -1,0 +1,121 @@
+//! Whole studies of a trace that is short enough to replay on paper.
+
+use std::io::{Cursor, ErrorKind};
+use std::sync::Mutex;
+
+use hotseat_cache_policies::Registry;
+use hotseat_cache_policies::trace::Trace;
+use serde_json::{Value, json};
+
+use crate::table::Row;
+use crate::{Breakdown, Design, Error, PROVENANCE_COLUMNS, Progress, Source, Study, export};
+
+/// One layer of four experts at top-1, with no weights. The first request uses 0, 1 and 0, and the second 2, 1 and 0.
+///
+/// LRU misses all six accesses with one slot, all but the third with two slots, and each expert once with three.
+/// Belady, with two slots, does not admit 2, and so misses each expert once.
+fn trace(expert_bytes: u64) -> Trace {
+    let header = json!({
+        "format": "hotseat-trace", "version": 1, "layers": 1, "experts": 4, "top_k": 1, "expert_bytes": [expert_bytes],
+    });
+    let mut text = format!("{header}\n");
+    for (request, expert) in [(0, 0), (0, 1), (0, 0), (1, 2), (1, 1), (1, 0)] {
+        text += &format!("{}\n", json!({"request": request, "phase": "decode", "experts": [[[expert]]]}));
+    }
+    Trace::read(text.as_bytes()).unwrap()
+}
+
+fn design(policies: Option<&str>, sizes: Option<&str>) -> Design {
+    Design::new(&Registry::builtin(), policies, sizes).unwrap()
+}
+
+pub(crate) fn study(policies: &str, sizes: &str) -> Study {
+    design(Some(policies), Some(sizes)).run(&trace(1 << 20), Source::named("paper"), |_| ()).unwrap()
+}
+
+fn column(rows: &[Row], name: &str) -> Vec<Value> {
+    rows.iter().map(|row| row[name].clone()).collect()
+}
+
+#[test]
+fn rows_keep_the_order_given_and_end_with_their_provenance() {
+    let study = study("belady,lru", "2,1");
+    let rows = study.rows(None);
+    assert_eq!(column(&rows, "policy"), ["belady", "belady", "lru", "lru"]);
+    assert_eq!(column(&rows, "misses"), [3, 4, 5, 6]);
+    let names: Vec<&str> = rows[0].keys().map(String::as_str).collect();
+    assert!(names.ends_with(PROVENANCE_COLUMNS), "{names:?}");
+
+    let ranked: Vec<&str> = study.ranked().iter().map(|contender| contender.label.as_str()).collect();
+    assert_eq!(ranked, ["lru", "belady"]);
+}
+
+#[test]
+fn a_breakdown_divides_the_counts() {
+    let study = study("lru", "2");
+    assert_eq!(column(&study.rows(Some(Breakdown::Layer)), "misses"), [5]);
+    assert_eq!(column(&study.rows(Some(Breakdown::Request)), "misses"), [2, 3]);
+    assert_eq!(column(&study.rows(Some(Breakdown::Time)), "misses"), [1, 1, 0, 1, 1, 1]);
+}
+
+#[test]
+fn without_sizes_there_are_no_bytes_and_no_predictions() {
+    let study = design(Some("lru"), Some("2")).run(&trace(1), Source::named("paper"), |_| ()).unwrap();
+    let row = &study.rows(None)[0];
+    assert_eq!(row["miss_bytes"], Value::Null);
+    assert!(!row.contains_key("predicted_ts_cpu"));
+    assert!(!study.markdown().contains("Predicted"));
+}
+
+#[test]
+fn defaults_that_do_not_suit_are_left_out_and_every_step_is_told() {
+    #[derive(Default)]
+    struct Heard {
+        left_out: Vec<String>,
+        promised: u64,
+        replayed: u64,
+    }
+    let heard = Mutex::new(Heard::default());
+    let listen = |progress: Progress| {
+        let mut heard = heard.lock().unwrap();
+        match progress {
+            Progress::LeftOut(reason) => heard.left_out.push(reason.to_string()),
+            Progress::Started { steps } => heard.promised = steps,
+            Progress::Replayed { steps } => heard.replayed += steps,
+            Progress::UncachedLayers { .. } => panic!("the only layer has a pool"),
+        }
+    };
+    let study = design(None, None).run(&trace(1 << 20), Source::named("paper"), listen).unwrap();
+
+    // 10% and 15% of four experts are less than one, and `router-score` needs weights.
+    let heard = heard.into_inner().unwrap();
+    assert_eq!(heard.left_out.len(), 3, "{:?}", heard.left_out);
+    let slots: Vec<usize> = study.layouts().iter().map(|layout| layout.geometry.slots()).collect();
+    assert_eq!(slots, [1, 1, 2, 3]);
+    let replays = (Registry::builtin().kinds().len() - 1) * slots.len();
+    assert_eq!(heard.promised, 6 * replays as u64);
+    assert_eq!(heard.replayed, heard.promised);
+}
+
+#[test]
+fn what_was_named_must_suit() {
+    let run = |design: &Design| design.run(&trace(1 << 20), Source::named("paper"), |_| ()).unwrap_err();
+    assert!(run(&design(Some("router-score"), None)).to_string().contains("weights"));
+    assert!(run(&design(None, Some("10%"))).to_string().contains("top-k"));
+
+    let mut all_warmup = design(None, None);
+    all_warmup.settings.warmup = 6;
+    assert!(matches!(run(&all_warmup), Error::LongWarmup { steps: 6 }));
+
+    let too_many = Design::new(&Registry::builtin(), None, Some("1-10000"));
+    assert!(matches!(too_many, Err(Error::TooManyReplays)));
+}
+
+#[test]
+fn an_expert_too_large_for_libcachesim_is_refused_with_the_remedy() {
+    let trace = trace(1 << 32);
+    let error = export::oracle_general(&trace, Vec::new()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert!(error.to_string().contains("is 4294967296; export to .npz"), "{error}");
+    export::numpy(&trace, Cursor::new(Vec::new())).unwrap();
+}
