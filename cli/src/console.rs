@@ -1,4 +1,4 @@
-//! Standard error: notes and progress bars.
+//! Standard error: notes and progress bars. Warnings are `tracing` events, which `warnings.rs` prints.
 
 use std::io::{self, IsTerminal};
 use std::sync::{Mutex, PoisonError};
@@ -21,7 +21,7 @@ pub(crate) fn warn_once(warning: &'static str) {
     let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
     if !said.contains(&warning) {
         said.push(warning);
-        note!("warning: {warning}");
+        tracing::warn!("{warning}");
     }
 }
 

@@ -18,6 +18,7 @@ mod session;
 mod speaker;
 mod table;
 mod traces;
+mod warnings;
 
 use std::process::ExitCode;
 
@@ -63,7 +64,11 @@ impl App {
 
     /// Carries out the process's arguments. The status is 0 for success, 1 for failure, 2 for wrong usage and 130
     /// after Ctrl-C.
+    ///
+    /// Warnings are [`tracing`] events whose targets start with `hotseat`. They are printed to standard error, unless
+    /// the program has set a subscriber of its own before this call, which then gets them.
     pub fn run(self) -> ExitCode {
+        warnings::subscribe();
         let arguments: Vec<_> = std::env::args_os().skip(1).collect();
         let mut notices = Notices::default();
         let parsed = Invocation::parse(&arguments, std::env::vars_os(), &mut notices);

@@ -4,11 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::console::note;
 use crate::files;
 
 pub(crate) fn read(path: &Path) -> Result<Vec<String>> {
-    let warn = |warning| note!("warning: {}: {warning}", path.display());
+    let warn = |warning| tracing::warn!("{}: {warning}", path.display());
     parse(&files::read_text(path)?, warn).with_context(|| path.display().to_string())
 }
 

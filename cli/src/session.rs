@@ -139,7 +139,9 @@ fn introduce(engine: &Engine) {
     if let Some(tokens) = engine.streams_from() {
         note!("stream  the busiest experts go to the GPU in micro-batches of {tokens} tokens or more");
     }
-    engine.plan().warnings().iter().for_each(|warning| note!("warning: {warning}"));
+    for warning in engine.plan().warnings() {
+        tracing::warn!("{warning}");
+    }
 }
 
 fn summarise(engine: &Engine) {

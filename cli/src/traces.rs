@@ -9,8 +9,6 @@ use flate2::write::GzEncoder;
 use hotseat_cache_policies::trace::Trace;
 use sha2::{Digest, Sha256};
 
-use crate::console::note;
-
 pub(crate) struct TraceFile {
     pub(crate) name: String,
     pub(crate) trace: Trace,
@@ -30,7 +28,9 @@ impl TraceFile {
         let name = path.display().to_string();
         let mut file = Hashed(File::open(path).with_context(|| name.clone())?, Sha256::new());
         let trace = Trace::read(&mut file).with_context(|| name.clone())?;
-        trace.warnings().iter().for_each(|warning| note!("warning: {name}: {warning}"));
+        for warning in trace.warnings() {
+            tracing::warn!("{name}: {warning}");
+        }
         Ok(Self { name, trace, sha256: file.1.finalize().iter().map(|byte| format!("{byte:02x}")).collect() })
     }
 }
@@ -66,8 +66,8 @@ impl UntilFailure {
     fn attempt(&mut self, action: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
         let Some(out) = &mut self.out else { return };
         if let Err(error) = action(out) {
-            note!(
-                "warning: cannot write {}: {error}; the trace ends here, and the server goes on",
+            tracing::warn!(
+                "cannot write {}: {error}; the trace ends here, and the server goes on",
                 self.path.display()
             );
             self.out = None;

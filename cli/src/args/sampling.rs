@@ -90,7 +90,7 @@ impl SamplingArgs {
     pub(crate) fn sampling(&self, checkpoint: &Checkpoint) -> Result<Sampling> {
         let recommended = checkpoint.recommended_sampling()?;
         for unused in &recommended.unused {
-            note!("warning: the model recommends {unused}, which Hotseat cannot use");
+            tracing::warn!("the model recommends {unused}, which Hotseat cannot use");
         }
         let mut taken = Taken::default();
         let sampling = self.over(&recommended, &mut taken);

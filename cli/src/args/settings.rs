@@ -145,7 +145,7 @@ impl Notices {
     /// `source` goes before each line: nothing, or a file's name with a colon and a space.
     pub(crate) fn print(&self, source: &str) {
         for warning in &self.warnings {
-            note!("warning: {source}{warning}");
+            tracing::warn!("{source}{warning}");
         }
         if !self.variables.is_empty() {
             note!("note: read from the environment: {}", self.variables.join(", "));

@@ -6,7 +6,6 @@ use hotseat_runner::Calibration;
 use serde_json::json;
 
 use crate::App;
-use crate::console::note;
 use crate::table::{self, Format};
 
 #[derive(clap::Args)]
@@ -23,12 +22,14 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
-    app.plugins.troubles().for_each(|trouble| note!("warning: {trouble}"));
+    for trouble in app.plugins.troubles() {
+        tracing::warn!("{trouble}");
+    }
     let (devices, how) = (app.plugins.devices(), if args.recalibrate { Calibration::Fresh } else { Calibration::Kept });
     let row = |device: &DeviceInfo| {
         let speeds = app.plugins.speeds(&device.id, args.threads.map(usize::from), how);
         let speeds = speeds
-            .inspect_err(|error| note!("warning: cannot measure {}: {error}", device.id))
+            .inspect_err(|error| tracing::warn!("cannot measure {}: {error}", device.id))
             .ok()
             .filter(|speeds| speeds.measured);
         let of_gpu = speeds.filter(|_| device.kind != DeviceKind::Cpu);

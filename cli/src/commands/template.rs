@@ -8,7 +8,6 @@ use hotseat_checkpoint::{Chat, Need};
 use serde_json::Value;
 
 use crate::args::{ChatArgs, ModelArgs};
-use crate::console::note;
 use crate::files;
 
 #[derive(clap::Args)]
@@ -47,7 +46,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         repaired()?
     } else {
         template.render(&variables.into()).or_else(|refusal| {
-            repaired().inspect(|_| note!("warning: the conversation is repaired, as by --repair, since {refusal}"))
+            repaired().inspect(|_| tracing::warn!("the conversation is repaired, as by --repair, since {refusal}"))
         })?
     };
     let mut out = std::io::stdout();

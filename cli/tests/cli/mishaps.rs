@@ -78,3 +78,22 @@ fn a_full_disk_leaves_the_old_file_or_none() {
         assert_eq!(quantise(), other.join().unwrap());
     });
 }
+
+#[test]
+fn a_warning_into_a_closed_pipe_stops_nothing() {
+    let bench = Bench::new();
+    let line = "compare --token-mib 1 --hit-rate 0";
+    let with_warning = || {
+        let mut command = bench.command(line);
+        command.env("LLAMA_ARG_THREADS", "many");
+        command
+    };
+    let heard = with_warning().output().unwrap();
+    assert!(heard.stderr.starts_with(b"warning: LLAMA_ARG_THREADS is ignored: "), "{heard:?}");
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let unheard = with_warning().stderr(writer).output().unwrap();
+    assert!(unheard.status.success(), "{unheard:?}");
+    assert_eq!(unheard.stdout, heard.stdout);
+}

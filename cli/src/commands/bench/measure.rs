@@ -110,8 +110,8 @@ impl Test {
         let lost = (faults as f64 * 1e-4 / total).min(0.99);
         let paged_in = lost > 0.01 && faults > 100;
         if paged_in {
-            console::note!(
-                "warning: {self} waited {faults} times for weights from disk, and is predicted to be {:.2} times as fast without; free some RAM, or use --load-mode none",
+            tracing::warn!(
+                "{self} waited {faults} times for weights from disk, and is predicted to be {:.2} times as fast without; free some RAM, or use --load-mode none",
                 (1.0 - lost).recip()
             );
         }

@@ -15,7 +15,6 @@ use measure::{Test, Text};
 use report::Outcome;
 
 use crate::args::{EngineArgs, SweepPoint, within};
-use crate::console::note;
 use crate::table::{self, Format};
 use crate::traces::TraceFile;
 use crate::{App, files, session};
@@ -103,7 +102,7 @@ pub(crate) fn run(app: &App, points: &[SweepPoint]) -> Result<()> {
                 break;
             }
             Err(error) => {
-                note!("warning: {error:#}");
+                tracing::warn!("{error:#}");
                 outcomes.push(Outcome { varied, result: Err(format!("{error:#}")) });
             }
             Ok(()) => {}
