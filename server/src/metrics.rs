@@ -1,72 +1,124 @@
 //! `/metrics`, in Prometheus's text format. What llama-server has too keeps its name, so that dashboards work.
 
-use std::fmt::Write;
-
 use hotseat_cache_policies::Counts;
+use prometheus::{Counter, Gauge, IntCounterVec, Opts, Registry, Result, TextEncoder};
 
 use crate::queue::Shared;
 use crate::status::Status;
 
-#[derive(Default)]
-struct Metrics(String);
-
-impl Metrics {
-    fn describe(&mut self, name: &str, help: &str) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        _ = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}");
-    }
-
-    fn add(&mut self, name: &str, help: &str, value: f64) {
-        self.describe(name, help);
-        _ = writeln!(self.0, "{name} {value}");
-    }
-
-    fn add_for_each_shadow(&mut self, name: &str, help: &str, status: &Status, count: fn(&Counts) -> u64) {
-        self.describe(name, help);
-        for (policy, counts) in &status.shadows {
-            _ = writeln!(self.0, "{name}{{policy={policy:?}}} {}", count(counts));
-        }
-    }
-
-    fn add_model(&mut self, status: &Status) {
-        let timings = status.stats.timings();
-        let decode = status.stats.decode;
-        for (name, help, value) in [
-            ("llamacpp:prompt_tokens_total", "Prompt tokens computed.", timings.prompt_n as f64),
-            ("llamacpp:prompt_seconds_total", "The time that they took.", timings.prompt_ms / 1e3),
-            ("llamacpp:prompt_tokens_seconds", "Their mean rate.", timings.prompt_per_second),
-            ("llamacpp:tokens_predicted_total", "Tokens predicted.", timings.predicted_n as f64),
-            ("llamacpp:tokens_predicted_seconds_total", "The time that they took.", timings.predicted_ms / 1e3),
-            ("llamacpp:predicted_tokens_seconds", "Their mean rate.", timings.predicted_per_second),
-            ("hotseat_cache_hits_total", "Experts that a decode step found in their slots.", decode.hits as f64),
-            ("hotseat_cache_late_total", "Those whose upload had not finished.", decode.late as f64),
-            ("hotseat_cache_misses_total", "Those that the policy did not hold.", decode.misses as f64),
-            ("hotseat_cache_uploads_total", "Experts sent to the cache.", decode.uploads as f64),
-            ("hotseat_cache_upload_bytes_total", "Their size.", decode.upload_bytes as f64),
-            ("hotseat_cache_resident", "Experts in the cache.", status.resident_count() as f64),
-            ("hotseat_cache_slots", "The experts that it can hold.", status.slots as f64),
-            ("hotseat_cache_simulated", "1 if it is only counted, there being no GPU.", status.is_simulated.into()),
-        ] {
-            self.add(name, help, value);
-        }
-        let hits = |counts: &Counts| counts.hits;
-        let misses = |counts: &Counts| counts.misses;
-        self.add_for_each_shadow("hotseat_shadow_hits_total", "What another policy would have hit.", status, hits);
-        self.add_for_each_shadow("hotseat_shadow_misses_total", "What it would have missed.", status, misses);
-    }
-}
-
-/// With no model, there are only the server's own figures.
-pub(crate) fn text(shared: &Shared) -> String {
+/// The figures at this moment. With no model, there are only the server's own.
+pub(crate) fn text(shared: &Shared) -> Result<String> {
     let traffic = shared.traffic();
     let status = shared.catalogue.status();
     let is_loaded = status.as_ref().is_some_and(|status| status.is_loaded);
-    let mut metrics = Metrics::default();
-    metrics.add("llamacpp:requests_processing", "Requests being answered.", traffic.answering as f64);
-    metrics.add("llamacpp:requests_deferred", "Requests in the queue.", traffic.waiting as f64);
-    metrics.add("hotseat_model_loaded", "1 if a model is loaded.", is_loaded.into());
+
+    let scrape = Scrape::default();
+    scrape.gauge("llamacpp:requests_processing", "Requests being answered.", traffic.answering as f64)?;
+    scrape.gauge("llamacpp:requests_deferred", "Requests in the queue.", traffic.waiting as f64)?;
+    scrape.gauge("hotseat_model_loaded", "1 if a model is loaded.", is_loaded.into())?;
     if let Some(status) = &status {
-        metrics.add_model(status);
+        scrape.add_speeds(status)?;
+        scrape.add_cache(status)?;
+        scrape.add_shadows(&status.shadows)?;
     }
-    metrics.0
+    scrape.text()
+}
+
+/// The metrics of one answer. The engine keeps the running totals, so each answer fills a new registry with them.
+#[derive(Default)]
+struct Scrape {
+    registry: Registry,
+}
+
+impl Scrape {
+    fn add_speeds(&self, status: &Status) -> Result<()> {
+        let timings = status.stats.timings();
+        let prompt_seconds = timings.prompt_ms / 1e3;
+        self.counter("llamacpp:prompt_tokens_total", "Prompt tokens computed.", timings.prompt_n as f64)?;
+        self.counter("llamacpp:prompt_seconds_total", "Seconds spent on prompt tokens.", prompt_seconds)?;
+        self.gauge("llamacpp:prompt_tokens_seconds", "Mean prompt tokens a second.", timings.prompt_per_second)?;
+
+        let predicted_seconds = timings.predicted_ms / 1e3;
+        let predicted_rate = timings.predicted_per_second;
+        self.counter("llamacpp:tokens_predicted_total", "Tokens predicted.", timings.predicted_n as f64)?;
+        self.counter("llamacpp:tokens_predicted_seconds_total", "Seconds spent predicting.", predicted_seconds)?;
+        self.gauge("llamacpp:predicted_tokens_seconds", "Mean predicted tokens a second.", predicted_rate)
+    }
+
+    fn add_cache(&self, status: &Status) -> Result<()> {
+        let decode = status.stats.decode;
+        for (name, help, total) in [
+            ("hotseat_cache_hits_total", "Experts that a decode step found in their slots.", decode.hits),
+            ("hotseat_cache_late_total", "Experts that a decode step found still being uploaded.", decode.late),
+            ("hotseat_cache_misses_total", "Experts that a decode step did not find in the cache.", decode.misses),
+            ("hotseat_cache_uploads_total", "Experts sent to the cache.", decode.uploads),
+            ("hotseat_cache_upload_bytes_total", "Bytes of experts sent to the cache.", decode.upload_bytes),
+        ] {
+            self.counter(name, help, total as f64)?;
+        }
+        self.gauge("hotseat_cache_resident", "Experts in the cache.", status.resident_count() as f64)?;
+        self.gauge("hotseat_cache_slots", "Experts that the cache can hold.", status.slots as f64)?;
+        let help = "1 if the cache is only counted, there being no GPU.";
+        self.gauge("hotseat_cache_simulated", help, status.is_simulated.into())
+    }
+
+    /// A shadow is a policy that sees the same routing as the cache's own, and is only counted.
+    fn add_shadows(&self, shadows: &[(String, Counts)]) -> Result<()> {
+        let hits =
+            self.counter_by_policy("hotseat_shadow_hits_total", "Experts that another policy would have hit.")?;
+        let misses =
+            self.counter_by_policy("hotseat_shadow_misses_total", "Experts that another policy would have missed.")?;
+        for (index, (policy, counts)) in shadows.iter().enumerate() {
+            // A policy that is shadowed twice is one series, and must not be counted twice.
+            if shadows[..index].iter().any(|(earlier, _)| earlier == policy) {
+                continue;
+            }
+            hits.with_label_values(&[policy]).inc_by(counts.hits);
+            misses.with_label_values(&[policy]).inc_by(counts.misses);
+        }
+        Ok(())
+    }
+
+    fn counter(&self, name: &str, help: &str, total: f64) -> Result<()> {
+        let counter = Counter::new(name, help)?;
+        counter.inc_by(total);
+        self.registry.register(Box::new(counter))
+    }
+
+    fn counter_by_policy(&self, name: &str, help: &str) -> Result<IntCounterVec> {
+        let counters = IntCounterVec::new(Opts::new(name, help), &["policy"])?;
+        self.registry.register(Box::new(counters.clone()))?;
+        Ok(counters)
+    }
+
+    fn gauge(&self, name: &str, help: &str, value: f64) -> Result<()> {
+        let gauge = Gauge::new(name, help)?;
+        gauge.set(value);
+        self.registry.register(Box::new(gauge))
+    }
+
+    fn text(&self) -> Result<String> {
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_shadow_is_one_series() {
+        let shadow = |policy: &str, hits| {
+            let mut counts = Counts::default();
+            counts.hits = hits;
+            (policy.to_owned(), counts)
+        };
+        let scrape = Scrape::default();
+        scrape.add_shadows(&[shadow("lru", 3), shadow("slru:protected=0.8", 5), shadow("lru", 3)]).unwrap();
+        let want = "# TYPE hotseat_shadow_hits_total counter\n\
+                    hotseat_shadow_hits_total{policy=\"lru\"} 3\n\
+                    hotseat_shadow_hits_total{policy=\"slru:protected=0.8\"} 5\n#";
+        let text = scrape.text().unwrap();
+        assert!(text.contains(want), "{text}");
+    }
 }

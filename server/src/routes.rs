@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{Html, IntoResponse};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::answer::{self, answer};
 use crate::body::Body;
+use crate::catalogue::Catalogue;
 use crate::generate::Event;
+use crate::guard;
 use crate::messages::Conversation;
 use crate::queue::Shared;
 use crate::refusal::{Refusal, Result};
@@ -45,7 +48,10 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .method_not_allowed_fallback(async |method: Method| {
             Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}"))
         })
-        .layer(middleware::from_fn_with_state(Arc::clone(&shared), crate::guard::guard))
+        // A request meets the last layer first.
+        .layer(middleware::from_fn_with_state(Arc::clone(&shared), guard::admit))
+        .layer(middleware::from_fn_with_state(Arc::clone(&shared), guard::check_origin))
+        .layer(middleware::from_fn_with_state(Arc::clone(&shared), guard::check_host))
         .with_state(shared)
 }
 
@@ -84,14 +90,29 @@ async fn models(State(shared): Context) -> Json<Value> {
     Json(json!({"object": "list", "data": shared.catalogue.list(answer::now())}))
 }
 
+/// The query of `/props`.
+#[derive(Deserialize)]
+struct ModelQuery {
+    model: Option<String>,
+}
+
+impl ModelQuery {
+    /// The model that it names, as [`Catalogue::find`] gives it.
+    fn find(&self, catalogue: &Catalogue) -> Result<Option<usize>> {
+        let Some(name) = &self.model else { return Ok(None) };
+        // In a query a `+` stands for a space, but a name such as `command-r+` is also taken as it is typed.
+        let as_typed = name.replace(' ', "+");
+        catalogue.find(Some(name)).or_else(|unknown| catalogue.find(Some(&as_typed)).map_err(|_| unknown))
+    }
+}
+
 /// A model's properties are known only while it is loaded.
-async fn properties(State(shared): Context, uri: Uri) -> Result<Json<Value>> {
+async fn properties(State(shared): Context, query: Result<Query<ModelQuery>, QueryRejection>) -> Result<Json<Value>> {
     let catalogue = &shared.catalogue;
     catalogue.require_started()?;
-    let name = uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("model="));
-    let name = name.map(|name| percent_encoding::percent_decode_str(name).decode_utf8_lossy());
+    let query = query.map_err(|rejection| Refusal::new(rejection.status(), rejection.body_text()))?;
     let status = catalogue.status();
-    if let Some(asked) = catalogue.find(name.as_deref())?
+    if let Some(asked) = query.find(catalogue)?
         && status.as_ref().is_none_or(|status| status.model != asked)
     {
         let problem = catalogue.failure(asked).unwrap_or_else(|| "it is not loaded; send it a request first".into());
@@ -102,7 +123,8 @@ async fn properties(State(shared): Context, uri: Uri) -> Result<Json<Value>> {
 
 async fn metrics(State(shared): Context) -> Result<impl IntoResponse> {
     shared.catalogue.require_started()?;
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], crate::metrics::text(&shared)))
+    let text = crate::metrics::text(&shared).map_err(Refusal::failure)?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
 async fn cache(State(shared): Context) -> Result<Json<Value>> {

@@ -1,4 +1,4 @@
-//! Bodies that are too large, clients that are too slow, and too many of them.
+//! Bodies that are too large, clients that are too slow, and too many of them; other origins; odd queries.
 
 use hotseat_server::Settings;
 
@@ -164,4 +164,44 @@ fn running_out_of_file_descriptors_does_not_end_the_server() {
     eventually(|| highest.is_symlink());
     drop(crowd);
     assert_eq!(server.chat(json!({})).status, 200);
+}
+
+#[test]
+fn an_allowed_origin_can_read_even_refusals_and_its_preflight_needs_no_key() {
+    const FRIEND: &str = "Origin: http://friend.test\r\n";
+    const IS_ALLOWED: &str = "access-control-allow-origin: http://friend.test";
+    let mut settings = Settings::default();
+    settings.origins = vec!["http://friend.test".into()];
+    settings.api_keys = vec!["secret".into()];
+    let server = Embedded::start(settings, &["one"], &[]);
+
+    let asking = format!("{FRIEND}Access-Control-Request-Headers: authorization\r\n");
+    let preflight = server.send("OPTIONS /v1/chat/completions", &asking, "");
+    assert_eq!(preflight.status, 204);
+    for line in [IS_ALLOWED, "access-control-allow-methods: get,post", "access-control-allow-headers: authorization"] {
+        assert!(preflight.head.lines().any(|own| own == line), "{line}: {}", preflight.head);
+    }
+    let keyless = server.send("GET /props", FRIEND, "");
+    keyless.assert_refused(401, "API key");
+    assert!(keyless.head.contains(IS_ALLOWED), "{}", keyless.head);
+    assert!(keyless.head.contains("vary: origin"), "{}", keyless.head);
+
+    server.send("OPTIONS /props", "Origin: http://foe.test\r\n", "").assert_refused(403, "Origin");
+    server.send("OPTIONS /props", &format!("{FRIEND}Host: foe.test\r\n"), "").assert_refused(403, "Host");
+    // Without an origin it is no preflight.
+    server.send("OPTIONS /props", "", "").assert_refused(401, "API key");
+    server.send("OPTIONS /props", "X-Api-Key: secret\r\n", "").assert_refused(405, "OPTIONS");
+}
+
+#[test]
+fn a_query_names_a_model_encoded_or_as_typed() {
+    let server = Embedded::start(Settings::default(), &["r+", "a b"], &[]);
+    for query in ["model=r%2B", "model=r+", "other=1&model=r+"] {
+        assert_eq!(server.get(&format!("/props?{query}"))["model_alias"], "r+", "{query}");
+    }
+    for query in ["model=a%20b", "model=a+b"] {
+        server.send(&format!("GET /props?{query}"), "", "").assert_refused(400, "not loaded");
+    }
+    server.send("GET /props?model=%FF", "", "").assert_refused(404, "no model");
+    server.send("GET /props?model=r+&model=a+b", "", "").assert_refused(400, "duplicate field `model`");
 }
