@@ -33,6 +33,7 @@ mod plan;
 mod plugins;
 mod poison;
 mod recorder;
+pub mod reply;
 mod routing;
 mod sampler;
 mod sequence;

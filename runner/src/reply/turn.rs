@@ -1,0 +1,86 @@
+//! The assistant's turn in a chat, and how far the prompt has begun it.
+
+use serde_json::Value;
+
+use super::channels::{self, Channel};
+
+pub(super) const THOUGHT_START: &str = "<think>";
+pub(super) const THOUGHT_END: &str = "</think>";
+
+/// How a reply in a chat is parted into thoughts, content and calls.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Turn {
+    /// Whether a thought stays in the content as it was written, with its markers. By default it does not.
+    pub keeps_thought_in_content: bool,
+    /// The tools that may be called, in the form of OpenAI's API. A call of any other stays text.
+    pub tools: Vec<Value>,
+    /// Whether the reply may make several calls, as it may by default. If not, the first counts.
+    pub calls_in_parallel: bool,
+    /// Whether special tokens that mark calls or channels are content in a turn that has no tools or channels. By
+    /// default they are silent there, as all other special tokens are.
+    pub shows_unused_markers: bool,
+    pub(super) opening: Opening,
+}
+
+/// Where in the assistant's turn a prompt ends.
+#[derive(Clone, Debug)]
+pub(super) enum Opening {
+    /// Outside any thought.
+    Plain,
+    /// At the start of a thought. This is the end of the prompt: `<think>` and any space after it.
+    ThoughtStart(String),
+    /// After some of a thought's text.
+    WithinThought,
+    /// In the header of gpt-oss's first message.
+    Header,
+    /// In the body of one of gpt-oss's messages.
+    Body(Channel),
+}
+
+impl Turn {
+    /// The turn that follows `prompt`, the text that a chat template has made. `begun` is the content of the assistant's
+    /// last message if the reply continues that, and is otherwise empty.
+    pub fn new(prompt: &str, begun: &str) -> Self {
+        // A user may write markers too. So one counts only if no more than the assistant's own text follows it.
+        let opening = open_thought(prompt, begun).or_else(|| open_message(prompt, begun));
+        Self {
+            keeps_thought_in_content: false,
+            tools: Vec::new(),
+            calls_in_parallel: true,
+            shows_unused_markers: false,
+            opening: opening.unwrap_or(Opening::Plain),
+        }
+    }
+
+    pub(super) fn has_channels(&self) -> bool {
+        matches!(self.opening, Opening::Header | Opening::Body(_))
+    }
+}
+
+/// A thought that the template or the begun message has opened, and that neither has closed.
+fn open_thought(prompt: &str, begun: &str) -> Option<Opening> {
+    let begun = begun.trim();
+    let thought = begun.strip_prefix(THOUGHT_START).unwrap_or(begun).trim_start();
+    if thought.contains(THOUGHT_END) {
+        return None;
+    }
+    let before_thought = prompt.trim_end().strip_suffix(thought)?;
+    let before_marker = before_thought.trim_end().strip_suffix(THOUGHT_START)?;
+    if thought.is_empty() {
+        Some(Opening::ThoughtStart(prompt[before_marker.len()..].to_owned()))
+    } else {
+        Some(Opening::WithinThought)
+    }
+}
+
+/// A message of gpt-oss's that the prompt has begun.
+fn open_message(prompt: &str, begun: &str) -> Option<Opening> {
+    let (_, message) = prompt.rsplit_once(channels::MESSAGE_START)?;
+    if message.trim().is_empty() {
+        return Some(Opening::Header);
+    }
+    let (header, body) = message.split_once(channels::BODY_START)?;
+    let is_assistant_s_own = begun.trim_end().ends_with(body.trim());
+    is_assistant_s_own.then(|| Opening::Body(Channel::of(header)))
+}
