@@ -1,15 +1,17 @@
 //! From a conversation to a streamed reply.
 
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use hotseat_checkpoint::{Chat, ChatTemplate, Checkpoint, Message, TextStream, Tokenizer};
+use hotseat_checkpoint::{Chat, ChatTemplate, Checkpoint, Message, Tokenizer};
+use hotseat_runner::reply::{Event, Reply, Rules, Stop, Turn};
 use hotseat_runner::{Engine, Sampler};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::args::{ChatArgs, SamplingArgs};
+use crate::args::{ChatArgs, ReasoningFormat, SamplingArgs};
 use crate::console::note;
 use crate::files;
 
@@ -54,14 +56,23 @@ impl ReplyArgs {
     }
 }
 
+/// Answers conversations, one after another, with one sampler.
 pub(crate) struct Speaker {
+    pub(crate) reasoning_format: ReasoningFormat,
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     template_variables: Map<String, Value>,
     system: Option<Message>,
     sampler: Sampler,
-    most_tokens: usize,
-    stops: Vec<String>,
+    /// What holds for every reply.
+    rules: Rules,
+}
+
+/// A conversation as the model reads it.
+struct Prompt {
+    ids: Vec<u32>,
+    /// Present if a chat template has made it.
+    turn: Option<Turn>,
 }
 
 impl Speaker {
@@ -82,55 +93,136 @@ impl Speaker {
             sampling.banned = tokenizer.end_tokens().to_vec();
         }
         let seed = args.sampling.seed().unwrap_or_else(|| RandomState::new().hash_one(()));
+        let mut rules = Rules::default();
+        rules.most_tokens = args.sampling.most_tokens();
+        rules.stops = args.sampling.reverse_prompt.clone();
+        rules.keeps_stop = true;
         Ok(Self {
+            reasoning_format: ReasoningFormat::Auto,
             template_variables: args.chat.variables(),
             system: system.map(|text| Message::new("system", text)),
             sampler: Sampler::new(sampling, seed),
-            most_tokens: args.sampling.most_tokens().unwrap_or(usize::MAX),
-            stops: args.sampling.reverse_prompt.clone(),
+            rules,
             tokenizer,
             template,
         })
     }
 
-    fn prompt(&self, turns: &[Message], context: usize) -> Result<Vec<u32>> {
+    fn prompt(&self, conversation: &[impl Serialize], context: usize) -> Result<Prompt> {
+        let mut messages: Vec<Value> = self.system.iter().map(|message| json!(message)).collect();
+        messages.extend(conversation.iter().map(|message| json!(message)));
         let Some(template) = &self.template else {
-            let text: String = turns.iter().map(|turn| turn.content.as_str()).collect();
-            return Ok(self.tokenizer.encode_prompt_within(&text, context)?);
+            let text: String = messages.iter().filter_map(|message| message["content"].as_str()).collect();
+            return Ok(Prompt { ids: self.tokenizer.encode_prompt_within(&text, context)?, turn: None });
         };
-        let messages: Vec<Value> = self.system.iter().chain(turns).map(|message| json!(message)).collect();
         let mut variables = self.template_variables.clone();
         variables.insert("add_generation_prompt".into(), true.into());
-        Ok(template.encode_chat(&Chat::new(&messages, variables), &self.tokenizer, context)?.ids)
+        let prompt = template.encode_chat(&Chat::new(&messages, variables), &self.tokenizer, context)?;
+        let mut turn = Turn::new(&prompt.text, "");
+        turn.keeps_thought_in_content = self.reasoning_format == ReasoningFormat::None;
+        Ok(Prompt { ids: prompt.ids, turn: Some(turn) })
     }
 
-    /// Streams the next turn, ends the line, and returns the turn.
-    pub(crate) fn reply(&mut self, engine: &mut Engine, turns: &[Message], out: &mut impl Write) -> Result<String> {
-        let prompt = self.prompt(turns, engine.plan().context())?;
-        let mut tokens = engine.generate(&prompt, &mut self.sampler)?;
-        let mut reply = String::new();
-        let mut stream = TextStream::default();
-        let mut speak = || -> Result<()> {
-            for _ in 0..self.most_tokens {
-                let Some(token) = tokens.next().transpose()? else {
-                    note!("\nwarning: the reply stops here because the context is full; raise -c");
-                    break;
-                };
-                if self.tokenizer.end_tokens().contains(&token) {
-                    break;
-                }
-                let text = stream.push(&self.tokenizer.bytes(token));
-                out.write_all(text.as_bytes())?;
-                out.flush()?;
-                reply += &text;
-                if self.stops.iter().any(|stop| reply.contains(stop)) {
-                    break;
+    /// Streams the reply to a conversation, ends the line, and returns the reply as the assistant's message. Messages
+    /// are in the form of OpenAI's API, with any thought in `reasoning_content`.
+    pub(crate) fn reply(
+        &mut self,
+        engine: &mut Engine,
+        conversation: &[impl Serialize],
+        out: &mut impl Write,
+    ) -> Result<Value> {
+        let prompt = self.prompt(conversation, engine.plan().context())?;
+        let mut rules = self.rules.clone();
+        rules.turn = prompt.turn;
+        let generation = engine.generate(&prompt.ids, &mut self.sampler)?;
+
+        let mut printer = Printer::new(out);
+        let mut content = String::new();
+        let mut thought = String::new();
+        Reply::new(&self.tokenizer, rules).run::<anyhow::Error>(generation, |events, _| {
+            for event in events {
+                printer.print(&event)?;
+                match event {
+                    Event::Content(text) => content.push_str(&text),
+                    Event::Thought(text) => thought.push_str(&text),
+                    Event::Stop(Stop::ContextFull) => {
+                        note!("warning: the reply stops here because the context is full; raise -c");
+                    }
+                    _ => {}
                 }
             }
             Ok(())
-        };
-        let spoken = speak();
-        writeln!(out)?;
-        spoken.map(|()| reply)
+        })?;
+
+        let mut message = json!({"role": "assistant", "content": content});
+        if !thought.is_empty() {
+            message["reasoning_content"] = thought.into();
+        }
+        Ok(message)
+    }
+}
+
+/// Writes a reply as it comes, with each thought between the two lines that llama-cli puts around one.
+struct Printer<W> {
+    out: W,
+    is_in_thought: bool,
+    is_at_line_start: bool,
+}
+
+impl<W: Write> Printer<W> {
+    fn new(out: W) -> Self {
+        Self { out, is_in_thought: false, is_at_line_start: true }
+    }
+
+    fn print(&mut self, event: &Event) -> io::Result<()> {
+        match event {
+            Event::Thought(text) => {
+                if !self.is_in_thought {
+                    self.write_line("[Start thinking]")?;
+                    self.is_in_thought = true;
+                }
+                self.write(text)?;
+            }
+            Event::Content(text) => {
+                self.leave_thought()?;
+                self.write(text)?;
+            }
+            Event::Header(header) => {
+                self.leave_thought()?;
+                self.write_line(header)?;
+            }
+            Event::Stop(_) if self.is_in_thought => self.end_thought()?,
+            Event::Stop(_) => self.write("\n")?,
+            _ => {}
+        }
+        self.out.flush()
+    }
+
+    /// Ends a thought, if one is open, with an empty line before what follows.
+    fn leave_thought(&mut self) -> io::Result<()> {
+        if self.is_in_thought {
+            self.end_thought()?;
+            self.write("\n")?;
+        }
+        Ok(())
+    }
+
+    fn end_thought(&mut self) -> io::Result<()> {
+        self.is_in_thought = false;
+        self.write_line("[End thinking]")
+    }
+
+    /// Writes `text` on a line of its own.
+    fn write_line(&mut self, text: &str) -> io::Result<()> {
+        if !self.is_at_line_start {
+            self.write("\n")?;
+        }
+        self.write(text)?;
+        self.write("\n")
+    }
+
+    fn write(&mut self, text: &str) -> io::Result<()> {
+        self.is_at_line_start = text.ends_with('\n');
+        self.out.write_all(text.as_bytes())
     }
 }

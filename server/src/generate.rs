@@ -1,16 +1,18 @@
-//! One reply, from prompt to last token.
+//! The worker's side of one request: it runs the runner's reply loop, and gathers its events into pieces to send.
 
 use std::hash::{BuildHasher, RandomState};
+use std::mem;
 use std::sync::Arc;
 
-use hotseat_checkpoint::{TextStream, Tokenizer};
-use hotseat_runner::{Engine, Sampler, Stats};
+use hotseat_checkpoint::Tokenizer;
+use hotseat_runner::reply::{self, Call, Reply, Rules, Stop};
+use hotseat_runner::{Engine, Generation, Sampler, Stats};
 
-use crate::Text;
+use crate::logprobs::Logprobs;
 use crate::refusal::{Refusal, Result};
-use crate::reply::{self, Call, Splitter, Stops};
 use crate::request::{Completion, Part, Prompt};
 use crate::status::Status;
+use crate::{Defaults, Text};
 
 /// What the worker tells a client.
 pub(crate) enum Event {
@@ -26,32 +28,25 @@ pub(crate) enum Event {
 #[derive(Default)]
 pub(crate) struct Piece {
     pub(crate) content: String,
-    pub(crate) reasoning: String,
+    pub(crate) thought: String,
     pub(crate) calls: Vec<Call>,
     pub(crate) tokens: Vec<u32>,
-    /// For each token itself, and then the likeliest.
-    pub(crate) logprobs: Vec<Vec<Scored>>,
+    /// If the request asks for them, those of each token but an end token.
+    pub(crate) logprobs: Vec<Logprobs>,
 }
 
-pub(crate) struct Scored {
-    pub(crate) token: u32,
-    pub(crate) bytes: Vec<u8>,
-    pub(crate) logprob: f32,
-}
-
-#[derive(PartialEq)]
-pub(crate) enum Stop {
-    EndToken,
-    Word(String),
-    Limit,
-    ContextFull,
+impl Piece {
+    pub(crate) fn has_text(&self) -> bool {
+        !self.content.is_empty() || !self.thought.is_empty()
+    }
 }
 
 pub(crate) struct Ending {
-    /// All that has not been sent.
+    /// All that has not been sent: the whole reply, unless it is streamed.
     pub(crate) rest: Piece,
     pub(crate) stop: Stop,
     pub(crate) prompt_tokens: usize,
+    /// Of this request alone.
     pub(crate) stats: Stats,
 }
 
@@ -80,22 +75,83 @@ pub(crate) fn encode(parts: &[Part], tokenizer: &Tokenizer, context: usize) -> R
     Ok(ids)
 }
 
-/// By the model's own distribution, before any sampler.
-fn score(logits: &[f32], chosen: u32, likeliest: usize, tokenizer: &Tokenizer) -> Vec<Scored> {
-    let best = logits.iter().copied().fold(f32::MIN, f32::max);
-    let total = best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
-    let order = |a: &u32, b: &u32| logits[*b as usize].total_cmp(&logits[*a as usize]).then(a.cmp(b));
-    let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
-    if likeliest < tokens.len() {
-        tokens.select_nth_unstable_by(likeliest, order);
-        tokens.truncate(likeliest);
-    }
-    tokens.sort_unstable_by(order);
-    let scored =
-        |token: u32| Scored { token, bytes: tokenizer.spelling(token), logprob: logits[token as usize] - total };
-    [chosen].into_iter().chain(tokens).map(scored).collect()
+/// A request in the runner's terms.
+struct Prepared {
+    prompt: Vec<u32>,
+    sampler: Sampler,
+    rules: Rules,
 }
 
+/// Refuses a request that this model cannot answer.
+fn prepare(engine: &Engine, text: &Text, request: &Completion) -> Result<Prepared> {
+    let settings = request.settings(&text.defaults)?;
+    let mut rules = Rules::default();
+    rules.most_tokens = settings.most_tokens;
+    rules.stops = if request.stops.is_empty() { settings.stops.clone() } else { request.stops.clone() };
+    rules.stops.retain(|stop| !stop.is_empty());
+
+    let context = engine.plan().context();
+    let prompt = match &request.prompt {
+        Prompt::Parts(parts) => encode(parts, &text.tokenizer, context)?,
+        Prompt::Conversation(conversation) => {
+            let prompt = conversation.encode(text, context)?;
+            rules.turn = Some(conversation.turn(&prompt.text, &text.defaults));
+            prompt.ids
+        }
+    };
+    engine.check_prompt(&prompt)?;
+    for &(token, _) in &settings.sampling.bias {
+        if token as usize >= engine.vocabulary() {
+            return Err(Refusal::field("logit_bias", format!("there is no token {token}")));
+        }
+    }
+    Ok(Prepared { prompt, sampler: sampler(settings, &text.tokenizer), rules })
+}
+
+fn sampler(mut settings: Defaults, tokenizer: &Tokenizer) -> Sampler {
+    if settings.ignore_eos {
+        settings.sampling.banned.extend(tokenizer.end_tokens());
+    }
+    let seed = settings.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
+    Sampler::new(settings.sampling, seed)
+}
+
+/// What has come of a reply, and has not been sent.
+struct Unsent<'a> {
+    tokenizer: &'a Tokenizer,
+    /// If the request asks for log-probabilities, of how many of the likeliest tokens.
+    top_logprobs: Option<usize>,
+    piece: Piece,
+    stop: Option<Stop>,
+}
+
+impl Unsent<'_> {
+    fn add(&mut self, event: reply::Event, generation: &Generation) -> Result<()> {
+        match event {
+            reply::Event::Token(token) => {
+                self.piece.tokens.push(token);
+                if let Some(count) = self.top_logprobs {
+                    let logits = generation.logits().to_vec1().map_err(Refusal::failure)?;
+                    self.piece.logprobs.push(Logprobs::new(&logits, token, count, self.tokenizer));
+                }
+            }
+            reply::Event::Content(text) => self.piece.content.push_str(&text),
+            reply::Event::Thought(text) => self.piece.thought.push_str(&text),
+            reply::Event::Call(call) => self.piece.calls.push(call),
+            reply::Event::Stop(stop) => {
+                if let Stop::EndToken(token) = stop {
+                    self.piece.tokens.push(token);
+                }
+                self.stop = Some(stop);
+            }
+            // No API has a field for the others.
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Answers a request. `started` is called once it is known to be valid, and `send` with each piece of a stream.
 pub(crate) fn run(
     engine: &mut Engine,
     text: &Text,
@@ -104,75 +160,30 @@ pub(crate) fn run(
     mut send: impl FnMut(Piece),
     mut between_tokens: impl FnMut(&mut Engine),
 ) -> Result<Ending> {
-    let tokenizer = &text.tokenizer;
-    let mut settings = request.settings(&text.defaults)?;
-    let context = engine.plan().context();
-    let mut splitter = None;
-    let prompt = match &request.prompt {
-        Prompt::Parts(parts) => encode(parts, tokenizer, context)?,
-        Prompt::Conversation(conversation) => {
-            let prompt = conversation.encode(text, context)?;
-            splitter = Some(Splitter::new(&prompt.text, conversation, &text.defaults));
-            prompt.ids
-        }
-    };
-    engine.check_prompt(&prompt)?;
-    if let Some((token, _)) = settings.sampling.bias.iter().find(|(token, _)| *token as usize >= engine.vocabulary()) {
-        return Err(Refusal::field("logit_bias", format!("there is no token {token}")));
-    }
+    let Prepared { prompt, mut sampler, rules } = prepare(engine, text, request)?;
     started();
 
-    if settings.ignore_eos {
-        settings.sampling.banned.extend(tokenizer.end_tokens());
-    }
     if !request.reuses_prompt {
         engine.truncate(0);
     }
-    let (before, seed) = (engine.stats(), settings.seed.unwrap_or_else(|| RandomState::new().hash_one(())));
-    let mut sampler = Sampler::new(settings.sampling, seed);
-    let mut tokens = engine.generate(&prompt, &mut sampler)?;
-    let mut characters = TextStream::default();
-    let mut stops = Stops::new(if request.stops.is_empty() { &text.defaults.stops } else { &request.stops });
-    let mut piece = Piece::default();
-    let mut stop = Stop::Limit;
-    let is_chat = splitter.is_some();
-    let mut add = |text: &str, piece: &mut Piece| match &mut splitter {
-        Some(splitter) => splitter.push(text, piece),
-        None => piece.content += text,
-    };
-    for _ in 0..settings.most_tokens.unwrap_or(usize::MAX) {
-        let Some(token) = tokens.next().transpose()? else {
-            stop = Stop::ContextFull;
-            break;
-        };
-        piece.tokens.push(token);
-        if tokenizer.end_tokens().contains(&token) {
-            stop = Stop::EndToken;
-            break;
+    let stats_before = engine.stats();
+    let generation = engine.generate(&prompt, &mut sampler)?;
+    let tokenizer = &text.tokenizer;
+    let mut unsent = Unsent { tokenizer, top_logprobs: request.logprobs, piece: Piece::default(), stop: None };
+    Reply::new(tokenizer, rules).run::<Refusal>(generation, |events, generation| {
+        for event in events {
+            unsent.add(event, generation)?;
         }
-        if let Some(likeliest) = request.logprobs {
-            piece.logprobs.push(score(
-                &tokens.logits().to_vec1().map_err(Refusal::failure)?,
-                token,
-                likeliest,
-                tokenizer,
-            ));
+        // What comes with the stop is sent as the ending.
+        if unsent.stop.is_none() {
+            if request.stream && unsent.piece.has_text() {
+                send(mem::take(&mut unsent.piece));
+            }
+            between_tokens(generation.engine());
         }
-        let bytes = Some(tokenizer.spelling(token)).filter(|spelling| is_chat && reply::is_marker(spelling));
-        let (text, word) = stops.push(&characters.push(&bytes.unwrap_or_else(|| tokenizer.bytes(token))));
-        add(&text, &mut piece);
-        if let Some(word) = word {
-            stop = Stop::Word(word.into());
-            break;
-        }
-        if request.stream && !(piece.content.is_empty() && piece.reasoning.is_empty()) {
-            send(std::mem::take(&mut piece));
-        }
-        between_tokens(tokens.engine());
-    }
-    add(&stops.finish(), &mut piece);
-    if let Some(splitter) = splitter {
-        splitter.finish(&mut piece);
-    }
-    Ok(Ending { rest: piece, stop, prompt_tokens: prompt.len(), stats: engine.stats().since(&before) })
+        Ok(())
+    })?;
+
+    let stop = unsent.stop.ok_or_else(|| Refusal::failure("the reply ended without a reason"))?;
+    Ok(Ending { rest: unsent.piece, stop, prompt_tokens: prompt.len(), stats: engine.stats().since(&stats_before) })
 }

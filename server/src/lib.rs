@@ -36,13 +36,13 @@ mod fields;
 mod generate;
 mod guard;
 mod json;
+mod logprobs;
 mod messages;
 mod metrics;
 mod model;
 mod preflight;
 mod queue;
 mod refusal;
-mod reply;
 mod request;
 mod routes;
 mod samplers;
@@ -148,7 +148,8 @@ pub trait Models {
     /// Hears of a failure that was not the client's fault.
     fn report(&mut self, _problem: &str) {}
 
-    /// Takes back the engine of the one that was loaded last.
+    /// Takes back the engine of the one that was loaded last. It is not left interrupted by any request, but once it
+    /// has answered one it needs [`Engine::set_interrupt`] to listen to the program's own interrupt again.
     fn unload(&mut self, _engine: Engine) -> Result<(), ModelError> {
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! From the messages that clients send to those that chat templates expect.
 
 use hotseat_checkpoint::{Chat, ChatPrompt, ChatTemplate};
+use hotseat_runner::reply::Turn;
 use serde_json::{Map, Value};
 
 use crate::refusal::{Refusal, Result};
@@ -20,8 +21,8 @@ pub(crate) struct Conversation {
     /// Whether the request's `reasoning_format` leaves a thought in the content.
     reasoning_in_content: Option<bool>,
     /// Those that the reply may call.
-    pub(crate) tools: Vec<Value>,
-    pub(crate) calls_in_parallel: bool,
+    tools: Vec<Value>,
+    calls_in_parallel: bool,
 }
 
 fn text_of_part(part: &Value) -> Result<&str, String> {
@@ -119,8 +120,19 @@ impl Conversation {
         })
     }
 
-    pub(crate) fn keeps_reasoning_in_content(&self, defaults: &Defaults) -> bool {
-        self.reasoning_in_content.unwrap_or(defaults.reasoning_in_content)
+    /// How to read the reply to `prompt`, which is this conversation as text.
+    pub(crate) fn turn(&self, prompt: &str, defaults: &Defaults) -> Turn {
+        let begun = match self.messages.last() {
+            Some(last) if self.continues_last_message(defaults) => last["content"].as_str().unwrap_or_default(),
+            _ => "",
+        };
+        let mut turn = Turn::new(prompt, begun);
+        turn.keeps_thought_in_content = self.reasoning_in_content.unwrap_or(defaults.reasoning_in_content);
+        turn.tools = self.tools.clone();
+        turn.calls_in_parallel = self.calls_in_parallel;
+        // A client that describes its tools in a message reads the calls from the content, by their markers.
+        turn.shows_unused_markers = true;
+        turn
     }
 
     /// The prompt as plain text.

@@ -22,6 +22,17 @@ impl Choice {
     }
 }
 
+/// The values of `--reasoning-format`, which says where a reply's thoughts go.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum ReasoningFormat {
+    /// Apart from the content
+    Auto,
+    /// The same
+    Deepseek,
+    /// In the content, with their tags
+    None,
+}
+
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Chat template")]
 pub(crate) struct ChatArgs {

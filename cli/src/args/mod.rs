@@ -23,7 +23,7 @@ mod words;
 
 use std::fmt;
 
-pub(crate) use chat::ChatArgs;
+pub(crate) use chat::{ChatArgs, ReasoningFormat};
 use clap::{CommandFactory, Parser, Subcommand};
 pub(crate) use engine::EngineArgs;
 pub(crate) use invocation::{Inherited, Invocation, SweepPoint};

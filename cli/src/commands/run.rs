@@ -6,10 +6,10 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use hotseat_checkpoint::Message;
 use hotseat_runner::Engine;
+use serde_json::{Value, json};
 
-use crate::args::{EngineArgs, unescaped};
+use crate::args::{EngineArgs, ReasoningFormat, unescaped};
 use crate::console::note;
 use crate::speaker::{ReplyArgs, Speaker};
 use crate::{App, files, prompts, session};
@@ -37,6 +37,9 @@ pub(crate) struct Args {
     /// Take backslashes as they are, without a warning
     #[arg(long)]
     no_escape: bool,
+    /// How thoughts are shown: between [Start thinking] and [End thinking], unless this is none
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
+    reasoning_format: ReasoningFormat,
     #[command(flatten)]
     reply: ReplyArgs,
     #[command(flatten)]
@@ -73,26 +76,27 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let has_prompt = args.prompt.is_some() || args.file.is_some() || args.prompts.is_some();
     let checkpoint = args.engine.checkpoint()?;
     let mut speaker = Speaker::new(&checkpoint, &args.reply)?;
+    speaker.reasoning_format = args.reasoning_format;
     session::run(app, &args.engine, &checkpoint, &options, |engine| {
-        let mut turns = Vec::new();
+        let mut messages = Vec::new();
         for prompt in prompts {
-            turns.clear();
-            exchange(engine, &mut speaker, &mut turns, prompt)?;
+            messages.clear();
+            exchange(engine, &mut speaker, &mut messages, prompt)?;
         }
         let goes_on = !has_prompt || (args.interactive && !args.single_turn);
-        if goes_on { chat(engine, &mut speaker, turns, args.single_turn) } else { Ok(()) }
+        if goes_on { chat(engine, &mut speaker, messages, args.single_turn) } else { Ok(()) }
     })
 }
 
 /// Prints the reply to a user's turn, and adds both to the conversation.
-fn exchange(engine: &mut Engine, speaker: &mut Speaker, turns: &mut Vec<Message>, text: String) -> Result<()> {
-    turns.push(Message::new("user", text));
-    let reply = speaker.reply(engine, turns, &mut io::stdout())?;
-    turns.push(Message::new("assistant", reply));
+fn exchange(engine: &mut Engine, speaker: &mut Speaker, messages: &mut Vec<Value>, text: String) -> Result<()> {
+    messages.push(json!({"role": "user", "content": text}));
+    let reply = speaker.reply(engine, messages, &mut io::stdout())?;
+    messages.push(reply);
     Ok(())
 }
 
-fn chat(engine: &mut Engine, speaker: &mut Speaker, mut turns: Vec<Message>, is_single_turn: bool) -> Result<()> {
+fn chat(engine: &mut Engine, speaker: &mut Speaker, mut messages: Vec<Value>, is_single_turn: bool) -> Result<()> {
     // A thread reads, so that Ctrl-C is noticed while nothing is typed.
     let (sender, lines) = mpsc::sync_channel(0);
     std::thread::spawn(move || io::stdin().lines().try_for_each(|line| sender.send(line)));
@@ -111,7 +115,7 @@ fn chat(engine: &mut Engine, speaker: &mut Speaker, mut turns: Vec<Message>, is_
             }
         };
         if !line.trim().is_empty() {
-            exchange(engine, speaker, &mut turns, line)?;
+            exchange(engine, speaker, &mut messages, line)?;
             if is_single_turn {
                 return Ok(());
             }

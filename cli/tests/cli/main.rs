@@ -8,6 +8,7 @@ mod pasted;
 mod prompts;
 #[cfg(unix)]
 mod released;
+mod replies;
 #[cfg(unix)]
 mod serve;
 

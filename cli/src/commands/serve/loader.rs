@@ -10,9 +10,9 @@ use hotseat_runner::Engine;
 use hotseat_server::{Defaults, Model, ModelError, Models};
 use signal_hook::consts::SIGTERM;
 
-use super::{Args, ReasoningFormat};
+use super::Args;
 use crate::App;
-use crate::args::Preset;
+use crate::args::{Preset, ReasoningFormat};
 use crate::console::note;
 use crate::files::Output;
 use crate::session::{Guard, STOPPING, Session};

@@ -11,25 +11,14 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
 use hotseat_server::Settings;
 use loader::Loader;
 
 use crate::App;
-use crate::args::{self, ChatArgs, EngineArgs, Inherited, SamplingArgs, WrongUsage};
+use crate::args::{self, ChatArgs, EngineArgs, Inherited, ReasoningFormat, SamplingArgs, WrongUsage};
 use crate::console::note;
 use crate::files;
 use crate::session::{CTRL_C, STOPPING};
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum ReasoningFormat {
-    /// In `reasoning_content`
-    Auto,
-    /// In `reasoning_content`
-    Deepseek,
-    /// In `content`, with their tags
-    None,
-}
 
 #[derive(clap::Args, Clone)]
 pub(crate) struct Args {
@@ -84,7 +73,7 @@ pub(crate) struct Args {
     /// [-np] Accepted; requests are answered one at a time
     #[arg(long, value_name = "N")]
     parallel: Option<i32>,
-    /// Where a reply's thoughts go
+    /// Where a reply's thoughts go: in `reasoning_content`, unless this is none
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     reasoning_format: ReasoningFormat,
     /// Answer a last message of the assistant's with a new turn, and do not continue it

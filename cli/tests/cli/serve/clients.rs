@@ -105,3 +105,22 @@ fn a_prefix_moves_every_route_and_the_key_still_guards_them() {
     settings.api_prefix = "/{name}".into();
     assert!(matches!(Embedded::spawn(settings, &["one"], &[]).wait(), Err(hotseat_server::Error::Io(_))));
 }
+
+#[test]
+fn a_thought_that_is_continued_from_the_prompt_goes_to_reasoning_content() {
+    let bench = replies::reciting(&[" on", "</think>", "Yes."]);
+    let template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]<think> ";
+    bench.write("chat_template.jinja", template);
+    let server = Server::start(&bench, "-m . -dev cpu -t 1");
+    let answer = |messages: Value| {
+        let reply = server.chat(json!({"messages": messages, "ignore_eos": false}));
+        reply.json()["choices"][0]["message"].take()
+    };
+    let question = json!({"role": "user", "content": "hi"});
+    let begun = json!({"role": "assistant", "content": "<think>Go"});
+    assert_eq!(answer(json!([question])), json!({"role": "assistant", "content": "Yes.", "reasoning_content": "on"}));
+    assert_eq!(
+        answer(json!([question, begun])),
+        json!({"role": "assistant", "content": "Yes.", "reasoning_content": " on"})
+    );
+}

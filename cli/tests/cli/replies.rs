@@ -1,0 +1,107 @@
+//! What `run` makes of a reply, from models that recite one.
+
+use candle_core::{Device, Tensor};
+use serde_json::json;
+
+use crate::*;
+
+const TURNS: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+
+/// A model that answers any prompt with these tokens and then its end token. Those that start with `<` are special.
+/// They must differ from each other, and the prompt must not end in one.
+pub(crate) fn reciting(script: &[&str]) -> Bench {
+    let mut model = TinyModel::mixtral();
+    let hidden = model.config["hidden_size"].as_u64().unwrap() as usize;
+    let vocabulary = VOCABULARY + script.len();
+    let end_token = VOCABULARY - 1;
+    model.config["vocab_size"] = vocabulary.into();
+
+    // The layers add nothing, so a token's embedding alone chooses the next. It has a 1 at the number of tokens that
+    // have been recited, and the head maps that place to the token that is due.
+    for (name, tensor) in &mut model.tensors {
+        if name.ends_with("o_proj.weight") || name.ends_with("w2.weight") {
+            *tensor = tensor.zeros_like().unwrap();
+        }
+    }
+    let mut embeddings = vec![vec![0f32; hidden]; vocabulary];
+    let mut head = embeddings.clone();
+    for (token, embedding) in embeddings.iter_mut().enumerate() {
+        embedding[token.saturating_sub(end_token)] = 1.0;
+    }
+    for (recited, due) in (VOCABULARY..vocabulary).chain([end_token]).enumerate() {
+        head[due][recited] = 100.0;
+    }
+    model.tensors.insert("model.embed_tokens.weight".into(), Tensor::new(embeddings, &Device::Cpu).unwrap());
+    model.tensors.insert("lm_head.weight".into(), Tensor::new(head, &Device::Cpu).unwrap());
+
+    let bench = Bench { folder: model.save(), environment: Vec::new() };
+    let mut tokenizer = read_json(&bench.path("tokenizer.json"));
+    let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+    for (id, text) in (VOCABULARY..).zip(script) {
+        let mut token = added[0].clone();
+        token["id"] = id.into();
+        token["content"] = json!(text);
+        token["special"] = text.starts_with('<').into();
+        added.push(token);
+    }
+    bench.write("tokenizer.json", tokenizer.to_string());
+    bench
+}
+
+fn printed(bench: &Bench, options: &str) -> String {
+    bench.run(&format!("run -m . -dev cpu -t 1 -p hi {options}")).out
+}
+
+#[test]
+fn a_plain_reply_is_printed_as_it_is_up_to_the_token_with_a_reverse_prompt() {
+    let bench = reciting(&[" \n", "<|tool_call|>", "One", "<|end|>", ", two", " three "]);
+    assert_eq!(printed(&bench, "-n 9"), " \nOne, two three \n");
+    assert_eq!(printed(&bench, "-n 1"), " \n\n");
+    assert_eq!(printed(&bench, "-r ne,"), " \nOne, two\n");
+}
+
+#[test]
+fn gpt_oss_s_channels_are_shown_apart() {
+    let bench = reciting(&[
+        "<|channel|>",
+        "analysis",
+        "<|message|>",
+        "Hm.",
+        "<|end|>",
+        "<|start|>",
+        "assistant",
+        "<|channel|>final<|message|>",
+        "Yes.",
+    ]);
+    bench.write("chat_template.jinja", [TURNS, "<|start|>assistant "].concat());
+    assert_eq!(printed(&bench, "-n 20"), "[Start thinking]\nHm.\n[End thinking]\n\nYes.\n");
+    assert_eq!(printed(&bench, "-n 7"), "[Start thinking]\nHm.\n[End thinking]\n");
+    assert_eq!(printed(&bench, "--raw"), "analysisHm.assistantYes.\n");
+}
+
+#[test]
+fn a_message_to_a_tool_is_printed_with_its_header() {
+    let bench = reciting(&["<|channel|>", "commentary to=functions.rain", "<|message|>", "{}"]);
+    bench.write("chat_template.jinja", [TURNS, "<|start|>assistant"].concat());
+    assert_eq!(printed(&bench, "-n 20"), "<|channel|>commentary to=functions.rain\n{}\n");
+}
+
+#[test]
+fn a_thought_that_the_template_opens_is_marked() {
+    let bench = reciting(&["Hm.\n", "</think>", "\n\nYes."]);
+    bench.write("chat_template.jinja", [TURNS, "[assistant]{{ '<think>\\n' }}"].concat());
+    assert_eq!(printed(&bench, "-n 20"), "[Start thinking]\nHm.\n[End thinking]\n\nYes.\n");
+    assert_eq!(printed(&bench, "--reasoning-format none"), "<think>\nHm.\n</think>\n\nYes.\n");
+}
+
+#[test]
+fn a_chat_gives_the_template_thought_and_content_apart() {
+    let bench = reciting(&["<think>", "Hm.", "</think>", "Yes."]);
+    // The template's refusal shows what it was given.
+    let template = "{% for m in messages if m.role == 'assistant' %}\
+        {{ raise_exception('thought ' ~ m.reasoning_content ~ ' content ' ~ m.content ~ ';') }}{% endfor %}go";
+    bench.write("chat_template.jinja", template);
+    bench.write("lines", "one\ntwo\n");
+    let done = bench.attempt("run -m . -dev cpu -t 1", std::fs::File::open(bench.path("lines")).unwrap());
+    assert!(done.err.contains("thought Hm. content Yes.;"), "{}", done.err);
+}
