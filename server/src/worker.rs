@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use hotseat_runner::Engine;
+use hotseat_runner::{Engine, Interrupt};
 
 use crate::generate::{self, Event};
 use crate::queue::{Job, Shared};
@@ -209,6 +209,9 @@ impl Worker<'_> {
             |piece| _ = job.events.send(Event::Piece(piece)),
             between_tokens,
         );
+        // The job's interrupt is raised when its client leaves, as every client does in the end. The engine outlives
+        // the job and may go to `Models::unload` next, so it must stop listening to that.
+        engine.set_interrupt(Interrupt::default());
         shared.catalogue.publish(Status::new(index, engine, text));
         // The device may be lost, so the model is loaded afresh.
         if outcome.as_ref().is_err_and(|refusal| refusal.status == StatusCode::INTERNAL_SERVER_ERROR) {

@@ -61,6 +61,13 @@ impl Models for Tiny {
     fn report(&mut self, problem: &str) {
         self.controls.reports.lock().unwrap().push(problem.into());
     }
+
+    /// Runs a token, as a program would that keeps the engine for later.
+    fn unload(&mut self, mut engine: Engine) -> Result<(), ModelError> {
+        engine.truncate(0);
+        engine.prefill(&[1])?;
+        Ok(())
+    }
 }
 
 pub(super) struct Embedded {

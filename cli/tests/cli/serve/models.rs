@@ -113,3 +113,19 @@ fn should_stop_is_asked_during_a_reply_and_turns_away_those_who_wait() {
     drop(in_hand);
     server.wait().unwrap();
 }
+
+#[test]
+fn an_engine_is_given_back_able_to_run_however_its_last_request_ended() {
+    let server = Embedded::start(Settings::default(), &["one", "two"], &[]);
+    assert_eq!(ask(&server, "one").status, 200);
+    let abandoned =
+        server.open("POST /completion", "", r#"{"model": "two", "prompt": "a", "ignore_eos": true, "stream": true}"#);
+    abandoned.peek(&mut [0]).unwrap();
+    drop(abandoned);
+    assert_eq!(ask(&server, "one").status, 200);
+    assert_eq!(server.loads(), ["one", "two", "one"]);
+    assert_eq!(*server.controls.reports.lock().unwrap(), Vec::<String>::new());
+
+    server.controls.should_stop.store(true, Ordering::Relaxed);
+    server.wait().unwrap();
+}
