@@ -12,7 +12,6 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::args::{ChatArgs, ReasoningFormat, SamplingArgs};
-use crate::console::note;
 use crate::files;
 
 #[derive(clap::Args, Clone)]
@@ -47,10 +46,10 @@ impl ReplyArgs {
             None => checkpoint.chat_template()?,
         };
         if template.is_none() && !self.raw {
-            note!("warning: the model has no chat template, so it continues the text as with --raw");
+            tracing::warn!("the model has no chat template, so it continues the text as with --raw");
         }
         if template.is_none() && (source.is_some() || !self.chat.variables().is_empty()) {
-            note!("warning: without a chat template, the options for it have no effect");
+            tracing::warn!("without a chat template, the options for it have no effect");
         }
         Ok(template)
     }
@@ -146,7 +145,7 @@ impl Speaker {
                     Event::Content(text) => content.push_str(&text),
                     Event::Thought(text) => thought.push_str(&text),
                     Event::Stop(Stop::ContextFull) => {
-                        note!("warning: the reply stops here because the context is full; raise -c");
+                        tracing::warn!("the reply stops here because the context is full; raise -c");
                     }
                     _ => {}
                 }

@@ -10,7 +10,6 @@ use hotseat_runner::Engine;
 use serde_json::{Value, json};
 
 use crate::args::{EngineArgs, ReasoningFormat, unescaped};
-use crate::console::note;
 use crate::speaker::{ReplyArgs, Speaker};
 use crate::{App, files, prompts, session};
 
@@ -58,7 +57,7 @@ impl Args {
                 *text = unescaped(text);
             }
         } else if self.prompt.as_ref().is_some_and(|prompt| prompt.contains(r"\n")) {
-            note!(r"warning: \n in the prompt stays as it is; -e makes it a line break, as llama-cli does");
+            tracing::warn!(r"\n in the prompt stays as it is; -e makes it a line break, as llama-cli does");
         }
         args
     }

@@ -113,7 +113,7 @@ impl<'a> Loader<'a> {
 
         let (session, mut engine) = Session::open(self.app, &args.engine, &checkpoint, &options, OnTraceFailure::Warn)?;
         if engine.plan().cache().slots() == 0 && (state.is_some() || !args.shadow.is_empty()) {
-            note!("warning: --shadow and --cache-state do nothing without a cache; set --moe-cache-mib");
+            tracing::warn!("--shadow and --cache-state do nothing without a cache; set --moe-cache-mib");
         }
         if let Some(path) = state {
             let steps = engine
@@ -168,7 +168,7 @@ impl Models for Loader<'_> {
     }
 
     fn report(&mut self, problem: &str) {
-        note!("warning: {problem}");
+        tracing::warn!("{problem}");
     }
 
     fn unload(&mut self, engine: Engine) -> Result<(), ModelError> {

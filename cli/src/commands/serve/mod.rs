@@ -142,7 +142,7 @@ impl Args {
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let settings = args.settings(app)?;
     if args.models_max != 1 {
-        note!("warning: one model is loaded at a time, whatever --models-max says");
+        tracing::warn!("one model is loaded at a time, whatever --models-max says");
     }
     let mut loader = Loader::new(app, offer::models(app, args)?);
 
@@ -152,7 +152,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let address = listener.local_addr()?;
     note!("listen  http://{address}");
     if !address.ip().is_loopback() && settings.api_keys.is_empty() {
-        note!("warning: anyone who can reach this address can use the server; set --api-key");
+        tracing::warn!("anyone who can reach this address can use the server; set --api-key");
     }
 
     hotseat_server::serve(listener, settings, &mut loader, &|| STOPPING.load(Ordering::SeqCst))?;

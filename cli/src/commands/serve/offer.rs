@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Args, folder, names};
 use crate::args::{self, Notices, Preset};
-use crate::console::note;
 use crate::{App, files, session};
 
 /// Of several models, one with bad options is still on offer, so that a request for it is told the cause.
@@ -16,7 +15,7 @@ pub(super) fn models(app: &App, args: &Args) -> Result<Vec<Preset>> {
         return Ok(vec![only_model(args)]);
     }
     if args.alias.is_some() {
-        note!("warning: --alias is ignored, since there are several models; give a section `alias = NAME`");
+        tracing::warn!("--alias is ignored, since there are several models; give a section `alias = NAME`");
     }
     let mut models = read_presets(args)?;
     let mut cache_states = Vec::new();
@@ -84,7 +83,7 @@ fn drop_taken_aliases(models: &mut [Preset]) {
                 taken.push(alias.clone());
                 model.aliases.push(alias);
             } else if alias != model.name {
-                note!("warning: [{}] cannot have the alias `{alias}`, which is taken", model.name);
+                tracing::warn!("[{}] cannot have the alias `{alias}`, which is taken", model.name);
             }
         }
     }
