@@ -239,7 +239,7 @@ impl Design {
             return None;
         }
         let accessed_bytes = outcome.total.hit_bytes + outcome.total.miss_bytes;
-        Some(accessed_bytes as f64 / outcome.steps as f64)
+        Some(accessed_bytes as f64 / outcome.tokens as f64)
     }
 
     /// How the replays are run, in words.
