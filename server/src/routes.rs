@@ -90,16 +90,15 @@ async fn models(State(shared): Context) -> Json<Value> {
     Json(json!({"object": "list", "data": shared.catalogue.list(answer::now())}))
 }
 
-/// The query of `/props`.
+/// The query of `/props`, as names and values. They are a list, since a struct would refuse a name that is repeated.
 #[derive(Deserialize)]
-struct ModelQuery {
-    model: Option<String>,
-}
+#[serde(transparent)]
+struct ModelQuery(Vec<(String, String)>);
 
 impl ModelQuery {
     /// The model that it names, as [`Catalogue::find`] gives it.
     fn find(&self, catalogue: &Catalogue) -> Result<Option<usize>> {
-        let Some(name) = &self.model else { return Ok(None) };
+        let Some((_, name)) = self.0.iter().find(|(key, _)| key == "model") else { return Ok(None) };
         // In a query a `+` stands for a space, but a name such as `command-r+` is also taken as it is typed.
         let as_typed = name.replace(' ', "+");
         catalogue.find(Some(name)).or_else(|unknown| catalogue.find(Some(&as_typed)).map_err(|_| unknown))
