@@ -101,6 +101,19 @@ impl HostBytes {
         #[cfg(not(unix))]
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    /// Keeps only the pages of this range in RAM, for as long as the mapping behind it lasts.
+    #[cfg_attr(unix, expect(unsafe_code))]
+    pub fn lock_pages(&self) -> io::Result<()> {
+        #[cfg(unix)]
+        {
+            // SAFETY: the range lies within a live mapping, and locking neither reads nor changes its contents.
+            let status = unsafe { libc::mlock(self.as_ptr().cast(), self.len()) };
+            if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        }
+        #[cfg(not(unix))]
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 impl Deref for HostBytes {
