@@ -1,20 +1,25 @@
-//! An open device, with its buffers.
+//! An open device, with the buffers that a step's activations pass through.
 
 use std::ops::Range;
 
-use hotseat_backend_api::{Backend, DeviceKind, Matrix, MatrixId, Op, View};
+use hotseat_backend_api::{Backend, BufferId, DeviceKind, Matrix, MatrixId, Op, View};
 
-use crate::buffers::{BufferSizes, Stages};
-use crate::offload::Link;
+use crate::buffers::BufferSizes;
+use crate::model::Scratch;
+use crate::tier::Link;
 use crate::timeline::Track;
 use crate::{Result, Timeline};
 
+/// Its views have a row for each token of a step, and the methods that give them take the `rows` that are wanted.
 pub(crate) struct Device {
     pub(crate) backend: Box<dyn Backend>,
-    stages: Stages<View>,
+    residual: View,
+    host_sum: View,
+    scratch: Vec<BufferId>,
+    rotations: Vec<View>,
     /// Every layer has rows of its own, so that a whole step's routing can be read back at its end.
     routing: View,
-    pub(crate) logits: View,
+    logits: View,
     /// A simulated link whose uploads hold this device's queue up.
     pub(crate) link: Option<Link>,
     timeline: Timeline,
@@ -22,27 +27,51 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn new(mut backend: Box<dyn Backend>, sizes: &BufferSizes, timeline: Timeline) -> Result<Self> {
-        let mut failure = None;
-        let mut buffer = |rows: usize, width: usize| {
-            let id = backend.create_buffer((rows * width).max(1)).map_err(|error| _ = failure.get_or_insert(error));
-            View::new(id.unwrap_or(hotseat_backend_api::BufferId(0)), rows, width)
+        let mut create = |rows: usize, width: usize| -> Result<View> {
+            // A dense model has no routing, and a back end need not make an empty buffer.
+            let buffer = backend.create_buffer((rows * width).max(1))?;
+            Ok(View::new(buffer, rows, width))
         };
-        let stages = sizes.widths.map(|width| buffer(sizes.micro_batch, width));
-        let routing = buffer(sizes.layers * sizes.micro_batch, 2 * sizes.top_k);
-        let logits = buffer(sizes.logit_rows, sizes.vocabulary);
-        failure.map_or(Ok(Self { backend, stages, routing, logits, link: None, timeline }), |error| Err(error.into()))
+        let rows = sizes.micro_batch;
+        let residual = create(rows, sizes.hidden)?;
+        let host_sum = create(rows, sizes.hidden)?;
+        let scratch = sizes.scratch.iter().map(|&width| Ok(create(rows, width)?.buffer)).collect::<Result<_>>()?;
+        let rotations = sizes.rotations.iter().map(|&width| create(rows, width)).collect::<Result<_>>()?;
+        let routing = create(sizes.layers * rows, sizes.routing_width())?;
+        let logits = create(sizes.logit_rows, sizes.vocabulary)?;
+        Ok(Self { backend, residual, host_sum, scratch, rotations, routing, logits, link: None, timeline })
     }
 
-    /// The rows of some of a step's tokens.
-    pub(crate) fn stages(&self, tokens: &Range<usize>) -> Stages<View> {
-        self.stages.map(|view| view.slice_rows(tokens.clone()))
+    pub(crate) fn residual(&self, rows: &Range<usize>) -> View {
+        self.residual.slice_rows(rows.clone())
     }
 
-    pub(crate) fn routing(&self, layer: usize, tokens: &Range<usize>) -> View {
-        let first = layer * self.stages.residual.rows;
-        self.routing.slice_rows(first + tokens.start..first + tokens.end)
+    /// What the host's experts add to the residual stream of a layer that is on a GPU.
+    pub(crate) fn host_sum(&self, rows: &Range<usize>) -> View {
+        self.host_sum.slice_rows(rows.clone())
     }
 
+    pub(crate) fn scratch(&self, piece: Scratch, rows: &Range<usize>) -> View {
+        let padded = View::new(self.scratch[piece.buffer], self.residual.rows, piece.stride());
+        padded.slice_columns(0..piece.width).slice_rows(rows.clone())
+    }
+
+    /// The cosines and sines of one of the model's ropes.
+    pub(crate) fn rotation(&self, rope: usize, rows: &Range<usize>) -> View {
+        self.rotations[rope].slice_rows(rows.clone())
+    }
+
+    pub(crate) fn routing(&self, layer: usize, rows: &Range<usize>) -> View {
+        let first = layer * self.residual.rows;
+        self.routing.slice_rows(first + rows.start..first + rows.end)
+    }
+
+    /// Room for the logits of this many tokens.
+    pub(crate) fn logits(&self, tokens: usize) -> View {
+        self.logits.slice_rows(0..tokens)
+    }
+
+    /// Queues an operation. The CPU computes it at once.
     pub(crate) fn run(&mut self, op: Op) -> Result<()> {
         if !self.is_host() {
             return Ok(self.backend.enqueue(&op)?);
@@ -64,6 +93,12 @@ impl Device {
         Ok(self.backend.write(view, data)?)
     }
 
+    /// Starts what is queued, without waiting for it.
+    pub(crate) fn submit(&mut self) -> Result<()> {
+        Ok(self.backend.submit()?)
+    }
+
+    /// Waits for what is queued, and replaces `out` with the views' contents.
     pub(crate) fn read(&mut self, views: &[View], out: &mut Vec<f32>) -> Result<()> {
         if self.is_host() {
             return Ok(self.backend.read(views, out)?);
@@ -72,13 +107,16 @@ impl Device {
             self.timeline.time(Track::Waits, "for the link", || link.wait_until_idle());
         }
         self.timeline.time(Track::Waits, "for the GPU", || self.backend.read(views, out))?;
-        self.backend.take_spans().into_iter().for_each(|span| self.timeline.add(Track::Gpu, "kernels", span));
+        for span in self.backend.take_spans() {
+            self.timeline.add(Track::Gpu, "kernels", span);
+        }
         Ok(())
     }
 
     pub(crate) fn load_vector(&mut self, values: &[f32]) -> Result<View> {
         let view = View::new(self.backend.create_buffer(values.len())?, 1, values.len());
-        self.write(view, values).map(|()| view)
+        self.write(view, values)?;
+        Ok(view)
     }
 
     pub(crate) fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {

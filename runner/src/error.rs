@@ -70,4 +70,19 @@ pub enum Error {
     /// [`Interrupt::raise`](crate::Interrupt::raise) was called.
     #[error("interrupted")]
     Interrupted,
+    /// A tensor was given for tokens that cannot be token ids.
+    #[error("tokens must be a tensor of shape [tokens] whose values are ids, but {0}")]
+    NotTokens(String),
+    /// A step's segments have more tokens than its buffers have rows.
+    #[error("a step of {tokens} tokens exceeds the micro-batch of {micro_batch}; split it, or raise -ub")]
+    #[non_exhaustive]
+    StepTooLarge {
+        /// The tokens of all its segments.
+        tokens: usize,
+        /// The most that a step may have.
+        micro_batch: usize,
+    },
+    /// A sequence, or a saved one, was given to a runner that did not make it.
+    #[error("the sequence belongs to another runner; use it with the one that made it")]
+    ForeignSequence,
 }

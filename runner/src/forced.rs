@@ -1,59 +1,86 @@
 //! Recorded choices that overrule the routers, for timing.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use hotseat_cache_policies::ModelShape;
-use hotseat_cache_policies::trace::{self, Trace};
+use hotseat_cache_policies::trace::{Phase, Trace};
 
-use crate::network::Phase;
 use crate::routing::{Routing, is_whole};
 use crate::{Error, Result};
 
-/// Deals a trace's rows out to an engine's tokens, and starts again when they run out.
+/// Rows of a trace, which are used in turn and then again from the first.
+struct Cycle {
+    rows: Vec<usize>,
+    used: usize,
+}
+
+impl Cycle {
+    fn next_row(&mut self) -> usize {
+        let row = self.rows[self.used % self.rows.len()];
+        self.used += 1;
+        row
+    }
+}
+
+/// Gives each token the routing of the next row of a trace.
 pub(crate) struct Forced {
     trace: Arc<Trace>,
-    /// The usable rows for prompts and for decode steps, and how many of each have been dealt.
-    decks: [(Vec<usize>, usize); 2],
+    prefill: Cycle,
+    decode: Cycle,
 }
 
 impl Forced {
     pub(crate) fn new(trace: Arc<Trace>, shape: &ModelShape) -> Result<Self> {
-        let rows_of = |phase| {
-            trace
-                .rows()
-                .enumerate()
-                .filter(|(_, row)| row.phase == phase && is_whole(row, shape))
-                .map(|(at, _)| at)
-                .collect()
+        let usable_rows = |phase: Phase| -> Vec<usize> {
+            let usable = trace.rows().enumerate().filter(|(_, row)| row.phase == phase && is_whole(row, shape));
+            usable.map(|(index, _)| index).collect()
         };
-        let [mut prefill, decode]: [Vec<usize>; 2] = [trace::Phase::Prefill, trace::Phase::Decode].map(rows_of);
-        let theirs = &trace.header().shape;
-        if theirs.layers() < shape.layers() || theirs.experts > shape.experts || decode.is_empty() {
+        let mut prefill_rows = usable_rows(Phase::Prefill);
+        let decode_rows = usable_rows(Phase::Decode);
+        let recorded = &trace.header().shape;
+        if recorded.layers() < shape.layers() || recorded.experts > shape.experts || decode_rows.is_empty() {
             return Err(Error::Options(format!(
                 "the routing, of {} layers and {} experts, does not fit the model's {} and {}; it needs a choice for every layer",
-                theirs.layers(),
-                theirs.experts,
+                recorded.layers(),
+                recorded.experts,
                 shape.layers(),
                 shape.experts,
             )));
         }
-        if prefill.is_empty() {
+        if prefill_rows.is_empty() {
             // From the far end, so that a prompt does not show the policy the steps that come next.
-            prefill = decode.iter().rev().copied().collect();
+            prefill_rows = decode_rows.iter().rev().copied().collect();
         }
-        Ok(Self { trace, decks: [(prefill, 0), (decode, 0)] })
+        Ok(Self { trace, prefill: Cycle { rows: prefill_rows, used: 0 }, decode: Cycle { rows: decode_rows, used: 0 } })
     }
 
     pub(crate) fn rewind(&mut self) {
-        self.decks.iter_mut().for_each(|(_, dealt)| *dealt = 0);
+        self.prefill.used = 0;
+        self.decode.used = 0;
     }
 
-    /// Sets a step's routing, and returns its tokens' ids in the trace, or none.
-    pub(crate) fn deal(&mut self, phase: Phase, tokens: usize, routing: &mut Routing) -> Vec<u32> {
-        let (rows, dealt) = &mut self.decks[usize::from(phase == Phase::Decode)];
-        let hand = (*dealt..*dealt + tokens).map(|nth| self.trace.row(rows[nth % rows.len()]));
-        hand.clone().enumerate().for_each(|(token, row)| routing.copy_row(token, row));
-        *dealt += tokens;
-        hand.map(|row| row.token).collect::<Option<_>>().unwrap_or_default()
+    /// Sets the routing of some of a step's rows, and replaces their ids with those in the trace, which it goes with.
+    pub(crate) fn overrule(
+        &mut self,
+        phase: Phase,
+        rows: &Range<usize>,
+        routing: &mut Routing,
+        ids: &mut [Option<u32>],
+    ) {
+        let cycle = match phase {
+            Phase::Prefill => &mut self.prefill,
+            Phase::Decode => &mut self.decode,
+        };
+        for row in rows.clone() {
+            let recorded = self.trace.row(cycle.next_row());
+            routing.set_from_trace(row, recorded);
+            ids[row] = recorded.token;
+        }
+        // A line of a trace has the ids of all its tokens or of none, and the policy must see what a replay would.
+        let ids = &mut ids[rows.clone()];
+        if ids.contains(&None) {
+            ids.fill(None);
+        }
     }
 }

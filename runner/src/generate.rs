@@ -33,14 +33,14 @@ impl Engine {
         // The next prompt is likely to part from this one where this one parted from the last, or near its end.
         let forks = [shared, prompt.len().saturating_sub(REWRITTEN_TOKENS)];
         for fork in forks.into_iter().filter(|&fork| fork < prompt.len()) {
-            if self.is_recurrent() && fork > self.tokens().len() {
+            if self.sequence.is_recurrent() && fork > self.tokens().len() {
                 self.prefill(&prompt[self.tokens().len()..fork])?;
                 self.snapshot()?;
             }
         }
         let logits = self.prefill(&prompt[self.tokens().len()..])?;
         self.snapshot()?;
-        self.stats.reused += reused as u64;
+        self.runner.stats_mut().reused += reused as u64;
         Ok(Generation { engine: self, sampler, logits, next: Some(Next::Sample) })
     }
 }
@@ -69,7 +69,7 @@ impl Iterator for Generation<'_> {
         let token = ready.and_then(|()| self.sampler.sample(&self.logits, self.engine.tokens()));
         if let Ok(token) = token {
             self.next = Some(Next::Decode(token));
-            self.engine.stats.sampled += 1;
+            self.engine.runner.stats_mut().sampled += 1;
         }
         Some(token)
     }

@@ -1,5 +1,7 @@
 //! Runs a Mixture-of-Experts model across a GPU and the CPU, with spare device memory as a cache of experts.
 //!
+//! An [`Engine`] runs one sequence, as below. A [`Runner`] steps several together, and saves and restores them.
+//!
 //! ```no_run
 //! use hotseat_checkpoint::Checkpoint;
 //! use hotseat_runner::{Engine, Options, Plugins, Sampler, Sampling};
@@ -20,37 +22,42 @@ mod calibration;
 mod device;
 mod engine;
 mod error;
+mod executor;
 mod expert_layer;
 mod forced;
 mod generate;
-mod history;
-mod load;
 mod model;
 mod network;
+mod observers;
 mod offload;
 mod options;
 mod plan;
+mod planned;
 mod plugins;
 mod poison;
-mod recorder;
 pub mod reply;
 mod routing;
+mod runner;
 mod sampler;
+mod segment;
 mod sequence;
-mod shadows;
 mod stats;
+mod tier;
 mod timeline;
 
 pub use calibration::{Calibration, Speeds};
 /// The version of candle whose tensors this crate takes and gives.
 pub use candle_core;
-pub use engine::{DevicePeak, Engine};
+pub use engine::Engine;
 pub use error::{Error, Result};
 pub use expert_layer::{ExpertLayer, ExpertWeights};
 pub use generate::Generation;
 pub use options::{CacheBudget, Interrupt, LoadMode, Options, Uploads};
 pub use plan::{Alternative, MemoryBudget, Plan};
 pub use plugins::Plugins;
+pub use runner::{DevicePeak, Runner};
 pub use sampler::{Sampler, Sampling};
+pub use segment::{Logits, Segment};
+pub use sequence::{SavedSequence, Sequence};
 pub use stats::{Counters, Stats, Timings};
 pub use timeline::Timeline;

@@ -92,7 +92,7 @@ pub struct Options {
     pub shadows: Vec<PolicyChoice>,
     /// Who computes a miss; by default the CPU, with a share uploaded where the link is wide enough to pay.
     pub on_miss: Option<OnMiss>,
-    /// The ration on background uploads.
+    /// The limit on background uploads.
     pub uploads: Uploads,
     /// In a micro-batch of at least this many tokens, the busiest absent experts are streamed to the GPU. By default
     /// it follows from the measured speeds of link, CPU and GPU; `usize::MAX` is never.
@@ -107,6 +107,8 @@ pub struct Options {
     /// The context where none is given, unless the model's limit is lower; by default 4,096. It shrinks before an option
     /// is refused, a layer leaves the GPU or RAM runs out.
     pub default_context: usize,
+    /// The sequences of that context that the plan leaves room for; by default 1. See [`Runner`](crate::Runner).
+    pub sequences: usize,
     /// The most tokens in one step; by default 512, or what suits the link and the memory.
     pub micro_batch: Option<usize>,
     /// Busy CPU threads; by default one for each core that the process may use.
@@ -136,6 +138,7 @@ impl Options {
         let limits = [
             ("context", count(self.context), 0.0, f64::from(1 << 24)),
             ("default_context", count(Some(self.default_context)), 1.0, f64::from(1 << 24)),
+            ("sequences", count(Some(self.sequences)), 1.0, 1024.0),
             ("micro_batch", count(self.micro_batch), 1.0, f64::from(1 << 15)),
             ("threads", count(self.threads), 1.0, 1024.0),
             ("link_limit", self.link_limit, 100.0, 1e16),
@@ -175,6 +178,7 @@ impl Default for Options {
             link_limit: None,
             context: None,
             default_context: crate::plan::MODEST_CONTEXT,
+            sequences: 1,
             micro_batch: None,
             threads: None,
             key_type: DType::F16,

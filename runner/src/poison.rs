@@ -1,4 +1,4 @@
-//! Turning a panic in someone else's code into an error.
+//! Turning a panic in someone else's code, a policy or a back end, into an error.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -14,13 +14,19 @@ pub(crate) fn contain<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// A policy that panics may have been given slots that were never filled, so nothing more runs until it is cleared.
 #[derive(Default)]
-pub(crate) struct Poison(Option<String>);
+pub(crate) struct Poison {
+    panic_message: Option<String>,
+}
 
 impl Poison {
+    /// Does the work, unless earlier work panicked.
     pub(crate) fn guard<T>(&mut self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let outcome = self.0.clone().map_or_else(|| contain(work), |message| Err(Error::Panicked(message)));
+        if let Some(message) = &self.panic_message {
+            return Err(Error::Panicked(message.clone()));
+        }
+        let outcome = contain(work);
         if let Err(Error::Panicked(message)) = &outcome {
-            self.0 = Some(message.clone());
+            self.panic_message = Some(message.clone());
         }
         outcome
     }

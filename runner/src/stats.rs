@@ -74,7 +74,7 @@ impl AddAssign for Counters {
 pub struct Stats {
     /// Prompt tokens.
     pub prefill: Counters,
-    /// Tokens that were run one at a time.
+    /// Tokens of replies, which the cache reacts to.
     pub decode: Counters,
     pub(crate) prefill_time: Duration,
     pub(crate) decode_time: Duration,

@@ -111,7 +111,7 @@ pub(super) fn host(host: &mut dyn Backend) -> Result<Speeds> {
     Rig::new(host, pool, store.shape())?.speeds()
 }
 
-/// Bytes a second, for experts that go one at a time as the uploader sends them.
+/// Bytes a second, for experts that go one at a time as the mover sends them.
 fn link_rate(writer: &mut dyn SlotWriter, store: &ExpertStore, slots: usize, time: Duration) -> Result<f64> {
     let (start, mut sent) = (Instant::now(), 0);
     while sent < slots || start.elapsed() < time {

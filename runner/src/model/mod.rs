@@ -1,15 +1,22 @@
-//! A model as lists of steps, its weights still in the checkpoint. Reading one touches only headers and vectors.
+//! A model as lists of instructions, its weights still in the checkpoint. Reading one touches only headers and vectors.
+//!
+//! A family (`families/`) calls shared blocks (`blocks/`) on a `Scope`, through which they take tensors, ask for
+//! scratch and append instructions.
 
 mod blocks;
 mod families;
+mod instruction;
+mod memory;
 mod reader;
-mod step;
+mod scope;
+mod scratch;
 mod weight;
 
-use hotseat_backend_api::op::KvCache;
-use hotseat_checkpoint::{Checkpoint, Config};
+use hotseat_checkpoint::{Checkpoint, Config, Rope};
+pub(crate) use instruction::{Activations, Instruction, Operand};
+pub(crate) use memory::{Memory, with_context};
 use reader::Reader;
-pub(crate) use step::{Slot, Stage, Step};
+pub(crate) use scratch::Scratch;
 pub(crate) use weight::{Experts, Weight};
 
 use crate::Result;
@@ -18,47 +25,52 @@ pub(crate) struct Model {
     pub(crate) config: Config,
     pub(crate) embedding: Weight,
     pub(crate) layers: Vec<Layer>,
+    /// The different ways in which its layers rotate queries and keys.
+    pub(crate) ropes: Vec<Rope>,
     pub(crate) output_norm: Vec<f32>,
     /// Absent where the embedding serves.
     pub(crate) output: Option<Weight>,
 }
 
-/// The steps that add to the residual stream, and what they refer to.
+/// The instructions that add to the residual stream, and what they refer to.
 #[derive(Default)]
 pub(crate) struct Layer {
-    pub(crate) steps: Vec<Step>,
-    /// The steps that every token takes, since later tokens depend on them.
-    pub(crate) mixing: usize,
+    pub(crate) instructions: Vec<Instruction>,
     /// For each product, the matrices that multiply its input.
     pub(crate) products: Vec<Vec<Weight>>,
+    /// Norms' weights, biases and the like.
     pub(crate) vectors: Vec<Vec<f32>>,
+    /// Where each piece of scratch that its blocks asked for lies.
+    pub(crate) scratch: Vec<Scratch>,
     /// The sizes of the dense matrices, under their GGUF names.
     pub(crate) tensors: Vec<(String, u64)>,
     pub(crate) memory: Memory,
     pub(crate) routed: Option<Routed>,
 }
 
-/// What a layer remembers of earlier tokens.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) enum Memory {
-    #[default]
-    None,
-    /// Its length and types are the plan's to choose.
-    Kv(KvCache),
-    /// The floats of a convolution's state, and of a delta rule's.
-    Recurrent([usize; 2]),
-}
-
+/// A layer's routed experts, whose sum is added to the residual stream.
 pub(crate) struct Routed {
     pub(crate) experts: Experts,
+    /// The piece of scratch that they read, as an index into [`Layer::scratch`].
+    pub(crate) input: usize,
+    /// A factor on their sum.
     pub(crate) scale: f32,
-    /// The steps that come before the experts. The rest do not depend on them, and run beside them.
-    pub(crate) after: usize,
+    /// How many instructions come before the experts. The rest do not depend on them, and run beside them.
+    pub(crate) instructions_before: usize,
 }
 
 impl Model {
     pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Self> {
-        Reader::new(checkpoint, families::find(&checkpoint.architecture()?)?)?.read()
+        let family = families::find(&checkpoint.architecture()?)?;
+        Reader::new(checkpoint, family)?.read()
+    }
+
+    /// Reads a model as if its family's rules had changed its configuration.
+    #[cfg(test)]
+    pub(crate) fn read_changed(checkpoint: &Checkpoint, change: impl FnOnce(&mut Config)) -> Result<Self> {
+        let mut reader = Reader::new(checkpoint, families::find(&checkpoint.architecture()?)?)?;
+        change(&mut reader.config);
+        reader.read()
     }
 
     pub(crate) fn vocabulary(&self) -> usize {
@@ -68,31 +80,22 @@ impl Model {
     pub(crate) fn output(&self) -> &Weight {
         self.output.as_ref().unwrap_or(&self.embedding)
     }
+
+    /// Where the residual stream goes when it is normalised for the output. No layer's scratch is in use by then.
+    pub(crate) fn output_scratch(&self) -> Scratch {
+        Scratch { buffer: 0, width: self.config.hidden }
+    }
 }
 
 impl Layer {
     /// The size of what every token reads: all but the routed experts.
     pub(crate) fn dense_bytes(&self) -> u64 {
-        let vectors = self.vectors.iter().map(|vector| size_of_val(&**vector) as u64);
+        let vectors = self.vectors.iter().map(|vector| size_of_val(vector.as_slice()) as u64);
         self.products.iter().flatten().map(Weight::bytes).chain(vectors).sum()
     }
-}
 
-impl Memory {
-    /// Its size once it has seen `tokens`.
-    pub(crate) fn bytes(mut self, tokens: usize) -> u64 {
-        match &mut self {
-            Self::None => 0,
-            Self::Kv(cache) => {
-                cache.context = tokens;
-                cache.bytes() as u64
-            }
-            Self::Recurrent(floats) => ((floats[0] + floats[1]) * size_of::<f32>()) as u64,
-        }
-    }
-
-    /// The bytes that a token reads after `depth` others.
-    pub(crate) fn bytes_read(self, depth: usize) -> u64 {
-        self.bytes(if let Self::Kv(cache) = self { depth - cache.first_seen(depth) } else { depth })
+    /// How many instructions there are up to the last that mixes tokens. Later tokens depend on these alone.
+    pub(crate) fn mixing_instructions(&self) -> usize {
+        self.instructions.iter().rposition(Instruction::mixes_tokens).map_or(0, |last| last + 1)
     }
 }

@@ -1,86 +1,118 @@
-//! A loaded layer, and the operations that its steps become.
+//! A loaded layer, and the operations that its instructions become.
 
 use std::ops::Range;
 
-use hotseat_backend_api::{ExpertShape, MatrixId, Op, PoolId, StateId, View, op};
+use hotseat_backend_api::{ExpertShape, MatrixId, Op, PoolId, View, op};
 
+use super::Span;
 use crate::Result;
 use crate::device::Device;
-use crate::model::{Stage, Step};
+use crate::model::{Activations, Instruction, Operand, Scratch};
 use crate::plan::Place;
 
 pub(super) struct Layer {
     pub(super) index: usize,
     pub(super) place: Place,
-    /// What every token takes.
-    pub(super) mixing: Vec<Step>,
-    /// What follows, up to the routed experts.
-    pub(super) feeding: Vec<Step>,
+    /// The instructions up to the last that mixes tokens, which every row takes.
+    pub(super) mixing: Vec<Instruction>,
+    /// Those that follow, up to the routed experts.
+    pub(super) feeding: Vec<Instruction>,
     pub(super) routed: Option<Routed>,
     pub(super) products: Vec<Vec<MatrixId>>,
     pub(super) vectors: Vec<View>,
-    pub(super) cache: Option<StateId>,
-    /// The states of a convolution and of a delta rule, or none.
-    pub(super) recurrent: Vec<View>,
+    pub(super) scratch: Vec<Scratch>,
 }
 
 pub(super) struct Routed {
+    pub(super) input: Scratch,
     pub(super) shape: ExpertShape,
-    /// On the device where the experts live.
-    pub(super) pool: PoolId,
+    /// All the experts, on the device where they live.
+    pub(super) home_pool: PoolId,
     pub(super) scale: f32,
     /// What the layer's device does while the experts are computed.
-    pub(super) beside: Vec<Step>,
+    pub(super) beside: Vec<Instruction>,
 }
 
 impl Layer {
-    /// Queues steps for some tokens of a batch that starts at `position`.
+    /// Queues instructions for some `rows` of a step. One that mixes tokens is queued for each of the `spans` instead.
     pub(super) fn run(
         &self,
-        steps: &[Step],
+        instructions: &[Instruction],
         device: &mut Device,
-        tokens: &Range<usize>,
-        position: usize,
+        rows: &Range<usize>,
+        spans: &[Span],
     ) -> Result<()> {
-        let (stages, vector, fresh) = (device.stages(tokens), |index: usize| self.vectors[index], position == 0);
-        let view = |slot| stages.view(slot);
-        for &step in steps {
-            let op = match step {
-                Step::Norm { input, weight, span, epsilon, output } => {
-                    Op::RmsNorm(op::RmsNorm::new(view(input), vector(weight), view(output), span, epsilon))
+        for instruction in instructions {
+            if instruction.mixes_tokens() {
+                for span in spans {
+                    device.run(self.mixing_operation(instruction, device, span))?;
                 }
-                Step::Product { input, weights, scale, output } => {
-                    let product = op::Matmul::new(view(input), &self.products[weights], view(output)).scaled(scale);
-                    Op::Matmul(if output.stage == Stage::Residual { product.accumulating() } else { product })
-                }
-                Step::Bias { bias, output } => Op::Add(op::Add::new(vector(bias), view(output))),
-                Step::Gate { gate, up, activation, output } => {
-                    Op::Gate(op::Gate::new(view(gate), view(up), activation, view(output)))
-                }
-                Step::Attend { qkv, pairs, scale, sinks, output } => {
-                    let cache = self.cache.expect("a layer that attends has a cache");
-                    let mut attention =
-                        op::Attention::new(view(qkv), stages.rotation, pairs, cache, position, scale, view(output));
-                    attention.sinks = sinks.map(vector);
-                    Op::Attention(attention)
-                }
-                Step::Convolve { input, weight, output } => {
-                    Op::Convolve(op::Convolve::new(view(input), vector(weight), self.recurrent[0], fresh, view(output)))
-                }
-                Step::DeltaRule { heads, qkv, gates, decay, output } => Op::DeltaRule(op::DeltaRule::new(
-                    heads,
-                    [view(qkv), view(gates), vector(decay)],
-                    self.recurrent[1],
-                    fresh,
-                    view(output),
-                )),
-                Step::Route { logits, normalise, bias, groups, kept_groups } => {
-                    let route = op::Route::new(view(logits), device.routing(self.index, tokens), normalise);
-                    Op::Route(bias.map_or(route, |bias| route.by_sigmoid(vector(bias), groups, kept_groups)))
-                }
-            };
-            device.run(op)?;
+            } else {
+                device.run(self.rowwise_operation(instruction, device, rows))?;
+            }
         }
         Ok(())
+    }
+
+    fn view(&self, operand: Operand, device: &Device, rows: &Range<usize>) -> View {
+        let whole = match operand.of {
+            Activations::Residual => device.residual(rows),
+            Activations::Scratch(piece) => device.scratch(self.scratch[piece], rows),
+        };
+        whole.slice_columns(operand.columns())
+    }
+
+    /// For an instruction that treats each row on its own.
+    fn rowwise_operation(&self, instruction: &Instruction, device: &Device, rows: &Range<usize>) -> Op<'_> {
+        let view = |operand| self.view(operand, device, rows);
+        match *instruction {
+            Instruction::Norm { input, weight, span, epsilon, output } => {
+                Op::RmsNorm(op::RmsNorm::new(view(input), self.vectors[weight], view(output), span, epsilon))
+            }
+            Instruction::Product { input, weights, scale, output } => {
+                let product = op::Matmul::new(view(input), &self.products[weights], view(output)).scaled(scale);
+                Op::Matmul(if output.of == Activations::Residual { product.accumulating() } else { product })
+            }
+            Instruction::Bias { bias, output } => Op::Add(op::Add::new(self.vectors[bias], view(output))),
+            Instruction::Gate { gate, up, activation, output } => {
+                Op::Gate(op::Gate::new(view(gate), view(up), activation, view(output)))
+            }
+            Instruction::Route { logits, normalise, sigmoid } => {
+                let mut route = op::Route::new(view(logits), device.routing(self.index, rows), normalise);
+                if let Some(router) = sigmoid {
+                    route = route.by_sigmoid(self.vectors[router.bias], router.groups, router.kept_groups);
+                }
+                Op::Route(route)
+            }
+            Instruction::Attend { .. } | Instruction::Convolve { .. } | Instruction::DeltaRule { .. } => {
+                unreachable!("{instruction:?} mixes tokens")
+            }
+        }
+    }
+
+    /// For an instruction that reads and extends the memory of a span's sequence.
+    fn mixing_operation(&self, instruction: &Instruction, device: &Device, span: &Span) -> Op<'static> {
+        let view = |operand| self.view(operand, device, &span.rows);
+        let memory = span.memory.layer(self.index);
+        let is_fresh = span.position == 0;
+        match *instruction {
+            Instruction::Attend { qkv, rope, pairs, scale, sinks, kv_cache, output } => {
+                let rotation = device.rotation(rope, &span.rows);
+                let cache = memory.kv_caches[kv_cache].id;
+                let mut attention =
+                    op::Attention::new(view(qkv), rotation, pairs, cache, span.position, scale, view(output));
+                attention.sinks = sinks.map(|sinks| self.vectors[sinks]);
+                Op::Attention(attention)
+            }
+            Instruction::Convolve { input, weight, state, output } => {
+                let state = memory.recurrent[state];
+                Op::Convolve(op::Convolve::new(view(input), self.vectors[weight], state, is_fresh, view(output)))
+            }
+            Instruction::DeltaRule { heads, qkv, gates, decay, state, output } => {
+                let inputs = [view(qkv), view(gates), self.vectors[decay]];
+                Op::DeltaRule(op::DeltaRule::new(heads, inputs, memory.recurrent[state], is_fresh, view(output)))
+            }
+            _ => unreachable!("{instruction:?} does not mix tokens"),
+        }
     }
 }

@@ -1,125 +1,151 @@
 //! Putting a model's weights where the plan says.
 
-use hotseat_backend_api::op::State;
-use hotseat_backend_api::{ExpertStore, Matrix, MatrixId, View};
+use hotseat_backend_api::{ExpertStore, HostBytes, Matrix, MatrixId};
 
-use super::{Layer, Network, Routed};
+use super::{Layer, Network, Output, Routed, Stage};
 use crate::device::Device;
-use crate::model::{self, Memory, Model, Weight};
+use crate::model::{self, Model, Weight};
 use crate::plan::{HOST, Locking, Plan};
-use crate::routing::Routing;
-use crate::{Error, Options, Result};
+use crate::tier::HostExperts;
+use crate::{Error, Interrupt, Result};
+
+pub(crate) struct Loaded {
+    pub(crate) network: Network,
+    /// The experts that live in RAM, from which a cache is filled.
+    pub(crate) host_experts: HostExperts,
+    pub(crate) warning: Option<String>,
+}
 
 struct Loader<'a> {
     devices: &'a mut [Device],
     plan: &'a Plan,
-    options: &'a Options,
+    /// For each layer so far, its experts if they live in RAM.
+    host_stores: Vec<Option<ExpertStore>>,
     /// Why the system refused to lock weights in RAM. After one refusal no more are tried.
     lock_error: Option<std::io::Error>,
 }
 
-pub(crate) struct Loaded {
-    pub(crate) network: Network,
-    /// The host's copy of each layer's experts, from which a cache is filled.
-    pub(crate) stores: Vec<Option<ExpertStore>>,
-    pub(crate) warning: Option<String>,
-}
-
 impl Network {
-    pub(crate) fn load(model: Model, mut devices: Vec<Device>, plan: &Plan, options: &Options) -> Result<Loaded> {
-        let mut loader = Loader { devices: &mut devices, plan, options, lock_error: None };
-        let layers = model.layers.iter().enumerate().map(|(index, layer)| loader.layer(index, layer));
-        let (layers, stores) = layers.collect::<Result<(Vec<_>, Vec<_>)>>()?;
+    pub(crate) fn load(model: Model, devices: &mut [Device], plan: &Plan, interrupt: &Interrupt) -> Result<Loaded> {
+        let mut loader = Loader { devices, plan, host_stores: vec![None; model.layers.len()], lock_error: None };
+        let mut layers = Vec::new();
+        for (index, layer) in model.layers.iter().enumerate() {
+            if interrupt.is_raised() {
+                return Err(Error::Interrupted);
+            }
+            layers.push(loader.layer(index, layer)?);
+        }
 
-        let last = plan.layout.placement.output;
-        let output = loader.prepare(last, &[model.output().read()?])?;
-        let embedding = if model.output.is_none() && (last == HOST || plan.repack) {
-            // A tied embedding is looked up in the output's copy, so that the host does not hold it twice.
-            loader.lock(HOST, &output);
-            output.clone()
+        let output_device = plan.layout.placement.output;
+        let output_matrix = loader.prepare(output_device, &[model.output().read()?])?;
+        let is_tied = model.output.is_none();
+        let embedding = if is_tied && (output_device == HOST || plan.repack) {
+            // It is looked up in the output's copy, so that the host does not hold it twice.
+            loader.lock(HOST, output_matrix.bytes());
+            output_matrix.clone()
         } else {
             loader.prepare(HOST, &[model.embedding.read()?])?
         };
-        let unforeseen = loader.lock_error.filter(|_| plan.locking != Locking::OverLimit);
-        let warning = unforeseen.map(|error| {
-            format!("--mlock could not lock the weights in RAM ({error}), so they stay unlocked; raise RLIMIT_MEMLOCK with `ulimit -l`, or leave out --mlock")
-        });
-        let (output_norm, output_id) =
-            (devices[last].load_vector(&model.output_norm)?, devices[last].load_matrix(&output)?);
-        let stretches = layers.chunk_by(|a, b| a.place.device == b.place.device);
-        let network = Self {
-            stretches: stretches.map(|layers| layers[0].index..layers[0].index + layers.len()).collect(),
-            routing: Routing::new(plan.buffers.micro_batch, plan.layout.geometry.shape().clone()),
-            staged: Vec::new(),
-            output_device: last,
-            output: [output_id],
-            config: model.config,
-            devices,
-            embedding,
-            layers,
-            output_norm,
+        let output = Output {
+            device: output_device,
+            norm: loader.devices[output_device].load_vector(&model.output_norm)?,
+            normed: model.output_scratch(),
+            matrix: loader.devices[output_device].load_matrix(&output_matrix)?,
         };
-        Ok(Loaded { network, stores, warning })
+
+        let warning = loader.lock_warning();
+        let network =
+            Self { stages: stages(&layers), config: model.config, ropes: model.ropes, embedding, layers, output };
+        Ok(Loaded { network, host_experts: HostExperts::new(loader.host_stores), warning })
     }
 }
 
-impl Loader<'_> {
-    fn layer(&mut self, index: usize, layer: &model::Layer) -> Result<(Layer, Option<ExpertStore>)> {
-        if self.options.interrupt.is_raised() {
-            return Err(Error::Interrupted);
-        }
-        let (place, mut steps) = (self.plan.layout.placement.layers[index], layer.steps.clone());
-        let (mut routed, mut store) = (None, None);
-        if let Some(model::Routed { experts, scale, after }) = &layer.routed {
-            let experts = if self.tiles(place.experts) { experts.read()?.to_tiled()? } else { experts.read()? };
-            self.lock(place.experts, &experts.matrices(0)[0]);
-            let pool = self.devices[place.experts].backend.load_experts(&experts)?;
-            routed = Some(Routed { shape: experts.shape(), pool, scale: *scale, beside: steps.split_off(*after) });
-            store = (place.experts == HOST).then_some(experts);
-        }
-        let products =
-            layer.products.iter().map(|weights| self.matrices(place.device, weights)).collect::<Result<_>>()?;
+fn stages(layers: &[Layer]) -> Vec<Stage> {
+    let stage = |layers: &[Layer]| {
+        let first = &layers[0];
+        Stage { device: first.place.device, layers: first.index..first.index + layers.len() }
+    };
+    layers.chunk_by(|a, b| a.place.device == b.place.device).map(stage).collect()
+}
 
+impl Loader<'_> {
+    fn layer(&mut self, index: usize, layer: &model::Layer) -> Result<Layer> {
+        let place = self.plan.layout.placement.layers[index];
+        let mut instructions = layer.instructions.clone();
+        let mut routed = None;
+        if let Some(model::Routed { experts, input, scale, instructions_before }) = &layer.routed {
+            let store = self.prepare_experts(place.experts, experts.read()?)?;
+            routed = Some(Routed {
+                input: layer.scratch[*input],
+                shape: store.shape(),
+                home_pool: self.devices[place.experts].backend.load_experts(&store)?,
+                scale: *scale,
+                beside: instructions.split_off(*instructions_before),
+            });
+            if place.experts == HOST {
+                self.host_stores[index] = Some(store);
+            }
+        }
+        let feeding = instructions.split_off(layer.mixing_instructions());
+
+        let products =
+            layer.products.iter().map(|weights| self.load_product(place.device, weights)).collect::<Result<_>>()?;
         let device = &mut self.devices[place.device];
         let vectors = layer.vectors.iter().map(|vector| device.load_vector(vector)).collect::<Result<_>>()?;
-        let (mut cache, mut recurrent) = (None, Vec::new());
-        match self.plan.outline.layers[index].memory {
-            Memory::None => {}
-            Memory::Kv(mut shape) => {
-                shape.context = self.plan.context();
-                cache = Some(device.backend.create_state(&State::KvCache(shape))?);
-            }
-            Memory::Recurrent(sizes) => {
-                for floats in sizes {
-                    recurrent.push(View::new(device.backend.create_buffer(floats)?, 1, floats));
-                }
-            }
-        }
-        let feeding = steps.split_off(layer.mixing);
-        Ok((Layer { index, place, mixing: steps, feeding, routed, products, vectors, cache, recurrent }, store))
+        let scratch = layer.scratch.clone();
+        Ok(Layer { index, place, mixing: instructions, feeding, routed, products, vectors, scratch })
     }
 
-    /// What goes to a GPU passes through a tiled copy too, which lets go of the file's pages.
+    /// Whether weights for a device are copied into the tiled layout, which lets go of the file's pages. What goes to a
+    /// GPU always passes through such a copy.
     fn tiles(&self, device: usize) -> bool {
         device != HOST || self.plan.repack
     }
 
-    /// Matrices that multiply the same input. Neighbours of one type become one, and so one kernel launch.
-    fn matrices(&mut self, device: usize, weights: &[Weight]) -> Result<Vec<MatrixId>> {
-        let (tiles, parts) = (self.tiles(device), weights.iter().map(Weight::read).collect::<Result<Vec<_>>>()?);
-        let load = |stack| self.prepare(device, stack).and_then(|matrix| self.devices[device].load_matrix(&matrix));
-        parts.chunk_by(|above, below| tiles && above.stacks_with(below)).map(load).collect()
+    /// Loads matrices that multiply the same input. Neighbours of one type become one, and so one kernel launch.
+    fn load_product(&mut self, device: usize, weights: &[Weight]) -> Result<Vec<MatrixId>> {
+        let may_stack = self.tiles(device);
+        let parts = weights.iter().map(Weight::read).collect::<Result<Vec<_>>>()?;
+        let mut ids = Vec::new();
+        for stack in parts.chunk_by(|above, below| may_stack && above.stacks_with(below)) {
+            let matrix = self.prepare(device, stack)?;
+            ids.push(self.devices[device].load_matrix(&matrix)?);
+        }
+        Ok(ids)
     }
 
+    /// Makes one matrix, in the layout in which a device takes it, of several that stack. Untiled, there is only one.
     fn prepare(&mut self, device: usize, stack: &[Matrix]) -> Result<Matrix> {
         let matrix = if self.tiles(device) { Matrix::stack_tiled(stack)? } else { stack[0].clone() };
-        self.lock(device, &matrix);
+        self.lock(device, matrix.bytes());
         Ok(matrix)
     }
 
-    fn lock(&mut self, device: usize, matrix: &Matrix) {
-        if device == HOST && self.plan.locking != Locking::Off && self.lock_error.is_none() {
-            self.lock_error = matrix.bytes().lock().err();
+    fn prepare_experts(&mut self, device: usize, as_stored: ExpertStore) -> Result<ExpertStore> {
+        let store = if self.tiles(device) { as_stored.to_tiled()? } else { as_stored };
+        if let Some(all) = store.contiguous() {
+            self.lock(device, all);
+        } else {
+            for matrix in (0..store.experts()).flat_map(|expert| store.matrices(expert)) {
+                self.lock(device, matrix.bytes());
+            }
         }
+        Ok(store)
+    }
+
+    /// Keeps weights that the CPU reads from being swapped out, if that is asked for. Only their own pages are locked:
+    /// the rest of a mapped file may be weights that a GPU holds, or that have been copied.
+    fn lock(&mut self, device: usize, weights: &HostBytes) {
+        if device == HOST && self.plan.locking != Locking::Off && self.lock_error.is_none() {
+            self.lock_error = weights.lock_pages().err();
+        }
+    }
+
+    /// A failure that the plan foresaw has its warning already.
+    fn lock_warning(&self) -> Option<String> {
+        let error = self.lock_error.as_ref()?;
+        (self.plan.locking != Locking::OverLimit).then(|| {
+            format!("--mlock could not lock the weights in RAM ({error}), so they stay unlocked; raise RLIMIT_MEMLOCK with `ulimit -l`, or leave out --mlock")
+        })
     }
 }

@@ -1,103 +1,146 @@
-//! Cutting the allowance while uploads cost more than hits save.
+//! The governor, which cuts the allowance while uploads cost more than hits save.
+//!
+//! It judges once a window of decode steps. Uploads cost time by slowing the CPU, whose RAM they read too, and by
+//! holding the GPU up where they share its queue. Hits save what the timing model says. The allowance is halved while
+//! uploads do not pay and doubled while they pay well, between zero and a ceiling. At zero it pauses and then tries
+//! again, twice as long each time.
 
 use std::time::Duration;
 
 use hotseat_cache_policies::OnMiss;
 use hotseat_cache_policies::timing::{Machine, Traffic};
 
-/// Tokens between verdicts: enough for an upload to be repaid within them.
-const WINDOW: u32 = 32;
-/// Below this share of the ceiling, the allowance is zero.
-const LEAST_SHARE: u64 = 16;
+/// Decode steps between verdicts: enough for an upload to be repaid within them.
+const WINDOW_STEPS: u32 = 32;
+/// The least allowance other than zero is the ceiling divided by this.
+const CEILING_OVER_LEAST: u64 = 16;
 /// The most windows between two tries at uploading again.
 const LONGEST_PAUSE: u32 = 64;
+/// How many times faster than calibrated the CPU must be for that to be no noise.
+const BEYOND_NOISE: f64 = 1.5;
 
 /// What has happened since the last verdict.
 #[derive(Default)]
-pub(super) struct Window {
-    tokens: u32,
-    pub(super) hit_bytes: u64,
-    pub(super) host_bytes: u64,
+struct Window {
+    steps: u32,
+    /// The size of the experts that the GPU computed from the cache.
+    hit_bytes: u64,
+    /// The size of the experts that the CPU computed.
+    host_bytes: u64,
     /// The time that the CPU took for them.
-    pub(super) computing: Duration,
+    host_time: Duration,
 }
 
+/// Allowances count bytes for each decoded token.
 pub(super) struct Governor {
+    /// Its CPU's rate is corrected as steps are measured.
     machine: Machine,
-    /// The CPU's rate and the ceiling, as they were planned.
-    planned: (f64, u64),
+    /// The CPU's rate as it was calibrated, in bytes a second.
+    calibrated_rate: f64,
+    /// The ceiling that goes with that rate.
+    calibrated_ceiling: u64,
     /// The share of its speed that the CPU loses during an upload.
     contention: f64,
     /// Whether an upload that outlasts the CPU's work holds the GPU up.
     shares_queue: bool,
+    /// The most that the allowance may be.
     ceiling: u64,
     allowance: u64,
-    pub(super) window: Window,
-    uploading_before: Duration,
-    /// The windows that are left of a pause, and the length of the next.
-    pause: (u32, u32),
+    window: Window,
+    /// The time that background uploads had taken in all when the window began.
+    upload_time_before: Duration,
+    /// The windows that are left of the current pause.
+    pause_left: u32,
+    /// The windows that the next pause will last.
+    next_pause: u32,
 }
 
 impl Governor {
     pub(super) fn new(machine: Machine, contention: f64, shares_queue: bool, ceiling: u64) -> Self {
         Self {
             machine,
-            planned: (machine.cpu, ceiling),
+            calibrated_rate: machine.cpu,
+            calibrated_ceiling: ceiling,
             contention,
             shares_queue,
             ceiling,
             allowance: ceiling,
             window: Window::default(),
-            uploading_before: Duration::ZERO,
-            pause: (0, 1),
+            upload_time_before: Duration::ZERO,
+            pause_left: 0,
+            next_pause: 1,
         }
     }
 
-    /// The ceiling follows from the CPU's time, which a calibration on a busy machine overstates. It falls at once,
-    /// but only a whole window raises it again.
-    fn correct_calibration(&mut self) {
-        const BEYOND_NOISE: f64 = 1.5;
-        let (rate, (planned_rate, planned_ceiling)) =
-            (self.window.host_bytes as f64 / self.window.computing.as_secs_f64(), self.planned);
-        if rate.is_normal() && (rate > BEYOND_NOISE * self.machine.cpu || self.window.tokens == WINDOW) {
-            self.machine.cpu = if rate > BEYOND_NOISE * planned_rate { rate } else { planned_rate };
-            self.ceiling = (planned_ceiling as f64 * (planned_rate / self.machine.cpu)) as u64;
-            self.allowance = self.allowance.min(self.ceiling);
-        }
+    /// Hears how one layer of a decode step went.
+    pub(super) fn add_layer(&mut self, hit_bytes: u64, host_bytes: u64, host_time: Duration) {
+        self.window.hit_bytes += hit_bytes;
+        self.window.host_bytes += host_bytes;
+        self.window.host_time += host_time;
     }
 
-    /// Takes the time spent on background uploads so far, and returns a new allowance if there is to be one.
-    pub(super) fn end_token(&mut self, uploading: Duration) -> Option<u64> {
+    /// Takes the time that background uploads have taken in all, and returns the allowance if it changes.
+    pub(super) fn end_step(&mut self, upload_time: Duration) -> Option<u64> {
         let before = self.allowance;
-        self.window.tokens += 1;
+        self.window.steps += 1;
         self.correct_calibration();
-        if self.window.tokens == WINDOW {
-            self.judge(uploading);
+        if self.window.steps == WINDOW_STEPS {
+            self.judge(upload_time.saturating_sub(self.upload_time_before));
+            self.upload_time_before = upload_time;
+            self.window = Window::default();
         }
         (self.allowance != before).then_some(self.allowance)
     }
 
-    fn judge(&mut self, uploading: Duration) {
-        let Window { hit_bytes, host_bytes, computing, .. } = std::mem::take(&mut self.window);
-        let uploading = uploading.saturating_sub(std::mem::replace(&mut self.uploading_before, uploading));
-        let stalled = if self.shares_queue { uploading.saturating_sub(computing) } else { Duration::ZERO };
-        let cost = stalled.as_secs_f64() + self.contention * uploading.min(computing).as_secs_f64();
-        let bytes = (hit_bytes + host_bytes).max(1) as f64;
-        let seconds = |hit_rate| self.machine.seconds(&Traffic::new(bytes, hit_rate), OnMiss::Cpu);
-        let saved = seconds(0.0) - seconds(hit_bytes as f64 / bytes);
-
-        let (least, before) = (self.ceiling.div_ceil(LEAST_SHARE), self.allowance);
-        // Some of the hits would have come without these uploads, so breaking even is not enough.
-        if before > 0 && cost > saved / 2.0 {
-            self.allowance = if before / 2 >= least { before / 2 } else { 0 };
-            if self.allowance == 0 {
-                self.pause = (self.pause.1, (2 * self.pause.1).min(LONGEST_PAUSE));
-            }
-        } else if self.pause.0 > 0 {
-            self.pause.0 -= 1;
-        } else if before == 0 || cost < saved / 8.0 {
-            self.allowance = before.saturating_mul(2).clamp(least, self.ceiling);
+    /// The ceiling is what the link carries in a share of the CPU's time, and a calibration on a busy machine overstates
+    /// that time. So the ceiling falls as soon as the CPU proves faster, but only a whole window raises it again.
+    fn correct_calibration(&mut self) {
+        let measured_rate = self.window.host_bytes as f64 / self.window.host_time.as_secs_f64();
+        let proves_faster = measured_rate > BEYOND_NOISE * self.machine.cpu;
+        let is_whole_window = self.window.steps == WINDOW_STEPS;
+        if !measured_rate.is_normal() || !(proves_faster || is_whole_window) {
+            return;
         }
+        let calibration_is_wrong = measured_rate > BEYOND_NOISE * self.calibrated_rate;
+        self.machine.cpu = if calibration_is_wrong { measured_rate } else { self.calibrated_rate };
+        self.ceiling = (self.calibrated_ceiling as f64 * (self.calibrated_rate / self.machine.cpu)) as u64;
+        self.allowance = self.allowance.min(self.ceiling);
+    }
+
+    /// Sets the allowance at the end of a window in which background uploads took `upload_time`.
+    fn judge(&mut self, upload_time: Duration) {
+        let cost = self.seconds_lost(upload_time);
+        let saved = self.seconds_saved();
+        let least = self.ceiling.div_ceil(CEILING_OVER_LEAST);
+        // Some of the hits would have come without these uploads, so breaking even is not enough.
+        let does_not_pay = cost > saved / 2.0;
+        let pays_well = cost < saved / 8.0;
+
+        if self.allowance > 0 && does_not_pay {
+            self.allowance /= 2;
+            if self.allowance < least {
+                self.allowance = 0;
+                self.pause_left = self.next_pause;
+                self.next_pause = (2 * self.next_pause).min(LONGEST_PAUSE);
+            }
+        } else if self.pause_left > 0 {
+            self.pause_left -= 1;
+        } else if self.allowance == 0 || pays_well {
+            self.allowance = self.allowance.saturating_mul(2).clamp(least, self.ceiling);
+        }
+    }
+
+    fn seconds_lost(&self, upload_time: Duration) -> f64 {
+        let beside_cpu = upload_time.min(self.window.host_time);
+        let stalling_gpu = if self.shares_queue { upload_time - beside_cpu } else { Duration::ZERO };
+        stalling_gpu.as_secs_f64() + self.contention * beside_cpu.as_secs_f64()
+    }
+
+    /// How much longer the window would have taken without its hits, by the timing model.
+    fn seconds_saved(&self) -> f64 {
+        let bytes = (self.window.hit_bytes + self.window.host_bytes).max(1) as f64;
+        let seconds_at = |hit_rate: f64| self.machine.seconds(&Traffic::new(bytes, hit_rate), OnMiss::Cpu);
+        seconds_at(0.0) - seconds_at(self.window.hit_bytes as f64 / bytes)
     }
 }
 
@@ -105,21 +148,30 @@ impl Governor {
 mod tests {
     use super::*;
 
-    /// The allowance after each window, given its hit rate. A token has 1,000 bytes, which take the CPU a second.
+    const LINK: f64 = 100.0;
+    /// A token has 1,000 bytes of experts, which take the CPU a second.
+    const TOKEN_BYTES: f64 = 1e3;
+
+    fn governor() -> Governor {
+        Governor::new(Machine::new(LINK, TOKEN_BYTES, 1e5, 0.0), 0.2, true, 64)
+    }
+
+    /// The allowance after each window, given its hit rate. Every token spends its whole allowance.
     fn allowances(hit_rates: &[f64]) -> Vec<u64> {
-        let (mut governor, mut uploading) =
-            (Governor::new(Machine::new(100.0, 1e3, 1e5, 0.0), 0.2, true, 64), Duration::ZERO);
-        let window = |&hit_rate: &f64| {
-            for _ in 0..WINDOW {
-                governor.window.hit_bytes += (1e3 * hit_rate) as u64;
-                governor.window.host_bytes += (1e3 * (1.0 - hit_rate)) as u64;
-                governor.window.computing += Duration::from_secs_f64(1.0 - hit_rate);
-                uploading += Duration::from_secs_f64(governor.allowance as f64 / 100.0);
-                governor.end_token(uploading);
+        let mut governor = governor();
+        let mut upload_time = Duration::ZERO;
+        let mut allowances = Vec::new();
+        for hit_rate in hit_rates {
+            let miss_rate = 1.0 - hit_rate;
+            for _ in 0..WINDOW_STEPS {
+                let host_time = Duration::from_secs_f64(miss_rate);
+                governor.add_layer((TOKEN_BYTES * hit_rate) as u64, (TOKEN_BYTES * miss_rate) as u64, host_time);
+                upload_time += Duration::from_secs_f64(governor.allowance as f64 / LINK);
+                governor.end_step(upload_time);
             }
-            governor.allowance
-        };
-        hit_rates.iter().map(window).collect()
+            allowances.push(governor.allowance);
+        }
+        allowances
     }
 
     #[test]
@@ -129,13 +181,13 @@ mod tests {
 
     #[test]
     fn a_cpu_that_is_faster_than_its_calibration_cuts_the_allowance_at_once_but_not_for_good() {
-        let mut governor = Governor::new(Machine::new(100.0, 1e3, 1e5, 0.0), 0.2, true, 64);
-        (governor.window.host_bytes, governor.window.computing) = (1000, Duration::from_millis(125));
-        assert_eq!([(); 2].map(|()| governor.end_token(Duration::ZERO)), [Some(8), None]);
-        for _ in 2..3 * WINDOW {
-            (governor.window.hit_bytes, governor.window.host_bytes, governor.window.computing) =
-                (1000, 1000, Duration::from_secs(1));
-            governor.end_token(Duration::ZERO);
+        let mut governor = governor();
+        governor.add_layer(0, 1000, Duration::from_millis(125));
+        assert_eq!(governor.end_step(Duration::ZERO), Some(8));
+        assert_eq!(governor.end_step(Duration::ZERO), None);
+        for _ in 2..3 * WINDOW_STEPS {
+            governor.add_layer(1000, 1000, Duration::from_secs(1));
+            governor.end_step(Duration::ZERO);
         }
         assert_eq!(governor.allowance, 64);
     }

@@ -1,141 +1,115 @@
-//! Prefill that uses the GPU.
+//! Prefill that uses the GPU for experts that it does not hold.
 //!
-//! In a large batch the busiest experts cost the CPU more than they cost the link. Those that are not resident then
-//! cross it once, through a double buffer: one half fills while the GPU computes from the other, and the CPU takes the
-//! experts with the fewest tokens meanwhile. The cache's own slots are not touched.
+//! In a large step the busiest absent experts cross the link once, through a double buffer: one half fills while the
+//! GPU computes from the other. The cache's own slots are not touched. `balance.rs` decides how many cross.
 
-use hotseat_backend_api::{ExpertStore, PoolId, SlotWriter};
+use hotseat_backend_api::{PoolId, SlotWriter};
 
-use super::{Job, Link};
+use super::assign::InSlot;
+use super::balance::Balance;
+use super::job::Job;
 use crate::device::Device;
 use crate::plan::{HOST, LEAST_STREAMED_BATCH, Plan, StreamBuffer};
+use crate::tier::{ExpertId, ExpertSource, HostExperts, Link};
 use crate::timeline::Track;
 use crate::{Options, Result, Timeline};
 
-/// With fewer tokens the CPU is bound by reading an expert, and takes as long as for this many.
-const MEMORY_BOUND_TOKENS: usize = 4;
-/// The busiest experts get about this many times the average.
+/// The busiest experts get about this many times the average number of tokens.
 const SKEW: f64 = 4.0;
 /// Seconds for a byte of activations to reach the CPU's experts and come back as their sum. One thread copies it
 /// several times on the way, so it costs far more than its two crossings of the link. This is an estimate, from seven
 /// such copies at 10 to 20 GB/s.
 const HAND_OVER: f64 = 0.5e-9;
 
-/// Seconds for a byte of an expert: to cross the link, and to meet one token.
-#[derive(Clone, Copy, Debug)]
-struct Costs {
-    link: f64,
-    cpu: f64,
-    gpu: f64,
-}
-
-impl Costs {
-    /// How many experts to stream, given each one's tokens in descending order, so that both sides finish soonest.
-    /// `hand_over` is what it costs that the CPU takes any at all.
-    fn balance(&self, tokens: impl Iterator<Item = usize> + Clone, hand_over: f64) -> usize {
-        let experts = tokens.clone().count();
-        let on_cpu = |tokens: usize| tokens.max(MEMORY_BOUND_TOKENS) as f64 * self.cpu;
-        let (mut cpu, mut gpu) = (tokens.clone().map(on_cpu).sum::<f64>(), 0.0);
-        let mut best = (cpu + hand_over, 0);
-        for (count, tokens) in (1..).zip(tokens) {
-            (cpu, gpu) = (cpu - on_cpu(tokens), gpu + tokens as f64 * self.gpu);
-            let computing = cpu.max(count as f64 * self.link).max(self.link + gpu);
-            let time = if count < experts { computing + hand_over } else { computing };
-            if time < best.0 {
-                best = (time, count);
-            }
-        }
-        best.1
-    }
-}
-
+/// Streams experts to one GPU.
 pub(super) struct Streamer {
-    pub(super) from_batch: usize,
-    costs: Costs,
+    /// The fewest prompt tokens in a step for which it is used.
+    pub(super) least_tokens: usize,
+    /// In seconds for each byte of an expert. The hand-over depends on the step, and is left out.
+    costs: Balance,
+    source: HostExperts,
     pool: PoolId,
-    half: usize,
     writer: Box<dyn SlotWriter>,
-    stores: Vec<Option<ExpertStore>>,
+    slots_per_half: usize,
+    /// The half of the double buffer that is filled next: 0 or 1.
+    next_half: usize,
     link: Option<Link>,
     timeline: Timeline,
-    /// The half that is filled next.
-    turn: usize,
 }
 
 impl Streamer {
-    /// `None` where streaming is not planned.
+    /// Returns nothing if the plan has no streaming to this device.
     pub(super) fn new(
         plan: &Plan,
-        (index, gpu): (usize, &mut Device),
-        stores: &[Option<ExpertStore>],
+        device_index: usize,
+        device: &mut Device,
+        source: &HostExperts,
         link: Option<Link>,
         options: &Options,
     ) -> Result<Option<Self>> {
-        let (Some(StreamBuffer { half, slot_bytes }), Some(layer)) =
-            (plan.layout.streams[index], plan.layout.cached_layers(index).next())
-        else {
-            return Ok(None);
-        };
-        let (pool, writer) = gpu.backend.create_slots(2 * half, slot_bytes)?;
-        let (shape, expert, speeds) = (plan.cache().shape(), plan.outline.layers[layer].expert, &plan.speeds[index]);
-        let work = expert.work / expert.bytes as f64;
-        let costs = Costs {
+        let Some(StreamBuffer { half, slot_bytes }) = plan.layout.streams[device_index] else { return Ok(None) };
+        let Some(first_layer) = plan.layout.cached_layers(device_index).next() else { return Ok(None) };
+        let (pool, writer) = device.backend.create_slots(2 * half, slot_bytes)?;
+
+        let expert = plan.outline.layers[first_layer].expert;
+        let work_per_byte = expert.work / expert.bytes as f64;
+        let speeds = &plan.speeds[device_index];
+        let costs = Balance {
             link: speeds.contended_link.recip(),
-            cpu: work / plan.speeds[HOST].batch,
-            gpu: work / speeds.batch,
+            cpu: work_per_byte / plan.speeds[HOST].batch,
+            gpu: work_per_byte / speeds.batch,
+            hand_over: 0.0,
         };
-        let worthwhile = costs.link / costs.cpu / SKEW * shape.experts as f64 / shape.top_k as f64;
-        let from_batch = options.stream_from.unwrap_or((worthwhile.ceil() as usize).max(LEAST_STREAMED_BATCH));
-        let (stores, timeline) = (stores.to_vec(), options.timeline.clone());
-        Ok(Some(Self { from_batch, costs, pool, half, writer, stores, link, timeline, turn: 0 }))
+
+        // Streaming begins to pay where the busiest expert costs the CPU as much as it would cost the link.
+        let shape = plan.cache().shape();
+        let tokens_of_busiest = costs.link / costs.cpu;
+        let break_even = tokens_of_busiest / SKEW * shape.experts as f64 / shape.top_k as f64;
+        let least_tokens = options.stream_from.unwrap_or((break_even.ceil() as usize).max(LEAST_STREAMED_BATCH));
+        Ok(Some(Self {
+            least_tokens,
+            costs,
+            source: source.clone(),
+            pool,
+            writer,
+            slots_per_half: half,
+            next_half: 0,
+            link,
+            timeline: options.timeline.clone(),
+        }))
     }
 
-    /// Puts the misses that are to be streamed first, and returns their number.
-    pub(super) fn choose(&self, job: &Job, misses: &mut [u16], tokens_of: &[usize]) -> usize {
-        misses.sort_by_key(|&expert| std::cmp::Reverse(tokens_of[usize::from(expert)]));
-        let activation_bytes = job.tokens.len() * job.shape.hidden * size_of::<f32>();
+    pub(super) fn balance(&self, job: &Job) -> Balance {
+        let activation_bytes = job.rows.len() * job.shape.hidden * size_of::<f32>();
         let hand_over = HAND_OVER * activation_bytes as f64 / job.shape.bytes() as f64;
-        self.costs.balance(misses.iter().map(|&expert| tokens_of[usize::from(expert)]), hand_over)
+        Balance { hand_over, ..self.costs }
     }
 
     /// Adds these experts to the residual stream.
     pub(super) fn run(&mut self, job: &Job, gpu: &mut Device, experts: &[u16]) -> Result<()> {
-        let Some(store) = &self.stores[job.layer] else { return Ok(()) };
-        let (mut table, mut scratch) = (vec![None; store.experts()], Vec::new());
-        for group in experts.chunks(self.half) {
-            table.fill(None);
-            self.timeline.time(Track::Uploads, "streamed experts", || -> Result<()> {
-                for (slot, &expert) in (self.turn * self.half..).zip(group) {
-                    let bytes = store.slot_bytes(expert.into(), &mut scratch);
-                    self.link.iter().for_each(|link| link.charge(bytes.len()));
-                    self.writer.write(slot, 0, bytes)?;
-                    table[usize::from(expert)] = Some(slot as u32);
-                }
-                self.link.iter().for_each(Link::wait_until_idle);
-                Ok(())
-            })?;
-            job.run_cached(gpu, self.pool, &table)?;
-            self.turn ^= 1;
+        let timeline = self.timeline.clone();
+        for group in experts.chunks(self.slots_per_half) {
+            let uploaded = timeline.time(Track::Uploads, "streamed experts", || self.fill_half(job.layer, group))?;
+            job.run_from_slots(gpu, self.pool, &uploaded)?;
+            self.next_half = 1 - self.next_half;
         }
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_busiest_experts_cross_until_both_sides_take_as_long() {
-        let balance = |link, gpu| Costs { link, cpu: 1.0, gpu }.balance([100, 50, 20, 10, 1].into_iter(), 0.0);
-        // Two take the link 40 and leave the CPU 34; a third would take the link 60.
-        assert_eq!([balance(20.0, 0.0), balance(0.1, 0.0), balance(200.0, 0.0), balance(1.0, 2.0)], [2, 5, 0, 0]);
-    }
-
-    #[test]
-    fn all_cross_if_handing_the_activations_over_costs_more_than_the_cpu_saves() {
-        let costs = Costs { link: 20.0, cpu: 1.0, gpu: 0.0 };
-        // With two streamed the layer takes 40 and the hand-over. With all five it takes 100.
-        assert_eq!([59.0, 61.0].map(|hand_over| costs.balance([100, 50, 20, 10, 1].into_iter(), hand_over)), [2, 5]);
+    fn fill_half(&mut self, layer: usize, experts: &[u16]) -> Result<Vec<InSlot>> {
+        let first_slot = self.next_half * self.slots_per_half;
+        let mut uploaded = Vec::new();
+        for (slot, &expert) in (first_slot..).zip(experts) {
+            let bytes = self.source.read(ExpertId { layer, expert: expert.into() })?;
+            if let Some(link) = &self.link {
+                link.charge(bytes.len());
+            }
+            self.writer.write(slot, 0, bytes)?;
+            uploaded.push(InSlot { expert, slot });
+        }
+        if let Some(link) = &self.link {
+            link.wait_until_idle();
+        }
+        Ok(uploaded)
     }
 }

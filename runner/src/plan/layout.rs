@@ -5,7 +5,6 @@ use hotseat_cache_policies::{CacheSize, Geometry, ModelShape, OnMiss, Pool};
 
 use super::Planner;
 use super::placement::{Cut, HOST, Placement};
-use crate::model::Memory;
 
 /// Left free on a GPU for its driver and the desktop. A driver that runs out spills to RAM without a word.
 const MARGIN: u64 = 768 << 20;
@@ -81,12 +80,20 @@ pub(crate) struct Layout {
 impl Layout {
     /// Every pool that needs device memory, with its device, and its slots for the cache and for awaited misses.
     pub(crate) fn device_pools(&self) -> impl Iterator<Item = (&Pool, usize, [usize; 2])> {
-        let scratch = self.on_miss.awaited(self.geometry.shape().top_k);
+        let scratch = self.scratch_slots();
         let kept = self.geometry.pools().iter().map(move |pool| (pool, [pool.slots, scratch]));
         let dropped = self.geometry.dropped().iter().map(move |pool| (pool, [0, scratch]));
         let pools =
             kept.chain(dropped).map(|(pool, slots)| (pool, self.placement.layers[pool.layers[0]].device, slots));
         pools.filter(|&(_, device, slots)| device != HOST && slots != [0, 0])
+    }
+
+    /// Enough for one token's awaited misses. A step of several tokens takes its own in waves, and so needs one slot
+    /// even where a single token never waits.
+    fn scratch_slots(&self) -> usize {
+        let shape = self.geometry.shape();
+        let ever_waits = self.on_miss.awaited(shape.experts) > 0;
+        self.on_miss.awaited(shape.top_k).max(usize::from(ever_waits))
     }
 
     /// A device's layers whose experts may be cached.
@@ -169,10 +176,10 @@ impl Planner<'_> {
         let mut staged_state = 0;
         for (layer, place) in self.outline.layers.iter().zip(&layout.placement.layers) {
             if place.device == device {
-                let state = layer.memory.bytes(self.context);
+                let all_sequences = layer.memory.bytes(self.context).saturating_mul(self.options.sequences as u64);
                 footprint.weights += layer.dense.bytes;
-                footprint.kv = footprint.kv.saturating_add(state);
-                staged_state = staged_state.max(if let Memory::Recurrent(_) = layer.memory { state } else { 0 });
+                footprint.kv = footprint.kv.saturating_add(all_sequences);
+                staged_state = staged_state.max(layer.memory.recurrent_bytes());
             }
             if place.experts == device {
                 footprint.weights += layer.expert.bytes * self.outline.experts as u64;

@@ -33,7 +33,6 @@ pub(crate) use ram::Locking;
 pub use report::{Alternative, MemoryBudget};
 
 use crate::buffers::BufferSizes;
-use crate::model::Memory;
 use crate::{Error, Options, Result, Speeds};
 
 /// A device, as far as planning goes.
@@ -89,7 +88,7 @@ struct Planner<'a> {
     micro_batch: usize,
 }
 
-fn mib(bytes: u64) -> String {
+pub(crate) fn mib(bytes: u64) -> String {
     let mib = bytes as f64 / MIB;
     format!("{mib:.*} MiB", if mib < 10.0 { 2 } else { 0 })
 }
@@ -195,8 +194,9 @@ impl<'a> Planner<'a> {
 impl Plan {
     pub(crate) fn choose(mut outline: Outline, devices: &[Described], options: &Options) -> Result<Self> {
         for layer in &mut outline.layers {
-            if let Memory::Kv(cache) = &mut layer.memory {
-                (cache.key_type, cache.value_type) = (options.key_type, options.value_type);
+            for cache in &mut layer.memory.kv_caches {
+                cache.key_type = options.key_type;
+                cache.value_type = options.value_type;
                 cache.check()?;
             }
         }
@@ -233,6 +233,15 @@ impl Plan {
             layout,
             alternatives,
         })
+    }
+
+    /// The bytes that sequences may take on a device: those planned for them, and all that nothing was planned for.
+    /// There is no limit on the host, whose KV caches take RAM only as they fill, or where the budget is a guess.
+    pub(crate) fn room_for_sequences(&self, device: usize) -> Option<u64> {
+        let budget = self.budgets[device];
+        let footprint = self.layout.footprints[device];
+        let unplanned = budget.usable.saturating_sub(footprint.total());
+        (device != HOST && !budget.is_assumed).then_some(footprint.kv.saturating_add(unplanned))
     }
 
     /// What the model is called.

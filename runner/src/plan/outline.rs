@@ -68,8 +68,8 @@ impl Outline {
                 bytes: layer.dense_bytes(),
                 work: layer.products.iter().flatten().map(|weight| Load::of(weight).work).sum(),
             },
-            memory: layer.memory,
-            operations: layer.steps.len(),
+            memory: layer.memory.clone(),
+            operations: layer.instructions.len(),
             tensors: layer.tensors.clone(),
             ..layer.routed.as_ref().map(|routed| LayerOutline::of_experts(routed.experts.shape)).unwrap_or_default()
         };

@@ -7,7 +7,6 @@ use super::Planner;
 use super::layout::Layout;
 use super::outline::{LayerOutline, Load};
 use super::placement::{HOST, Place};
-use crate::model::Memory;
 
 /// The tokens that a decode step is taken to follow.
 const DEPTH: usize = 256;
@@ -33,11 +32,7 @@ impl Planner<'_> {
 
     /// The seconds for a layer's dense part, and for reading its memory after `depth` tokens.
     fn dense(&self, layer: &LayerOutline, device: usize, tokens: usize, depth: usize) -> f64 {
-        let products = match layer.memory {
-            Memory::Kv(cache) => cache.heads * (cache.head_dim + cache.value_dim()) * (depth - cache.first_seen(depth)),
-            Memory::Recurrent([_, state]) => 3 * state,
-            Memory::None => 0,
-        };
+        let products = layer.memory.multiply_adds(depth);
         let (speeds, operations) = (&self.speeds[device], layer.operations + EXPERT_OPERATIONS);
         let mixing = (layer.memory.bytes_read(depth) as f64 / speeds.read)
             .max((tokens * products) as f64 * ATTENTION_WORK / speeds.batch);
@@ -98,7 +93,7 @@ impl Planner<'_> {
                 let streamed = layout.streams[device].map_or(f64::INFINITY, |_| {
                     (used * layer.expert.bytes as f64 / speeds.contended_link).max(on(device))
                 });
-                let activations = (2 * tokens * self.outline.buffers.hidden() * size_of::<f32>()) as f64 / speeds.link;
+                let activations = (2 * tokens * self.outline.buffers.hidden * size_of::<f32>()) as f64 / speeds.link;
                 (misses / (on(HOST).recip() + streamed.recip())).max((1.0 - misses) * on(device))
                     + activations
                     + speeds.round_trip

@@ -6,13 +6,14 @@ use hotseat_cache_policies::Registry;
 
 use super::outline::Load;
 use super::*;
+use crate::model::Memory;
 use crate::{CacheBudget, LoadMode};
 
 fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_kib: u64) -> Outline {
     let load = |bytes: u64| Load { bytes, work: bytes as f64 };
     let tensors = [("attn_q", 3), ("attn_output", 3), ("ffn_gate_inp", 2)]
         .map(|(name, eighths)| (name.into(), (dense_mib << 17) * eighths));
-    let memory = Memory::Kv(KvCache::new(16, 2, 128, 1));
+    let memory = Memory { kv_caches: vec![KvCache::new(16, 2, 128, 1)], recurrent: Vec::new() };
     let layer = LayerOutline {
         dense: load(dense_mib << 20),
         expert: load(expert_kib << 10),
@@ -21,8 +22,8 @@ fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_k
         operations: 12,
         tensors: tensors.into(),
     };
-    let (output, buffers) =
-        (Load::new(DType::Q6_K, 150_000 * 2048), BufferSizes::plain(2048, 8192, 512, layers, top_k));
+    let output = Load::new(DType::Q6_K, 150_000 * 2048);
+    let buffers = BufferSizes::without_attention(2048, vec![2048, 8192, 8192, 8192], 512, layers, top_k);
     Outline {
         name: "model".into(),
         layers: vec![layer; layers],
@@ -120,7 +121,10 @@ fn a_wide_link_gets_the_cache_and_a_share_of_the_misses() {
 #[test]
 fn a_prediction_is_the_sum_worked_out_by_hand() {
     let mut model = outline(2, 100, [16, 4], 10 << 10);
-    (model.output, model.layers[0].memory, model.layers[1].memory) = (Load::default(), Memory::None, Memory::None);
+    model.output = Load::default();
+    for layer in &mut model.layers {
+        layer.memory = Memory::default();
+    }
     let plan = plan(model, &machine(9000, 400e9, 8e9), |_| ()).unwrap();
     // Each layer: dense weights on the GPU, 16 operations, four experts on the CPU, and a wait. Then one more wait.
     let seconds = 2.0 * (100.0 * MIB / 400e9 + 16.0 * 5e-6 + 40.0 * MIB / 50e9 + 50e-6) + 50e-6;

@@ -8,8 +8,10 @@ mod memory;
 mod oracle;
 mod placement;
 mod prefill;
+mod sequences;
 mod soak;
 mod spy;
+mod together;
 mod traces;
 mod writers;
 

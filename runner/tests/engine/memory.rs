@@ -67,3 +67,45 @@ fn a_default_context_that_a_device_declines_is_shortened_and_a_given_one_is_not(
     options.context = Some(32_768);
     assert!(try_load(&model, &controls.plugins(), &options).err().unwrap().to_string().contains("so long a context"));
 }
+
+/// The bytes of a file that this process has locked in RAM.
+#[cfg(target_os = "linux")]
+fn locked_bytes_of(path: &Path) -> usize {
+    // Each mapping has a heading that ends with its file, and then a line for each figure, with the flags last.
+    let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let mut locked = 0;
+    for mapping in smaps.split(path.to_str().unwrap()).skip(1) {
+        let figure = |name: &str| mapping.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        if figure("VmFlags:").split_whitespace().any(|flag| flag == "lo") {
+            locked += 1024 * figure("Size:").trim().trim_end_matches(" kB").parse::<usize>().unwrap();
+        }
+    }
+    locked
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn mlock_holds_no_weight_twice() {
+    let file = TinyModel::mixtral().save_gguf();
+    let checkpoint = Checkpoint::open(file.path()).unwrap();
+    let file_bytes = file.path().metadata().unwrap().len() as usize;
+    let mut options = options("candle0", 16);
+    options.lock_memory = true;
+    options.gpu_layers = Some(99);
+    options.cpu_expert_layers = Some(1);
+    let locked_under = |load_mode| {
+        let mut options = options.clone();
+        options.load_mode = load_mode;
+        let engine = Engine::load(&checkpoint, &plugins(), &options).unwrap();
+        assert!(!engine.plan().warnings().iter().any(|warning| warning.contains("--mlock")), "{}", engine.plan());
+        locked_bytes_of(file.path())
+    };
+
+    assert_eq!(locked_under(LoadMode::Copied), 0, "the copies are locked, and not the file as well");
+    // The CPU reads the embeddings and one layer's experts, under a third of the file. The GPU has the rest.
+    let locked = locked_under(LoadMode::Mapped);
+    assert!(
+        (hotseat_test_models::EXPERTS * EXPERT_BYTES..file_bytes / 2).contains(&locked),
+        "{locked} of {file_bytes}"
+    );
+}

@@ -1,12 +1,12 @@
 //! Grouped-query attention.
 
 use hotseat_backend_api::op::{Activation, KvCache, RopePairs};
-use hotseat_checkpoint::Config;
+use hotseat_checkpoint::LayerShape;
 
 use super::ATTENTION_OUTPUT;
 use crate::Result;
-use crate::model::reader::{Names, Scope};
-use crate::model::{Memory, Slot, Stage, Step, Weight};
+use crate::model::scope::{Names, Projection, Scope};
+use crate::model::{Instruction, Operand};
 
 const QUERY: Names = ("attn_q", "self_attn.q_proj");
 const KEY: Names = ("attn_k", "self_attn.k_proj");
@@ -14,6 +14,8 @@ const VALUE: Names = ("attn_v", "self_attn.v_proj");
 /// The rows of those three, one after another, as llama.cpp's converter writes them under `--fuse-qkv`. A delta net's
 /// input has the same name, so it is for the family to tell which kind a layer is.
 const FUSED: Names = ("attn_qkv", "self_attn.qkv_proj");
+const QUERY_NORM: Names = ("attn_q_norm", "self_attn.q_norm");
+const KEY_NORM: Names = ("attn_k_norm", "self_attn.k_norm");
 
 /// How queries and keys are normalised.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -31,33 +33,41 @@ pub(in crate::model) struct Attention {
     pub(in crate::model) reordered_in_gguf: bool,
     /// Whether each query is followed by a gate on its head's result.
     pub(in crate::model) gated: bool,
+    /// Whether each head has a learnt score that takes part in its softmax, and so lets it attend to nothing.
     pub(in crate::model) sinks: bool,
 }
 
 impl Scope<'_> {
     pub(in crate::model) fn attention(&mut self, how: Attention) -> Result<()> {
-        let &Config { heads, kv_heads, head_dim, attention_scale: scale, .. } = self.config();
-        let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
-        let [qkv, gate] = Stage::Projected.first(0).split([queries + 2 * keys, queries]);
-        if how.gated {
-            let [query_and_gate, key, value] = self.projections(2 * queries, keys)?;
-            let [query, gates] = query_and_gate.deinterleave([head_dim; 2]);
-            self.product(self.normed(), vec![query, key, value, gates], Stage::Projected.first(gate.columns().end));
+        let &LayerShape { heads, kv_heads, head_dim, window, attention_scale: scale, .. } = self.shape();
+        let query_width = heads * head_dim;
+        let key_width = kv_heads * head_dim;
+
+        let projected = if how.gated {
+            self.project_with_gates(query_width, key_width)?
         } else {
-            self.project(queries, keys)?;
-        }
-        self.norm_queries_and_keys(how.qk_norm, qkv.split([queries, keys]))?;
+            self.project(query_width, key_width)?
+        };
+        let qkv = projected.first(query_width + 2 * key_width);
+        let [queries, keys] = qkv.split([query_width, key_width]);
+        self.norm_queries_and_keys(how.qk_norm, queries, keys)?;
 
         let mut cache = KvCache::new(heads, kv_heads, head_dim, 1);
-        cache.window = self.config().windows[self.index];
-        self.layer.memory = Memory::Kv(cache);
+        cache.window = window;
+        let kv_cache = self.kv_cache(cache);
+        let rope = self.rope();
         let pairs = if how.reordered_in_gguf && self.is_gguf() { RopePairs::Adjacent } else { RopePairs::Halves };
-        let sinks = how.sinks.then(|| self.values(("attn_sinks", "self_attn.sinks"), &[heads])).transpose()?;
-        let (sinks, mut result) = (sinks.map(|sinks| self.vector(sinks)), Stage::Mixed.first(queries));
-        self.push(Step::Attend { qkv, pairs, scale, sinks, output: result });
+        let mut sinks = None;
+        if how.sinks {
+            let scores = self.values(("attn_sinks", "self_attn.sinks"), &[heads])?;
+            sinks = Some(self.vector(scores));
+        }
+        let mut result = self.scratch(query_width);
+        self.push(Instruction::Attend { qkv, rope, pairs, scale, sinks, kv_cache, output: result });
+
         if how.gated {
-            let up = std::mem::replace(&mut result, Stage::Gated.first(queries));
-            self.push(Step::Gate { gate, up, activation: Activation::Sigmoid, output: result });
+            let [_, gates] = projected.split([qkv.width, query_width]);
+            result = self.gate(gates, result, Activation::Sigmoid);
         }
         self.add_to_residual(result, ATTENTION_OUTPUT)
     }
@@ -66,52 +76,61 @@ impl Scope<'_> {
         self.is_gguf() && self.has(FUSED)
     }
 
-    /// The weights that make queries, keys and values. There are as many values as keys.
-    fn projections(&mut self, queries: usize, keys: usize) -> Result<[Weight; 3]> {
-        let hidden = self.config().hidden;
+    /// Returns queries, keys and values side by side, with any biases. There are as many values as keys.
+    fn project(&mut self, query_width: usize, key_width: usize) -> Result<Operand> {
+        let apart = [
+            Projection { names: QUERY, rows: query_width },
+            Projection { names: KEY, rows: key_width },
+            Projection { names: VALUE, rows: key_width },
+        ];
         if !self.has_fused_qkv() {
-            return Ok([
-                self.weight(QUERY, &[queries, hidden])?,
-                self.weight(KEY, &[keys, hidden])?,
-                self.weight(VALUE, &[keys, hidden])?,
-            ]);
-        }
-        let fused = self.weight(FUSED, &[queries + 2 * keys, hidden])?;
-        let first_value = queries + keys;
-        Ok([0..queries, queries..first_value, first_value..fused.rows].map(|rows| fused.slice_rows(rows)))
-    }
-
-    /// Puts queries, keys and values side by side at the start of [`Stage::Projected`], with any biases.
-    fn project(&mut self, queries: usize, keys: usize) -> Result<()> {
-        let apart = [(QUERY, queries), (KEY, keys), (VALUE, keys)];
-        if !self.has_fused_qkv() {
-            return self.linear(self.normed(), &apart, Stage::Projected).map(drop);
+            return self.linear(self.block_input(), &apart);
         }
         let has_fused_bias = self.has_bias(FUSED);
-        let output = self.linear(self.normed(), &[(FUSED, queries + 2 * keys)], Stage::Projected)?;
+        let fused = Projection { names: FUSED, rows: query_width + 2 * key_width };
+        let qkv = self.linear(self.block_input(), &[fused])?;
         // Some files fuse the weights and leave the biases apart.
         if !has_fused_bias {
-            self.add_biases(&apart, output)?;
+            self.add_biases(&apart, qkv)?;
         }
-        Ok(())
+        Ok(qkv)
     }
 
-    fn norm_queries_and_keys(&mut self, how: QkNorm, [queries, keys]: [Slot; 2]) -> Result<()> {
-        let &Config { head_dim, norm_epsilon: epsilon, .. } = self.config();
+    /// Returns queries, keys, values and gates side by side. In the file each head's gate follows its query.
+    fn project_with_gates(&mut self, query_width: usize, key_width: usize) -> Result<Operand> {
+        let hidden = self.config().hidden;
+        let first_key = 2 * query_width;
+        let first_value = first_key + key_width;
+        let [query_and_gate, key, value] = if self.has_fused_qkv() {
+            let fused = self.weight(FUSED, &[first_value + key_width, hidden])?;
+            [0..first_key, first_key..first_value, first_value..fused.rows].map(|rows| fused.slice_rows(rows))
+        } else {
+            [
+                self.weight(QUERY, &[first_key, hidden])?,
+                self.weight(KEY, &[key_width, hidden])?,
+                self.weight(VALUE, &[key_width, hidden])?,
+            ]
+        };
+        let [query, gate] = query_and_gate.deinterleave([self.shape().head_dim; 2]);
+        Ok(self.product(self.block_input(), vec![query, key, value, gate]))
+    }
+
+    fn norm_queries_and_keys(&mut self, how: QkNorm, queries: Operand, keys: Operand) -> Result<()> {
+        let epsilon = self.config().norm_epsilon;
         let [query_span, key_span] = match how {
             QkNorm::None => return Ok(()),
-            QkNorm::EachHead => [head_dim; 2],
+            QkNorm::EachHead => [self.shape().head_dim; 2],
             QkNorm::AllHeads => [queries.width, keys.width],
         };
-        let of_queries =
-            self.norm_weight(("attn_q_norm", "self_attn.q_norm"), query_span)?.repeat(queries.width / query_span);
-        let of_keys = self.norm_weight(("attn_k_norm", "self_attn.k_norm"), key_span)?.repeat(keys.width / key_span);
+        let query_weight = self.norm_weight(QUERY_NORM, query_span)?.repeat(queries.width / query_span);
+        let key_weight = self.norm_weight(KEY_NORM, key_span)?.repeat(keys.width / key_span);
         if query_span == key_span {
-            let both = Slot { width: queries.width + keys.width, ..queries };
-            self.norm_in_place(both, [of_queries, of_keys].concat(), key_span, epsilon);
+            // Keys follow queries, so one instruction serves for both.
+            let both = Operand { width: queries.width + keys.width, ..queries };
+            self.norm_in_place(both, [query_weight, key_weight].concat(), key_span, epsilon);
         } else {
-            self.norm_in_place(queries, of_queries, query_span, epsilon);
-            self.norm_in_place(keys, of_keys, key_span, epsilon);
+            self.norm_in_place(queries, query_weight, query_span, epsilon);
+            self.norm_in_place(keys, key_weight, key_span, epsilon);
         }
         Ok(())
     }

@@ -3,39 +3,60 @@
 use hotseat_backend_api::op::Activation;
 
 use crate::Result;
-use crate::model::reader::{Names, Scope};
-use crate::model::{Stage, Step};
+use crate::model::scope::{Names, Projection, Scope};
 
-const DENSE: [Names; 3] = [("ffn_gate", "mlp.gate_proj"), ("ffn_up", "mlp.up_proj"), ("ffn_down", "mlp.down_proj")];
+/// The tensors of `down(silu(gate(x)) × up(x))`.
+struct FfnNames<'a> {
+    gate: Names<'a>,
+    up: Names<'a>,
+    down: Names<'a>,
+    /// One row, whose sigmoid scales the whole result.
+    overall_gate: Option<Names<'a>>,
+}
+
+const DENSE: FfnNames = FfnNames {
+    gate: ("ffn_gate", "mlp.gate_proj"),
+    up: ("ffn_up", "mlp.up_proj"),
+    down: ("ffn_down", "mlp.down_proj"),
+    overall_gate: None,
+};
 
 impl Scope<'_> {
     pub(super) fn is_dense(&self) -> bool {
-        self.has(DENSE[0]) || self.config().experts == 0
+        self.has(DENSE.gate) || self.config().experts == 0
     }
 
     pub(super) fn dense_ffn(&mut self) -> Result<()> {
-        self.gated_ffn(DENSE, None)
+        self.gated_ffn(&DENSE)
     }
 
-    /// The expert that every token uses, if the layer has one under this prefix. It may have a gate of its own.
+    /// The expert that every token uses, if the layer has one under this prefix.
     pub(super) fn shared_expert(&mut self, prefix: &str) -> Result<()> {
-        const GATE: Names = ("ffn_gate_inp_shexp", "mlp.shared_expert_gate");
-        let [gate, up, down] = ["gate", "up", "down"].map(|part| format!("{prefix}.{part}_proj"));
-        let names = [("ffn_gate_shexp", &*gate), ("ffn_up_shexp", &*up), ("ffn_down_shexp", &*down)];
-        if self.has(names[0]) { self.gated_ffn(names, self.has(GATE).then_some(GATE)) } else { Ok(()) }
+        const OVERALL_GATE: Names = ("ffn_gate_inp_shexp", "mlp.shared_expert_gate");
+        let names = FfnNames {
+            gate: ("ffn_gate_shexp", &format!("{prefix}.gate_proj")),
+            up: ("ffn_up_shexp", &format!("{prefix}.up_proj")),
+            down: ("ffn_down_shexp", &format!("{prefix}.down_proj")),
+            overall_gate: self.has(OVERALL_GATE).then_some(OVERALL_GATE),
+        };
+        if self.has(names.gate) { self.gated_ffn(&names) } else { Ok(()) }
     }
 
-    fn gated_ffn(&mut self, [gate, up, down]: [Names; 3], overall_gate: Option<Names>) -> Result<()> {
-        let width = self.dimension(gate, 0);
-        let parts: Vec<_> =
-            [(gate, width), (up, width)].into_iter().chain(overall_gate.map(|names| (names, 1))).collect();
-        let [gate, up, overall] = self.linear(self.normed(), &parts, Stage::Projected)?.split([width, width, 1]);
-        let mut result = Stage::Mixed.first(width);
-        self.push(Step::Gate { gate, up, activation: Activation::Silu, output: result });
-        if overall_gate.is_some() {
-            let up = std::mem::replace(&mut result, Stage::Gated.first(width));
-            self.push(Step::Gate { gate: overall, up, activation: Activation::Sigmoid, output: result });
+    fn gated_ffn(&mut self, names: &FfnNames) -> Result<()> {
+        let width = self.dimension(names.gate, 0);
+        let mut projections =
+            vec![Projection { names: names.gate, rows: width }, Projection { names: names.up, rows: width }];
+        if let Some(names) = names.overall_gate {
+            projections.push(Projection { names, rows: 1 });
         }
-        self.add_to_residual(result, down)
+        let projected = self.linear(self.block_input(), &projections)?;
+
+        let [gate, up] = projected.split([width, width]);
+        let mut result = self.gate(gate, up, Activation::Silu);
+        if names.overall_gate.is_some() {
+            let [_, overall_gate] = projected.split([2 * width, 1]);
+            result = self.gate(overall_gate, result, Activation::Sigmoid);
+        }
+        self.add_to_residual(result, names.down)
     }
 }

@@ -2,85 +2,106 @@
 //! of it, so that all heads attend over one compressed vector for each token.
 
 use hotseat_backend_api::op::{KvCache, RopePairs};
-use hotseat_checkpoint::{Config, Latent};
+use hotseat_checkpoint::{Latent, LayerShape};
 
 use super::ATTENTION_OUTPUT;
-use crate::model::reader::{Names, Scope};
-use crate::model::{Memory, Slot, Stage, Step, Weight};
+use crate::model::scope::{Names, Projection, Scope};
+use crate::model::{Instruction, Operand, Weight};
 use crate::{Error, Result};
 
-/// transformers does not give these two norms the model's own.
+/// The epsilon of the two norms on compressed vectors. transformers does not give them the model's own.
 const EPSILON: f32 = 1e-6;
+
+/// Each head's matrices between its own dimensions and the latent space.
+struct Expansions {
+    /// The key expansion, transposed, which carries a query into the latent space.
+    into_latent: Weight,
+    /// The value expansion, which carries a result out of it.
+    out_of_latent: Weight,
+}
 
 impl Scope<'_> {
     pub(in crate::model) fn latent_attention(&mut self) -> Result<()> {
-        let &Config { hidden, heads, head_dim, attention_scale: scale, latent, .. } = self.config();
-        let latent = latent.ok_or_else(|| {
-            Error::Unsupported("the model's family has latent attention, but it has no kv_lora_rank".into())
-        })?;
-        let Latent { rank, rotated_dims: rotated, value_dim, interleaved, .. } = latent;
-        let mut cache = KvCache::new(heads, 1, rotated + rank, 1);
+        let &LayerShape { heads, head_dim, attention_scale: scale, .. } = self.shape();
+        let Some(latent) = self.config().latent else {
+            return Err(Error::Unsupported(
+                "the model's family has latent attention, but it has no kv_lora_rank".into(),
+            ));
+        };
+        let Latent { rank, rotated_dims, interleaved, .. } = latent;
+        let mut cache = KvCache::new(heads, 1, rotated_dims + rank, 1);
         cache.latent = Some(rank);
-        self.layer.memory = Memory::Kv(cache);
-        let qkv = Stage::Projected.first(cache.qkv_width());
-        let [query_ends, query_starts, key] = qkv.split([heads * rank, heads * rotated, rotated + rank]);
+        let qkv = self.scratch(cache.qkv_width());
+        let [latent_queries, rotated_queries, key] = qkv.split([heads * rank, heads * rotated_dims, cache.head_dim]);
+        self.compress_key(latent, key)?;
 
-        // The file has the rotated dimensions last.
-        let compress = self.weight(("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"), &[rank + rotated, hidden])?;
-        self.product(self.normed(), vec![compress.gather(key.width, move |row| (row + rank) % key.width)], key);
-        let norm = self.norm_weight(("attn_kv_a_norm", "self_attn.kv_a_layernorm"), rank)?;
-        self.norm_in_place(key.split([rotated, rank])[1], norm, rank, EPSILON);
-
-        let plain = Stage::Mixed.first(heads * (head_dim - rotated));
         let (source, names) = self.query_source()?;
-        let queries = self.weight(names, &[heads * head_dim, source.width])?;
-        let ([to_plain, to_rotated], [into_latent, out_of_latent]) =
-            (queries.deinterleave([head_dim - rotated, rotated]), self.expansions(latent)?);
-        self.product(source, vec![to_plain], plain);
-        self.product(source, vec![to_rotated], query_starts);
-        self.product(plain, vec![into_latent.in_heads(heads)], query_ends);
+        let query_weight = self.weight(names, &[heads * head_dim, source.width])?;
+        let [to_plain, to_rotated] = query_weight.deinterleave([head_dim - rotated_dims, rotated_dims]);
+        let expansions = self.expansions(latent)?;
+        let plain_queries = self.product(source, vec![to_plain]);
+        self.product_into(source, vec![to_rotated], rotated_queries);
+        self.product_into(plain_queries, vec![expansions.into_latent.in_heads(heads)], latent_queries);
 
+        let kv_cache = self.kv_cache(cache);
+        let rope = self.rope();
         let pairs = if interleaved { RopePairs::Adjacent } else { RopePairs::Halves };
-        let (attended, values) = (Stage::Mixed.first(heads * rank), Stage::Gated.first(heads * value_dim));
-        self.push(Step::Attend { qkv, pairs, scale, sinks: None, output: attended });
-        self.product(attended, vec![out_of_latent.in_heads(heads)], values);
+        let attended = self.scratch(heads * rank);
+        self.push(Instruction::Attend { qkv, rope, pairs, scale, sinks: None, kv_cache, output: attended });
+        let values = self.product(attended, vec![expansions.out_of_latent.in_heads(heads)]);
         self.add_to_residual(values, ATTENTION_OUTPUT)
     }
 
+    /// Writes the one key that all heads share: its rotated dimensions, and then the latent vector, which is its value too.
+    fn compress_key(&mut self, Latent { rank, rotated_dims, .. }: Latent, key: Operand) -> Result<()> {
+        let hidden = self.config().hidden;
+        let as_stored = self.weight(("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"), &[key.width, hidden])?;
+        // The file has the rotated dimensions last.
+        let rotated_first = as_stored.gather(key.width, move |row| (row + rank) % key.width);
+        self.product_into(self.block_input(), vec![rotated_first], key);
+
+        let [_, latent_vector] = key.split([rotated_dims, rank]);
+        let norm = self.norm_weight(("attn_kv_a_norm", "self_attn.kv_a_layernorm"), rank)?;
+        self.norm_in_place(latent_vector, norm, rank, EPSILON);
+        Ok(())
+    }
+
     /// What queries are made from, which in most models is compressed too, and the weight that makes them.
-    fn query_source(&mut self) -> Result<(Slot, Names<'static>)> {
+    fn query_source(&mut self) -> Result<(Operand, Names<'static>)> {
         const COMPRESS: Names = ("attn_q_a", "self_attn.q_a_proj");
         if !self.has(COMPRESS) {
-            return Ok((self.normed(), ("attn_q", "self_attn.q_proj")));
+            return Ok((self.block_input(), ("attn_q", "self_attn.q_proj")));
         }
         let rank = self.dimension(COMPRESS, 0);
-        let source = self.linear(self.normed(), &[(COMPRESS, rank)], Stage::Gated)?;
+        let source = self.linear(self.block_input(), &[Projection { names: COMPRESS, rows: rank }])?;
         let norm = self.norm_weight(("attn_q_a_norm", "self_attn.q_a_layernorm"), rank)?;
         self.norm_in_place(source, norm, rank, EPSILON);
         Ok((source, ("attn_q_b", "self_attn.q_b_proj")))
     }
 
-    /// Each head's key expansion, transposed, and its value expansion. Safetensors and older GGUF files have them
-    /// joined, newer ones have them apart, and ik_llama.cpp's have both forms.
-    fn expansions(&mut self, Latent { rank, rotated_dims, value_dim, .. }: Latent) -> Result<[Weight; 2]> {
+    /// Safetensors and older GGUF files have them joined, newer ones have them apart, and ik_llama.cpp's have both forms.
+    fn expansions(&mut self, Latent { rank, rotated_dims, value_dim, .. }: Latent) -> Result<Expansions> {
         const KEYS: Names = ("attn_k_b", "self_attn.k_b_proj");
         const VALUES: Names = ("attn_v_b", "self_attn.v_b_proj");
         const JOINED: Names = ("attn_kv_b", "self_attn.kv_b_proj");
-        let heads = self.config().heads;
-        let plain = self.config().head_dim - rotated_dims;
+        let heads = self.shape().heads;
+        let plain_dims = self.shape().head_dim - rotated_dims;
         if self.has(KEYS) {
             self.discard(JOINED);
-            return Ok([self.weight_of_heads(KEYS, rank, plain)?, self.weight_of_heads(VALUES, value_dim, rank)?]);
+            return Ok(Expansions {
+                into_latent: self.weight_of_heads(KEYS, rank, plain_dims)?,
+                out_of_latent: self.weight_of_heads(VALUES, value_dim, rank)?,
+            });
         }
-        let joined = self.weight(JOINED, &[heads * (plain + value_dim), rank])?;
-        let [keys, values] = joined.deinterleave([plain, value_dim]);
-        Ok([keys.transpose_heads(heads), values])
+        let joined = self.weight(JOINED, &[heads * (plain_dims + value_dim), rank])?;
+        let [keys, values] = joined.deinterleave([plain_dims, value_dim]);
+        Ok(Expansions { into_latent: keys.transpose_heads(heads), out_of_latent: values })
     }
 
     /// A matrix for each head. llama.cpp gives the heads a dimension of their own, and ik_llama.cpp writes the same
     /// bytes as one flat matrix.
     fn weight_of_heads(&mut self, names: Names, rows: usize, cols: usize) -> Result<Weight> {
-        let heads = self.config().heads;
+        let heads = self.shape().heads;
         let is_flat = self.dimension(names, 0) == heads * rows;
         if is_flat { self.weight(names, &[heads * rows, cols]) } else { self.weight(names, &[heads, rows, cols]) }
     }

@@ -7,9 +7,9 @@ mod ffn;
 mod latent;
 
 pub(super) use attention::{Attention, QkNorm};
-pub(super) use experts::Mixture;
+pub(super) use experts::{FusedNames, Mixture, SeparateNames};
 
-use super::reader::Names;
+use super::scope::Names;
 
 pub(super) const MIXER_NORM: Names = ("attn_norm", "input_layernorm");
 pub(super) const FFN_NORM: Names = ("ffn_norm", "post_attention_layernorm");

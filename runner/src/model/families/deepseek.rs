@@ -3,7 +3,7 @@
 use super::Family;
 use crate::Result;
 use crate::model::blocks::{FFN_NORM, MIXER_NORM, Mixture};
-use crate::model::reader::Scope;
+use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family =
     Family { names: &["deepseek_v3", "glm4_moe_lite"], gguf_names: &["deepseek2"], centred_norms: false, layer };

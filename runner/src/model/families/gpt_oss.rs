@@ -3,7 +3,7 @@
 use super::Family;
 use crate::Result;
 use crate::model::blocks::{Attention, MIXER_NORM, Mixture, POST_ATTENTION_NORM};
-use crate::model::reader::Scope;
+use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family = Family { names: &["gpt_oss"], gguf_names: &["gpt-oss"], centred_norms: false, layer };
 

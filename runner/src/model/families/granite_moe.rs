@@ -2,8 +2,8 @@
 
 use super::Family;
 use crate::Result;
-use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture};
-use crate::model::reader::Scope;
+use crate::model::blocks::{Attention, FFN_NORM, FusedNames, MIXER_NORM, Mixture};
+use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family =
     Family { names: &["granitemoe"], gguf_names: &["granitemoe"], centred_norms: false, layer };
@@ -12,6 +12,6 @@ fn layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;
     scope.attention(Attention { reordered_in_gguf: true, ..Attention::default() })?;
     scope.norm(FFN_NORM)?;
-    let fused = ["block_sparse_moe.input_linear", "block_sparse_moe.output_linear"];
+    let fused = FusedNames { gate_up: "block_sparse_moe.input_linear", down: "block_sparse_moe.output_linear" };
     scope.ffn(Mixture { router: "block_sparse_moe.router.layer", fused, ..Mixture::default() })
 }

@@ -9,7 +9,7 @@ mod qwen2;
 mod qwen3;
 mod qwen3_5;
 
-use super::reader::Scope;
+use super::scope::Scope;
 use crate::{Error, Result};
 
 pub(super) struct Family {

@@ -3,7 +3,7 @@
 use super::Family;
 use crate::Result;
 use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture, QkNorm};
-use crate::model::reader::Scope;
+use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family = Family { names: &["olmoe"], gguf_names: &["olmoe"], centred_norms: false, layer };
 

@@ -3,7 +3,7 @@
 use super::Family;
 use crate::Result;
 use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture};
-use crate::model::reader::Scope;
+use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family =
     Family { names: &["qwen2", "qwen2_moe"], gguf_names: &["qwen2", "qwen2moe"], centred_norms: false, layer };

@@ -3,7 +3,7 @@
 use super::Family;
 use crate::Result;
 use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture, QkNorm};
-use crate::model::reader::Scope;
+use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family =
     Family { names: &["qwen3", "qwen3_moe"], gguf_names: &["qwen3", "qwen3moe"], centred_norms: false, layer };

@@ -3,7 +3,7 @@
 use super::Family;
 use crate::Result;
 use crate::model::blocks::{Attention, MIXER_NORM, Mixture, POST_ATTENTION_NORM, QkNorm};
-use crate::model::reader::Scope;
+use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family = Family {
     names: &["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"],

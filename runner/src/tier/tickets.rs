@@ -1,7 +1,7 @@
-//! When a slot may be read. The atomics come from the parent, so that loom can run the same code.
+//! When a slot may be read. The atomics come from the parent module, so that loom can run the same code.
 //!
-//! Each upload takes a ticket for its slot. A slot may be read only while its latest ticket is the one that was last
-//! finished, and an upload whose ticket has been superseded is dropped.
+//! Each transfer takes a ticket for its slot. A slot may be read only while its latest ticket is the one that was last
+//! finished, and a transfer whose ticket has been superseded is dropped.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -10,7 +10,7 @@ use super::atomic::AtomicU64;
 #[derive(Clone, Copy)]
 pub(super) struct Ticket(u64);
 
-/// The runner issues them and asks whether the slot is ready. The uploader finishes them.
+/// One slot's tickets. The model's thread issues them and asks whether the slot is ready, and the mover's finishes them.
 #[derive(Default)]
 pub(super) struct Tickets {
     issued: AtomicU64,
@@ -22,6 +22,7 @@ impl Tickets {
         Ticket(self.issued.fetch_add(1, Relaxed) + 1)
     }
 
+    /// If so, all that the latest transfer wrote is visible to the caller.
     pub(super) fn is_ready(&self) -> bool {
         self.finished.load(Acquire) == self.issued.load(Relaxed)
     }

@@ -1,9 +1,9 @@
-//! A link that is narrower than the machine's own.
+//! A simulated link that is narrower than the machine's own, for `--link-limit`.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Keeps the time at which the simulated link will have carried all that it was given.
+/// Keeps the time at which the link will have carried all that it was given. Clones are the same link.
 #[derive(Clone)]
 pub(crate) struct Link {
     pub(super) bytes_per_second: f64,
@@ -11,11 +11,12 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(bytes_per_second: f64) -> Self {
+    pub(crate) fn new(bytes_per_second: f64) -> Self {
         Self { bytes_per_second, busy_until: Arc::new(Mutex::new(Instant::now())) }
     }
 
-    pub(super) fn charge(&self, bytes: usize) {
+    /// Keeps the link busy for as much longer as these bytes take.
+    pub(crate) fn charge(&self, bytes: usize) {
         let mut busy_until = self.busy_until.lock().unwrap_or_else(PoisonError::into_inner);
         *busy_until = busy_until.max(Instant::now()) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second);
     }

@@ -1,0 +1,147 @@
+//! The layers that were loaded together, and so share devices and a cache.
+
+use hotseat_backend_api::{ExpertShape, MatrixId, Op, PoolId, op};
+use hotseat_cache_policies::trace::Phase;
+
+use super::ExpertWeights;
+use crate::buffers::{BufferSizes, scratch_widths};
+use crate::executor::{Executor, open_devices};
+use crate::model::Scratch;
+use crate::offload::Job;
+use crate::plan::{HOST, LayerOutline, Outline, Place};
+use crate::planned::{self, Purpose};
+use crate::tier::HostExperts;
+use crate::{Error, Options, Plan, Plugins, Result};
+
+#[derive(Clone, Copy)]
+struct LoadedLayer {
+    place: Place,
+    router: MatrixId,
+    home_pool: PoolId,
+    shape: ExpertShape,
+}
+
+/// The scratch that each layer uses.
+#[derive(Clone, Copy)]
+struct LayerScratch {
+    input: Scratch,
+    router_logits: Scratch,
+}
+
+impl LayerScratch {
+    fn new(hidden: usize, experts: usize) -> Self {
+        Self { input: Scratch { buffer: 0, width: hidden }, router_logits: Scratch { buffer: 1, width: experts } }
+    }
+}
+
+pub(super) struct Stack {
+    pub(super) plan: Plan,
+    pub(super) executor: Executor,
+    layers: Vec<LoadedLayer>,
+    scratch: LayerScratch,
+}
+
+impl Stack {
+    pub(super) fn load(weights: &[ExpertWeights], top_k: usize, plugins: &Plugins, options: &Options) -> Result<Self> {
+        let (plan, backends) = planned::plan(outline(weights, top_k)?, plugins, options, Purpose::Loading)?;
+        let mut devices = open_devices(backends, &plan, options)?;
+        let mut layers = Vec::new();
+        let mut host_stores = Vec::new();
+        for (ExpertWeights { router, experts }, &place) in weights.iter().zip(&plan.layout.placement.layers) {
+            layers.push(LoadedLayer {
+                place,
+                router: devices[place.device].load_matrix(router)?,
+                home_pool: devices[place.experts].backend.load_experts(experts)?,
+                shape: experts.shape(),
+            });
+            host_stores.push((place.experts == HOST).then(|| experts.clone()));
+        }
+        let executor = Executor::new(&plan, devices, HostExperts::new(host_stores), &options.live_policy()?, options)?;
+        let scratch = LayerScratch::new(plan.buffers.hidden, plan.outline.experts);
+        Ok(Self { plan, executor, layers, scratch })
+    }
+
+    /// Takes and gives one row of floats for each token.
+    pub(super) fn run(&mut self, layer: usize, input: &[f32]) -> Result<Vec<f32>> {
+        let hidden = self.plan.buffers.hidden;
+        let tokens = input.len() / hidden;
+        let phase = if tokens == 1 { Phase::Decode } else { Phase::Prefill };
+        let open_step = match (layer, phase) {
+            (0, Phase::Decode) => self.executor.begin_step(0, &[None]),
+            (0, Phase::Prefill) => self.executor.begin_step(tokens, &[]),
+            _ => self.executor.resume_step(phase),
+        };
+        let mut output = Vec::with_capacity(input.len());
+        for micro_batch in input.chunks(self.plan.micro_batch() * hidden) {
+            self.run_micro_batch(layer, phase, micro_batch)?;
+            output.extend_from_slice(&self.executor.staged);
+        }
+        self.executor.end_step(open_step);
+        Ok(output)
+    }
+
+    /// Leaves the result in the executor's `staged`.
+    fn run_micro_batch(&mut self, layer: usize, phase: Phase, input: &[f32]) -> Result<()> {
+        let LoadedLayer { place, router, home_pool, shape } = self.layers[layer];
+        let rows = 0..input.len() / shape.hidden;
+        let device = &mut self.executor.devices[place.device];
+        let input_view = device.scratch(self.scratch.input, &rows);
+        let logits = device.scratch(self.scratch.router_logits, &rows);
+        // The experts add to the residual stream, so from zero it ends as their sum.
+        let sum = device.residual(&rows);
+        device.write(input_view, input)?;
+        device.write(sum, &vec![0.0; input.len()])?;
+        device.run(Op::Matmul(op::Matmul::new(input_view, &[router], logits)))?;
+        device.run(Op::Route(op::Route::new(logits, device.routing(layer, &rows), true)))?;
+
+        let job = Job {
+            layer,
+            place,
+            decoded: if phase == Phase::Decode { rows.clone() } else { 0..0 },
+            rows,
+            is_warm_up: false,
+            input: self.scratch.input,
+            shape,
+            home_pool,
+            experts: self.plan.outline.experts,
+            scale: 1.0,
+        };
+        self.executor.run_experts(&job, |_| Ok(()))?;
+        self.executor.devices[place.device].read(&[sum], &mut self.executor.staged)
+    }
+}
+
+/// Describes the layers to the planner as a model with neither attention nor a vocabulary.
+fn outline(weights: &[ExpertWeights], top_k: usize) -> Result<Outline> {
+    let experts = weights.first().map_or(0, |first| first.router.rows());
+    let hidden = weights.first().map_or(0, |first| first.router.cols());
+    let are_alike = weights.iter().all(|layer| layer.router.rows() == experts && layer.router.cols() == hidden);
+    if !are_alike || !(1..=experts).contains(&top_k) || experts > u16::MAX.into() {
+        return Err(Error::Options(format!(
+            "there must be layers, all of one width and with as many experts, and at least the {top_k} that a token uses"
+        )));
+    }
+
+    let mut layers = Vec::new();
+    let mut expert_width = 0;
+    for layer in weights {
+        let mut outline = LayerOutline::of_experts(layer.experts.shape());
+        outline.dense.bytes = layer.router.tiled_bytes() as u64;
+        layers.push(outline);
+        expert_width = layer.experts.shape().width.max(expert_width);
+    }
+    let LayerScratch { input, router_logits } = LayerScratch::new(hidden, experts);
+    let scratch = scratch_widths([input, router_logits]);
+    Ok(Outline {
+        name: "expert layers".into(),
+        layers,
+        output: Default::default(),
+        experts,
+        top_k,
+        embedding_bytes: 0,
+        is_tied: false,
+        is_in_ram: true,
+        trained_context: usize::MAX,
+        buffers: BufferSizes::without_attention(hidden, scratch, expert_width, weights.len(), top_k),
+    })
+}

@@ -1,0 +1,43 @@
+//! A step as the forward pass sees it: rows of tokens, and whose they are.
+
+use std::ops::Range;
+
+use crate::sequence::SequenceMemory;
+
+/// The neighbouring rows that belong to one sequence.
+pub(crate) struct Span<'a> {
+    pub(crate) rows: Range<usize>,
+    /// The position of its first token in its sequence.
+    pub(crate) position: usize,
+    pub(crate) memory: &'a SequenceMemory,
+}
+
+/// Only attention and the recurrent operations run span by span. All else takes every row at once, so that a weight is
+/// read once for all of a step's sequences.
+pub(crate) struct Batch<'a> {
+    /// One for each row.
+    pub(crate) tokens: &'a [u32],
+    /// In the order of their rows.
+    pub(crate) spans: Vec<Span<'a>>,
+    /// The rows that are being decoded, which the cache reacts to.
+    pub(crate) decoded: Range<usize>,
+    /// The rows that go all the way through the last layer. The others stop once it has mixed them, since no later token
+    /// depends on the rest. It includes the decoded rows.
+    pub(crate) finished: Range<usize>,
+    /// Whether the routing is already set, and overrules the routers.
+    pub(crate) is_forced: bool,
+    /// Whether it serves only to touch every kernel and buffer.
+    pub(crate) is_warm_up: bool,
+}
+
+impl<'a> Batch<'a> {
+    /// Tokens of one prompt, none of whose logits are wanted.
+    pub(crate) fn of_prompt(tokens: &'a [u32], position: usize, memory: &'a SequenceMemory) -> Self {
+        let spans = vec![Span { rows: 0..tokens.len(), position, memory }];
+        Self { tokens, spans, decoded: 0..0, finished: 0..0, is_forced: false, is_warm_up: false }
+    }
+
+    pub(crate) fn rows(&self) -> Range<usize> {
+        0..self.tokens.len()
+    }
+}

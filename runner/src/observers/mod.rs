@@ -1,0 +1,44 @@
+//! All that follows a step's routing without taking part in it: a trace, shadow caches, and the history that is kept
+//! as a cache state.
+
+mod history;
+mod recorder;
+mod shadows;
+
+pub(crate) use history::History;
+use hotseat_cache_policies::Cache;
+pub(crate) use recorder::{Recorder, RequestNumber};
+pub(crate) use shadows::Shadows;
+
+use crate::routing::RoutedTokens;
+
+pub(crate) struct Observers {
+    pub(crate) recorder: Recorder,
+    pub(crate) shadows: Shadows,
+    pub(crate) history: Option<History>,
+}
+
+impl Observers {
+    /// Whether any of them keeps the routing of every layer, and not only of those that may be cached.
+    pub(crate) fn need_every_layer(&self) -> bool {
+        self.recorder.is_on() || self.history.is_some()
+    }
+
+    /// Shows the shadows and the history a decode step that the `live` cache has seen.
+    pub(crate) fn show_decode_step(&mut self, tokens: &RoutedTokens, ids: &[Option<u32>], live: &Cache) {
+        for shadow in self.shadows.under(live.allowance()) {
+            tokens.show_as_decode_step(shadow, ids);
+        }
+        if let Some(history) = &mut self.history {
+            history.push(tokens, ids);
+        }
+    }
+
+    /// Shows prompt tokens to the shadows and to the `live` cache, whose policies may learn from them.
+    pub(crate) fn show_prompt(&mut self, tokens: &RoutedTokens, ids: &[Option<u32>], live: &mut Cache) {
+        for shadow in self.shadows.under(live.allowance()) {
+            tokens.show_as_prompt(shadow, ids);
+        }
+        tokens.show_as_prompt(live, ids);
+    }
+}

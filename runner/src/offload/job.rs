@@ -1,0 +1,99 @@
+//! One layer's routed experts in one step, and the operations that compute them.
+
+use std::ops::Range;
+
+use hotseat_backend_api::op::Experts;
+use hotseat_backend_api::{ExpertShape, Op, PoolId, View};
+
+use super::assign::InSlot;
+use crate::Result;
+use crate::device::Device;
+use crate::model::Scratch;
+use crate::plan::{HOST, Place};
+
+/// The layer's router must have been queued.
+pub(crate) struct Job {
+    pub(crate) layer: usize,
+    pub(crate) place: Place,
+    /// The step's rows that pass through the experts.
+    pub(crate) rows: Range<usize>,
+    /// Those of them that are being decoded. The rest belong to prompts.
+    pub(crate) decoded: Range<usize>,
+    /// Whether the step serves only to compile kernels, so that its result does not matter.
+    pub(crate) is_warm_up: bool,
+    /// Where the experts' input is, on the layer's device. The host keeps its copy in the same place.
+    pub(crate) input: Scratch,
+    pub(crate) shape: ExpertShape,
+    /// All the layer's experts, on the device where they live.
+    pub(crate) home_pool: PoolId,
+    /// The number of experts in the layer.
+    pub(crate) experts: usize,
+    /// A factor on their sum.
+    pub(crate) scale: f32,
+}
+
+impl Job {
+    /// Whether the layer is on a GPU while its experts live in RAM, so that GPU and CPU share them.
+    pub(super) fn is_split(&self) -> bool {
+        self.place.device != HOST && self.place.experts == HOST
+    }
+
+    pub(super) fn prompt_tokens(&self) -> usize {
+        self.rows.len() - self.decoded.len()
+    }
+
+    pub(super) fn input(&self, device: &Device) -> View {
+        device.scratch(self.input, &self.rows)
+    }
+
+    pub(super) fn routing(&self, device: &Device) -> View {
+        device.routing(self.layer, &self.rows)
+    }
+
+    fn operation(&self, device: &Device, pool: PoolId, output: View) -> Experts<'static> {
+        Experts::new(pool, self.shape, self.input(device), self.routing(device), output, self.scale)
+    }
+
+    /// The table by which a back end finds experts: the slot of each, or `None` if it is not to compute that one.
+    fn slot_table(&self, placed: impl IntoIterator<Item = InSlot>) -> Vec<Option<u32>> {
+        let mut table = vec![None; self.experts];
+        for InSlot { expert, slot } in placed {
+            table[usize::from(expert)] = Some(slot as u32);
+        }
+        table
+    }
+
+    /// Adds all the experts to the residual stream, on a device that holds both the layer and its experts.
+    pub(super) fn run_at_home(&self, device: &mut Device) -> Result<()> {
+        let output = device.residual(&self.rows);
+        device.run(Op::Experts(self.operation(device, self.home_pool, output)))
+    }
+
+    /// Starts a GPU on adding some experts to the residual stream.
+    pub(super) fn run_from_slots(&self, gpu: &mut Device, pool: PoolId, experts: &[InSlot]) -> Result<()> {
+        let table = self.slot_table(experts.iter().copied());
+        let output = gpu.residual(&self.rows);
+        gpu.run(Op::Experts(self.operation(gpu, pool, output).in_slots(&table)))?;
+        gpu.submit()
+    }
+
+    /// Computes some experts on the CPU. `staged` comes with the routing and then the input, as they were read from the
+    /// GPU, and leaves with the experts' sum.
+    pub(super) fn run_on_host(&self, host: &mut Device, experts: &[u16], staged: &mut Vec<f32>) -> Result<()> {
+        let routing_view = self.routing(host);
+        let (routing, input) = staged.split_at_mut(routing_view.floats());
+        host.write(routing_view, routing)?;
+        host.write(self.input(host), input)?;
+
+        // The operation adds to its output, so that starts from zero.
+        let sum = host.host_sum(&self.rows);
+        let zeros = input;
+        zeros.fill(0.0);
+        host.write(sum, zeros)?;
+
+        // At home, expert i is in slot i.
+        let table = self.slot_table(experts.iter().map(|&expert| InSlot { expert, slot: expert.into() }));
+        host.run(Op::Experts(self.operation(host, self.home_pool, sum).in_slots(&table)))?;
+        host.read(&[sum], staged)
+    }
+}

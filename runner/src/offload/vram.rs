@@ -1,0 +1,120 @@
+//! Making the tier in which VRAM holds experts from RAM, and settling how fast it may upload.
+
+use hotseat_cache_policies::timing::Machine;
+use hotseat_cache_policies::{Allowance, Cache, PolicyChoice};
+
+use super::governor::Governor;
+use crate::device::Device;
+use crate::plan::{HOST, Plan};
+use crate::tier::{HostExperts, Link, Mover, MoverSettings, PoolWriter, SlotPool, Storage, Tier};
+use crate::{Options, Result, Speeds, Uploads};
+
+/// The share of the time that the CPU would need for all of a token's experts that uploads may take. The CPU computes
+/// about half of those experts, and uploads may fill half of that time.
+const UPLOAD_SHARE: f64 = 0.25;
+
+pub(super) struct VramTier {
+    pub(super) tier: Tier,
+    /// The bytes of background uploads to release for each decoded token in each layer.
+    pub(super) release_per_layer: usize,
+    /// Absent where the allowance is fixed.
+    pub(super) governor: Option<Governor>,
+}
+
+/// Tells each GPU which experts may be uploaded to it, for the cache or for streaming.
+pub(super) fn prepare_uploads(plan: &Plan, devices: &mut [Device], host_experts: &HostExperts) {
+    let layout = &plan.layout;
+    for (index, device) in devices.iter_mut().enumerate() {
+        let has_slots = layout.device_pools().any(|(_, home, _)| home == index);
+        if has_slots || layout.streams[index].is_some() {
+            let stores: Vec<_> = layout.cached_layers(index).filter_map(|layer| host_experts.store(layer)).collect();
+            device.backend.prepare_uploads(&stores);
+        }
+    }
+}
+
+impl VramTier {
+    pub(super) fn new(
+        plan: &Plan,
+        devices: &mut [Device],
+        host_experts: HostExperts,
+        link: Option<Link>,
+        policy: &PolicyChoice,
+        options: &Options,
+    ) -> Result<Self> {
+        let gpu = narrowest_gpu(plan, options);
+        let machine = Machine::new(gpu.contended_link, plan.speeds[HOST].read, gpu.read, 0.0);
+        let bytes_per_token = allowance(plan, &machine, options.uploads);
+        let mut cache = Cache::new(plan.cache().clone(), policy)?;
+        cache.set_allowance(bytes_per_token.map_or(Allowance::Unlimited, Allowance::BytesPerToken));
+        cache.set_on_miss(plan.on_miss());
+
+        let Pools { by_layer, writers } = Pools::allocate(plan, devices, link.as_ref())?;
+        if writers.is_empty() {
+            return Ok(Self { tier: Tier::new(cache, None), release_per_layer: 0, governor: None });
+        }
+
+        // Where uploads hold compute up, they are paced to go while the CPU works.
+        let shares_queue = writers.iter().any(|pool| pool.writer.shares_compute_queue());
+        let is_paced = shares_queue && bytes_per_token.is_some();
+        let settings = MoverSettings { is_paced, link, timeline: options.timeline.clone() };
+        let mover = Mover::start(Box::new(host_experts), writers, settings)?;
+        // Twice a layer's share, so that a burst drains faster than the next can form.
+        let layers = plan.cache().shape().cached_layers().count();
+        let release_per_layer = (bytes_per_token.unwrap_or(0) as usize).saturating_mul(2).div_ceil(layers);
+
+        let is_governed = options.uploads == Uploads::Auto && !options.deterministic;
+        let governor = match bytes_per_token {
+            Some(ceiling) if is_governed => Some(Governor::new(machine, 1.0 - gpu.host_share, shares_queue, ceiling)),
+            _ => None,
+        };
+        Ok(Self { tier: Tier::new(cache, Some(Storage { pools: by_layer, mover })), release_per_layer, governor })
+    }
+}
+
+/// One thread uploads to all GPUs, so the one with the narrowest link counts. A simulated cache gets a nominal GPU.
+fn narrowest_gpu(plan: &Plan, options: &Options) -> Speeds {
+    let gpus = &plan.speeds[HOST + 1..];
+    match gpus.iter().min_by(|a, b| a.contended_link.total_cmp(&b.contended_link)) {
+        Some(&narrowest) => narrowest,
+        None => Speeds::GPU.limited(options.link_limit.unwrap_or(f64::MAX)),
+    }
+}
+
+/// The bytes that may be uploaded in the background for each decoded token, unless there is no limit.
+fn allowance(plan: &Plan, machine: &Machine, uploads: Uploads) -> Option<u64> {
+    match uploads {
+        Uploads::Auto => {
+            let cpu_seconds = plan.cache().shape().token_bytes() as f64 / machine.cpu;
+            Some((cpu_seconds * UPLOAD_SHARE * machine.link) as u64)
+        }
+        Uploads::Bytes(bytes) => Some(bytes),
+        Uploads::Unlimited => None,
+    }
+}
+
+/// The plan's pools, in device memory.
+struct Pools {
+    by_layer: Vec<Option<SlotPool>>,
+    writers: Vec<PoolWriter>,
+}
+
+impl Pools {
+    fn allocate(plan: &Plan, devices: &mut [Device], link: Option<&Link>) -> Result<Self> {
+        let mut by_layer = vec![None; plan.outline.layers.len()];
+        let mut writers = Vec::new();
+        for (pool, home, [cached, scratch]) in plan.layout.device_pools() {
+            let device = &mut devices[home];
+            let slots = cached + scratch;
+            let (id, writer) = device.backend.create_slots(slots, pool.slot_bytes as usize)?;
+            if writer.shares_compute_queue() {
+                device.link = link.cloned();
+            }
+            for &layer in &pool.layers {
+                by_layer[layer] = Some(SlotPool { index: writers.len(), id, scratch: cached..slots });
+            }
+            writers.push(PoolWriter { writer, slots });
+        }
+        Ok(Self { by_layer, writers })
+    }
+}

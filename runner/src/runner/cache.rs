@@ -1,0 +1,154 @@
+//! Steering and watching a runner's expert cache: its policy, traces of it, and its state from one run to the next.
+
+use std::io::Write;
+
+use hotseat_cache_policies::trace::{Control, Header, Trace};
+use hotseat_cache_policies::{Allowance, Counts, ModelShape, PolicyChoice};
+
+use super::Runner;
+use crate::observers::History;
+use crate::poison::{Poison, contain};
+use crate::routing::{Routing, is_whole};
+use crate::{Error, Result};
+
+impl Runner {
+    /// The cache policy in force.
+    pub fn policy(&self) -> &PolicyChoice {
+        &self.policy
+    }
+
+    /// Swaps the cache policy between two steps. The cache keeps its contents, and on an error its old policy.
+    pub fn set_policy(&mut self, policy: &PolicyChoice) -> Result<()> {
+        self.executor.offload.vram.set_policy(policy)?;
+        self.policy = policy.clone();
+        self.observers.recorder.control(&Control::Policy(policy.to_string()))
+    }
+
+    /// Empties the expert cache, and makes the policy forget what it has learnt. A forced routing starts again.
+    pub fn reset_cache(&mut self) -> Result<()> {
+        contain(|| {
+            self.executor.offload.vram.cache.reset(&self.policy)?;
+            self.observers.shadows.reset()
+        })?;
+        self.poison = Poison::default();
+        if let Some(forced) = &mut self.forced {
+            forced.rewind();
+        }
+        self.observers.recorder.control(&Control::Reset)
+    }
+
+    /// The limit on background uploads.
+    pub fn allowance(&self) -> Allowance {
+        self.executor.offload.vram.cache.allowance()
+    }
+
+    fn set_allowance(&mut self, allowance: Allowance) -> Result<()> {
+        self.executor.offload.vram.cache.set_allowance(allowance);
+        self.observers.recorder.control(&Control::Allowance(allowance))
+    }
+
+    /// The experts that the policy holds, as layer and expert.
+    pub fn resident(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.executor.offload.vram.resident().map(|id| (id.layer, id.expert))
+    }
+
+    /// What each of [`Options::shadows`](crate::Options::shadows) would have counted in decoding.
+    pub fn shadows(&self) -> impl Iterator<Item = (&PolicyChoice, Counts)> {
+        self.observers.shadows.counts()
+    }
+
+    /// Records every step from now on, a line at a time. Each sequence is a request, and becomes a new one at each
+    /// [`truncate`](crate::Sequence::truncate).
+    ///
+    /// A replay starts with an empty cache, so it matches count for count if recording starts before the first token.
+    pub fn record(&mut self, out: impl Write + Send + 'static) -> Result<()> {
+        let mut header = self.header_without_cache();
+        if self.plan.cache().slots() > 0 {
+            header.shape = self.plan.cache().shape().clone();
+            header.allowance = self.allowance();
+            header.on_miss = self.plan.on_miss();
+            header.policy = Some(self.policy.to_string());
+            header.profile = self.policy.profile().map(Into::into);
+        }
+        self.observers.recorder.start(out, &header)
+    }
+
+    /// It lets a replay cache every layer, since without a cache the placement says nothing of which it should.
+    fn header_without_cache(&self) -> Header {
+        let shape = self.plan.cache().shape();
+        Header::new(self.plan.model(), ModelShape::new(shape.experts, shape.top_k, shape.expert_bytes.clone()))
+    }
+
+    /// From now on keeps what [`save_cache_state`](Self::save_cache_state) needs. Given a state that was saved
+    /// before, it first shows that to the policy and fills the cache, and returns the number of steps in it. Those are
+    /// not counted, but a recording has them, so that it replays as it ran.
+    pub fn keep_cache_state(&mut self, saved: Option<&Trace>) -> Result<usize> {
+        if let Some(saved) = saved {
+            check_same_model(&saved.header().shape, self.plan.cache().shape())?;
+        }
+        self.observers.history = Some(History::default());
+        let Some(saved) = saved else { return Ok(0) };
+
+        // Nothing is uploaded until the end, so the policy may admit as much as it likes.
+        let allowance = self.allowance();
+        self.set_allowance(Allowance::Unlimited)?;
+        let steps = self.show_saved_steps(saved)?;
+        self.set_allowance(allowance)?;
+        self.observers.shadows.clear_counts();
+        self.executor.offload.vram.fill_slots()?;
+        Ok(steps)
+    }
+
+    /// Shows a trace's decode steps to the cache and the observers as one request, and returns their number.
+    fn show_saved_steps(&mut self, saved: &Trace) -> Result<usize> {
+        let shape = self.executor.routing.shape();
+        let live = &mut self.executor.offload.vram.cache;
+        let mut request = None;
+        let mut shown = 0;
+        for step in saved.decode_steps() {
+            let rows: Vec<_> = step.map(|index| saved.row(index)).collect();
+            if !rows.iter().all(|row| is_whole(row, shape)) {
+                continue;
+            }
+            let mut routing = Routing::new(rows.len(), shape.clone());
+            for (index, &row) in rows.iter().enumerate() {
+                routing.set_from_trace(index, row);
+            }
+            let tokens = routing.of_rows(&(0..rows.len()));
+            let ids: Vec<Option<u32>> = rows.iter().map(|row| row.token).collect();
+
+            self.poison.guard(|| {
+                tokens.show_as_decode_step(live, &ids);
+                self.observers.show_decode_step(&tokens, &ids, live);
+                Ok(())
+            })?;
+            let requests = vec![self.observers.recorder.number(&mut request); rows.len()];
+            self.observers.recorder.decode_step(&requests, &ids, &tokens)?;
+            shown += 1;
+        }
+        Ok(shown)
+    }
+
+    /// Writes the decode steps of the latest 8,192 tokens as a trace, and tells whether there were any.
+    pub fn save_cache_state(&self, out: impl Write + Send + 'static) -> Result<bool> {
+        let has_experts = self.plan.cache().shape().experts > 0;
+        match &self.observers.history {
+            Some(history) if has_experts && !history.is_empty() => {
+                history.write(out, &self.header_without_cache()).map_err(Error::Trace)?;
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+}
+
+fn check_same_model(saved: &ModelShape, loaded: &ModelShape) -> Result<()> {
+    let describe =
+        |shape: &ModelShape| format!("{} layers with top {} of {} experts", shape.layers(), shape.top_k, shape.experts);
+    let saved = describe(saved);
+    let loaded = describe(loaded);
+    if saved == loaded {
+        return Ok(());
+    }
+    Err(Error::Options(format!("the cache state is of {saved}, and the model has {loaded}; name another file")))
+}

@@ -1,0 +1,111 @@
+//! From a checkpoint to a runner that is ready for its first step.
+
+use hotseat_backend_api::Error::{OutOfMemory, Unsupported};
+use hotseat_cache_policies::PolicyChoice;
+use hotseat_checkpoint::Checkpoint;
+
+use super::Runner;
+use crate::executor::{Executor, open_devices};
+use crate::forced::Forced;
+use crate::network::{Batch, Loaded, Network};
+use crate::observers::{Observers, Recorder, Shadows};
+use crate::plan::{HOST, MODEST_CONTEXT};
+use crate::planned::{Planned, Purpose};
+use crate::poison::{Poison, contain};
+use crate::sequence::Allocator;
+use crate::{Error, Options, Plugins, Result, Sequence, Stats};
+
+/// Enough that a GPU takes its batched kernels.
+const WARM_UP_TOKENS: usize = 8;
+
+impl Runner {
+    /// Plans, opens the devices, and puts the weights on them.
+    ///
+    /// Unless weights are [mapped](crate::LoadMode), the runner then has no more need of the checkpoint's files.
+    pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
+        let (mut runner, sequence) = Self::load_with_sequence(checkpoint, plugins, options)?;
+        runner.free(sequence)?;
+        Ok(runner)
+    }
+
+    /// Also returns an empty sequence of the plan's whole context. Making one is what proves that the devices can.
+    pub(crate) fn load_with_sequence(
+        checkpoint: &Checkpoint,
+        plugins: &Plugins,
+        options: &Options,
+    ) -> Result<(Self, Sequence)> {
+        let policy = options.live_policy()?;
+        let planned = Planned::new(checkpoint, plugins, options, Purpose::Loading)?;
+        let context = planned.plan.context();
+        let may_shrink = options.context.is_none() && context > MODEST_CONTEXT;
+        match Self::from_plan(planned, policy, options) {
+            // A device has limits that a plan cannot see, such as the size of one buffer.
+            Err(Error::Backend(cause @ (OutOfMemory { .. } | Unsupported { .. }))) if may_shrink => {
+                let shorter = Options { default_context: MODEST_CONTEXT.max(context / 2), ..options.clone() };
+                let (mut runner, sequence) = Self::load_with_sequence(checkpoint, plugins, &shorter)?;
+                runner.plan.explain_context(options.default_context);
+                runner.plan.warnings.push(format!("the context was shortened, since with {context}: {cause}"));
+                Ok((runner, sequence))
+            }
+            result => result,
+        }
+    }
+
+    pub(super) fn from_plan(planned: Planned, policy: PolicyChoice, options: &Options) -> Result<(Self, Sequence)> {
+        let Planned { model, mut plan, mut backends } = planned;
+        if options.timeline.is_recording() {
+            for gpu in &mut backends[HOST + 1..] {
+                if !gpu.record_spans() {
+                    let id = &gpu.device().id;
+                    plan.warnings.push(format!("{id} has no timestamps, so the time line shows only the waits for it"));
+                }
+            }
+        }
+        let forced = match &options.routing {
+            Some(trace) => Some(Forced::new(trace.clone(), plan.cache().shape())?),
+            None => None,
+        };
+
+        let mut devices = open_devices(backends, &plan, options)?;
+        // Before the weights, so that a context that a device refuses is found out without reading them.
+        let mut allocator = Allocator::new(&plan);
+        let sequence = allocator.new_sequence(plan.context(), &mut devices)?;
+        let Loaded { network, host_experts, warning } = Network::load(model, &mut devices, &plan, &options.interrupt)?;
+        plan.warnings.extend(warning);
+        let executor = Executor::new(&plan, devices, host_experts, &policy, options)?;
+        let shadows = contain(|| Shadows::new(&options.shadows, &plan))?;
+
+        let mut runner = Self {
+            plan,
+            network,
+            executor,
+            allocator,
+            observers: Observers { recorder: Recorder::default(), shadows, history: None },
+            policy,
+            forced,
+            poison: Poison::default(),
+            interrupt: options.interrupt.clone(),
+        };
+        if options.warm_up {
+            contain(|| runner.warm_up(&sequence))?;
+        }
+        for device in &mut runner.executor.devices {
+            runner.plan.warnings.extend(device.backend.take_warnings());
+        }
+        Ok((runner, sequence))
+    }
+
+    /// Runs a few tokens and then one, so that every kernel is compiled and every buffer touched. The policy sees
+    /// nothing of it, and the sequence stays empty: what this leaves in its memory, its first step overwrites.
+    fn warm_up(&mut self, empty: &Sequence) -> Result<()> {
+        for len in [WARM_UP_TOKENS.min(self.plan.micro_batch()), 1] {
+            self.check_interrupt()?;
+            let tokens: Vec<u32> = (0..len).map(|token| (token % self.vocabulary()) as u32).collect();
+            let batch = Batch { finished: 0..len, is_warm_up: true, ..Batch::of_prompt(&tokens, 0, empty.memory()) };
+            self.network.forward(&batch, &mut self.executor)?;
+            self.network.logits(&(len - 1..len), &mut self.executor)?;
+        }
+        self.executor.stats = Stats::default();
+        Ok(())
+    }
+}

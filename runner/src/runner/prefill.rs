@@ -1,0 +1,63 @@
+//! A prompt of any length, as one step after another.
+
+use candle_core::Tensor;
+use hotseat_cache_policies::trace::Phase;
+
+use super::Runner;
+use crate::network::Batch;
+use crate::segment::token_ids;
+use crate::{Error, Logits, Result, Segment, Sequence};
+
+impl Runner {
+    /// Appends a prompt of any length, given as a tensor of integers of shape `[tokens]`, and returns the logits of its
+    /// last token, of shape `[vocabulary]`. If it is interrupted, the sequence keeps the micro-batches that had run.
+    pub fn prefill(&mut self, sequence: &mut Sequence, tokens: &Tensor) -> Result<Tensor> {
+        self.prefill_ids(sequence, &token_ids(tokens)?)
+    }
+
+    pub(crate) fn prefill_ids(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<Tensor> {
+        self.check_append(sequence, tokens)?;
+        let micro_batch = self.plan.micro_batch();
+        let (whole_batches, last_batch) = tokens.split_at((tokens.len() - 1) / micro_batch * micro_batch);
+        if self.may_pipeline() && !whole_batches.is_empty() {
+            self.pipeline(sequence, whole_batches)?;
+        } else {
+            for tokens in whole_batches.chunks(micro_batch) {
+                self.step([Segment { sequence, tokens: tokens.into(), phase: Phase::Prefill, logits: Logits::None }])?;
+            }
+        }
+        self.last_logits(sequence, Phase::Prefill, last_batch)
+    }
+
+    /// A step of one segment. It returns the logits of the last token, of shape `[vocabulary]`.
+    pub(crate) fn last_logits(&mut self, sequence: &mut Sequence, phase: Phase, tokens: &[u32]) -> Result<Tensor> {
+        let logits = self.step([Segment { sequence, tokens: tokens.into(), phase, logits: Logits::Last }])?;
+        Ok(logits[0].squeeze(0)?)
+    }
+
+    /// The routing is held for one micro-batch at a time, so several can be under way only if nothing reads or sets it.
+    fn may_pipeline(&self) -> bool {
+        self.plan.devices.len() > 1 && !self.is_observed() && self.forced.is_none()
+    }
+
+    /// Runs whole micro-batches whose logits nobody wants, with the devices working on different ones at once.
+    fn pipeline(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
+        let micro_batch = self.plan.micro_batch();
+        let mut open_step = self.executor.begin_step(tokens.len(), &[]);
+        sequence.begin_step(&mut self.executor.devices)?;
+
+        let positions = (sequence.tokens().len()..).step_by(micro_batch);
+        let batches = tokens
+            .chunks(micro_batch)
+            .zip(positions)
+            .map(|(tokens, position)| Batch::of_prompt(tokens, position, sequence.memory()))
+            .take_while(|_| !self.interrupt.is_raised());
+        let batches_done = self.poison.guard(|| self.network.pipeline(batches, &mut self.executor))?;
+
+        let done = &tokens[..batches_done * micro_batch];
+        sequence.end_step(done);
+        open_step.prompt_tokens = done.len();
+        self.executor.end_step(open_step);
+        if done.len() < tokens.len() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,208 @@
+//! One step: schedule its segments, run the model, and post-process.
+
+use std::time::Instant;
+
+use candle_core::{DType, Tensor};
+use hotseat_cache_policies::trace::{Control, Phase};
+
+use super::Runner;
+use super::schedule::{Schedule, SegmentShape};
+use crate::executor::OpenStep;
+use crate::network::{Batch, Span};
+use crate::poison::contain;
+use crate::{Error, Result, Segment};
+
+/// A step that has been checked and laid out.
+struct Scheduled {
+    schedule: Schedule,
+    /// The token of each row.
+    tokens: Vec<u32>,
+    /// What policies and traces are told that it is. A forced routing brings its own ids, or none.
+    ids: Vec<Option<u32>>,
+}
+
+/// Takes the index of a segment, and the next few rows of its logits as `[rows, vocabulary]`.
+pub(crate) type Deliver<'a, E> = &'a mut dyn FnMut(usize, Tensor) -> Result<(), E>;
+
+impl Runner {
+    /// Appends each segment's tokens to its sequence, in one pass through the model that reads each weight once for all
+    /// of them. Returns each segment's wanted logits as `[rows, vocabulary]`, in the order of the segments.
+    ///
+    /// A step has at most [`Plan::micro_batch`](crate::Plan::micro_batch) tokens in all. For the expert cache, all of
+    /// its decoded tokens are one event in each layer.
+    ///
+    /// If it fails, no sequence has grown. If it had begun to run, a recurrent sequence must be
+    /// [truncated](crate::Sequence::truncate) before it goes on, unless it has a snapshot of its whole length.
+    pub fn step<'a>(&mut self, segments: impl IntoIterator<Item = Segment<'a>>) -> Result<Vec<Tensor>> {
+        let mut segments: Vec<Segment> = segments.into_iter().collect();
+        let mut pieces: Vec<Vec<Tensor>> = vec![Vec::new(); segments.len()];
+        self.step_delivering::<Error>(&mut segments, &mut |segment, logits| {
+            pieces[segment].push(logits);
+            Ok(())
+        })?;
+        let join = |pieces: &Vec<Tensor>| match pieces.as_slice() {
+            [] => Tensor::zeros((0, self.vocabulary()), DType::F32, &candle_core::Device::Cpu),
+            pieces => Tensor::cat(pieces, 0),
+        };
+        Ok(pieces.iter().map(join).collect::<Result<_, _>>()?)
+    }
+
+    /// A step that hands its logits over as they come, since all of a micro-batch's may take gigabytes.
+    pub(crate) fn step_delivering<E: From<Error>>(
+        &mut self,
+        segments: &mut [Segment],
+        deliver: Deliver<E>,
+    ) -> Result<(), E> {
+        if segments.is_empty() {
+            return Ok(());
+        }
+        let scheduled = self.schedule(segments)?;
+        let mut open_step = self.run(&scheduled, segments)?;
+        self.deliver_logits(&scheduled.schedule, &mut open_step, deliver)?;
+        Ok(self.post_process(&scheduled, segments, open_step)?)
+    }
+
+    pub(super) fn check_interrupt(&self) -> Result<()> {
+        if self.interrupt.is_raised() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
+    /// Whether anything looks at the routing of a prompt's tokens: a policy or an observer.
+    pub(super) fn is_observed(&self) -> bool {
+        self.plan.cache().slots() > 0 || self.observers.need_every_layer()
+    }
+
+    /// Refuses a step that cannot run, before any sequence is touched.
+    fn schedule(&mut self, segments: &[Segment]) -> Result<Scheduled> {
+        let mut shapes = Vec::new();
+        for segment in segments {
+            self.check_append(segment.sequence, &segment.tokens)?;
+            shapes.push(SegmentShape { phase: segment.phase, tokens: segment.tokens.len(), wanted: segment.wanted() });
+        }
+        let schedule = Schedule::new(&shapes);
+        if schedule.rows().len() > self.plan.micro_batch() {
+            return Err(Error::StepTooLarge { tokens: schedule.rows().len(), micro_batch: self.plan.micro_batch() });
+        }
+        self.check_interrupt()?;
+
+        let mut tokens = Vec::new();
+        for placed in &schedule.segments {
+            tokens.extend_from_slice(&segments[placed.segment].tokens);
+        }
+        let mut ids: Vec<Option<u32>> = tokens.iter().copied().map(Some).collect();
+        if let Some(forced) = &mut self.forced {
+            forced.overrule(Phase::Prefill, &schedule.prompts, &mut self.executor.routing, &mut ids);
+            forced.overrule(Phase::Decode, &schedule.decoded, &mut self.executor.routing, &mut ids);
+        }
+        Ok(Scheduled { schedule, tokens, ids })
+    }
+
+    /// Takes the rows through every layer. The live cache reacts to the decoded ones on the way.
+    fn run(&mut self, Scheduled { schedule, tokens, ids }: &Scheduled, segments: &mut [Segment]) -> Result<OpenStep> {
+        self.allocator.free_dropped(&mut self.executor.devices)?;
+        let open_step = self.executor.begin_step(schedule.prompts.len(), &ids[schedule.decoded.clone()]);
+        if let Some(allowance) = open_step.new_allowance {
+            self.observers.recorder.control(&Control::Allowance(allowance))?;
+        }
+        for segment in segments.iter_mut() {
+            segment.sequence.begin_step(&mut self.executor.devices)?;
+        }
+
+        let mut spans = Vec::new();
+        for placed in &schedule.segments {
+            let sequence = &*segments[placed.segment].sequence;
+            spans.push(Span {
+                rows: placed.rows.clone(),
+                position: sequence.tokens().len(),
+                memory: sequence.memory(),
+            });
+        }
+        let batch = Batch {
+            tokens,
+            spans,
+            decoded: schedule.decoded.clone(),
+            // The last layer's router must run for every row whose routing is looked at.
+            finished: if self.is_observed() { schedule.rows() } else { schedule.needed_rows() },
+            is_forced: self.forced.is_some(),
+            is_warm_up: false,
+        };
+        self.poison.guard(|| self.network.forward(&batch, &mut self.executor))?;
+        Ok(open_step)
+    }
+
+    fn deliver_logits<E: From<Error>>(
+        &mut self,
+        schedule: &Schedule,
+        open_step: &mut OpenStep,
+        deliver: Deliver<E>,
+    ) -> Result<(), E> {
+        for pass in schedule.logit_passes(self.plan.buffers.logit_rows) {
+            let floats = contain(|| self.network.logits(&pass, &mut self.executor))?;
+            let shape = (pass.len(), self.vocabulary());
+            let logits = Tensor::from_vec(floats, shape, &candle_core::Device::Cpu).map_err(Error::from)?;
+
+            let delivering = Instant::now();
+            for placed in &schedule.segments {
+                let own = placed.wanted.start.max(pass.start)..placed.wanted.end.min(pass.end);
+                if !own.is_empty() {
+                    deliver(placed.segment, logits.narrow(0, own.start - pass.start, own.len()).map_err(Error::from)?)?;
+                }
+            }
+            open_step.exclude(delivering.elapsed());
+        }
+        Ok(())
+    }
+
+    /// Shows the routing to all who follow it, appends the tokens to their sequences, and counts the step.
+    fn post_process(&mut self, scheduled: &Scheduled, segments: &mut [Segment], open_step: OpenStep) -> Result<()> {
+        if self.observers.need_every_layer() {
+            contain(|| self.network.complete_routing(&scheduled.schedule.rows(), &mut self.executor))?;
+        }
+        if self.is_observed() {
+            self.show_routing(scheduled)?;
+        }
+        if self.observers.recorder.is_on() {
+            self.record_step(scheduled, segments)?;
+        }
+        for segment in segments {
+            segment.sequence.end_step(&segment.tokens);
+        }
+        self.executor.end_step(open_step);
+        Ok(())
+    }
+
+    /// The live cache has seen the decoded rows during the run, and sees the prompts only now. So shadows and traces get
+    /// them in that order too.
+    fn show_routing(&mut self, Scheduled { schedule, ids, .. }: &Scheduled) -> Result<()> {
+        let Schedule { decoded, prompts, .. } = schedule;
+        let routing = &self.executor.routing;
+        let live = &mut self.executor.offload.vram.cache;
+        self.poison.guard(|| {
+            if !decoded.is_empty() {
+                self.observers.show_decode_step(&routing.of_rows(decoded), &ids[decoded.clone()], live);
+            }
+            self.observers.show_prompt(&routing.of_rows(prompts), &ids[prompts.clone()], live);
+            Ok(())
+        })
+    }
+
+    fn record_step(&mut self, Scheduled { schedule, ids, .. }: &Scheduled, segments: &mut [Segment]) -> Result<()> {
+        let recorder = &mut self.observers.recorder;
+        let routing = &self.executor.routing;
+        // The request of each row.
+        let mut requests = Vec::new();
+        for placed in &schedule.segments {
+            let request = recorder.number(&mut segments[placed.segment].sequence.request);
+            requests.resize(placed.rows.end, request);
+        }
+
+        let decoded = &schedule.decoded;
+        if !decoded.is_empty() {
+            recorder.decode_step(&requests[decoded.clone()], &ids[decoded.clone()], &routing.of_rows(decoded))?;
+        }
+        for placed in schedule.segments.iter().filter(|placed| schedule.prompts.contains(&placed.rows.start)) {
+            let rows = &placed.rows;
+            recorder.prompt(requests[rows.start], &ids[rows.clone()], &routing.of_rows(rows))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,192 @@
+//! Making and freeing sequences' memory, within the room that the plan leaves for it.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam::channel::{self, Receiver, Sender};
+use hotseat_backend_api::Error::{OutOfMemory, Unsupported};
+use hotseat_backend_api::View;
+use hotseat_backend_api::op::{KvCache, State};
+
+use super::Sequence;
+use super::memory::{KvState, LayerMemory, SequenceMemory};
+use crate::device::Device;
+use crate::model::{Memory, with_context};
+use crate::plan::mib;
+use crate::{Error, Plan, Result};
+
+/// Tells one runner's sequences from another's, in whose back ends their ids would mean something else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct RunnerId(u64);
+
+/// A sequence's hold on its memory. A sequence cannot reach the devices, so when it is dropped it sends its memory
+/// back to the allocator.
+pub(super) struct Lease {
+    pub(super) runner: RunnerId,
+    pub(super) memory: SequenceMemory,
+    give_back: Sender<SequenceMemory>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // If the runner has gone, its devices have freed everything.
+        _ = self.give_back.send(std::mem::take(&mut self.memory));
+    }
+}
+
+/// What one layer needs for each sequence, and on which device.
+struct LayerNeed {
+    device: usize,
+    memory: Memory,
+}
+
+/// The sequences' memory on one device.
+#[derive(Default)]
+struct Account {
+    /// The most bytes that it may take, if the device has a known limit.
+    room: Option<u64>,
+    /// The bytes that it takes, the spares included.
+    held: u64,
+    /// What the back end declined to free. A later sequence of the same context uses it again.
+    spare_kv_caches: Vec<KvState>,
+    spare_recurrent: Vec<View>,
+}
+
+pub(crate) struct Allocator {
+    runner: RunnerId,
+    layers: Vec<LayerNeed>,
+    longest_context: usize,
+    /// One for each device.
+    accounts: Vec<Account>,
+    give_back: Sender<SequenceMemory>,
+    given_back: Receiver<SequenceMemory>,
+}
+
+impl Allocator {
+    pub(crate) fn new(plan: &Plan) -> Self {
+        static RUNNERS: AtomicU64 = AtomicU64::new(0);
+        let layers = plan.outline.layers.iter().zip(&plan.layout.placement.layers);
+        let account = |device| Account { room: plan.room_for_sequences(device), ..Account::default() };
+        let (give_back, given_back) = channel::unbounded();
+        Self {
+            runner: RunnerId(RUNNERS.fetch_add(1, Relaxed)),
+            layers: layers
+                .map(|(layer, place)| LayerNeed { device: place.device, memory: layer.memory.clone() })
+                .collect(),
+            longest_context: plan.context(),
+            accounts: (0..plan.devices.len()).map(account).collect(),
+            give_back,
+            given_back,
+        }
+    }
+
+    pub(super) fn check_owns(&self, runner: RunnerId) -> Result<()> {
+        if runner == self.runner { Ok(()) } else { Err(Error::ForeignSequence) }
+    }
+
+    pub(crate) fn check_made(&self, sequence: &Sequence) -> Result<()> {
+        self.check_owns(sequence.lease.runner)
+    }
+
+    pub(crate) fn new_sequence(&mut self, context: usize, devices: &mut [Device]) -> Result<Sequence> {
+        if !(1..=self.longest_context).contains(&context) {
+            return Err(Error::Options(format!(
+                "a sequence's context is {context}; give 1 to {}, or load the model with a longer one",
+                self.longest_context
+            )));
+        }
+        self.free_dropped(devices)?;
+
+        // The lease takes each part as it is made, so that an error on the way gives back all that came before.
+        let memory = SequenceMemory { layers: Vec::new(), context };
+        let mut lease = Lease { runner: self.runner, memory, give_back: self.give_back.clone() };
+        for LayerNeed { device, memory } in &self.layers {
+            let layer = LayerMemory { device: *device, kv_caches: Vec::new(), recurrent: Vec::new() };
+            let layer = lease.memory.layers.push_mut(layer);
+            let account = &mut self.accounts[*device];
+            let device = &mut devices[*device];
+            for &shape in &memory.kv_caches {
+                layer.kv_caches.push(account.create_kv_cache(with_context(shape, context), device)?);
+            }
+            for state in &memory.recurrent {
+                layer.recurrent.push(account.create_recurrent(state.floats, device)?);
+            }
+        }
+        Ok(Sequence::new(lease))
+    }
+
+    /// Frees the memory of the sequences that have been dropped.
+    pub(crate) fn free_dropped(&mut self, devices: &mut [Device]) -> Result<()> {
+        for memory in self.given_back.try_iter() {
+            for layer in memory.layers {
+                let account = &mut self.accounts[layer.device];
+                let device = &mut devices[layer.device];
+                for cache in layer.kv_caches {
+                    account.free_kv_cache(cache, device)?;
+                }
+                for state in layer.recurrent {
+                    account.free_recurrent(state, device)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn float_bytes(floats: usize) -> u64 {
+    (floats * size_of::<f32>()) as u64
+}
+
+impl Account {
+    /// A driver that runs out of memory may spill to RAM without a word, so it is not left to refuse.
+    fn check_room(&self, bytes: u64, device: &Device) -> Result<()> {
+        match self.room {
+            Some(room) if self.held.saturating_add(bytes) > room => Err(Error::Backend(OutOfMemory {
+                device: device.backend.device().id.clone(),
+                detail: format!(
+                    "the plan leaves {} for sequences, and another does not fit; free one, ask for a shorter context, or load the model with more `Options::sequences`",
+                    mib(room)
+                ),
+            })),
+            _ => Ok(()),
+        }
+    }
+
+    fn create_kv_cache(&mut self, shape: KvCache, device: &mut Device) -> Result<KvState> {
+        if let Some(spare) = self.spare_kv_caches.iter().position(|spare| spare.shape == shape) {
+            return Ok(self.spare_kv_caches.swap_remove(spare));
+        }
+        self.check_room(shape.bytes() as u64, device)?;
+        let id = device.backend.create_state(&State::KvCache(shape))?;
+        self.held += shape.bytes() as u64;
+        Ok(KvState { id, shape })
+    }
+
+    fn create_recurrent(&mut self, floats: usize, device: &mut Device) -> Result<View> {
+        if let Some(spare) = self.spare_recurrent.iter().position(|spare| spare.width == floats) {
+            return Ok(self.spare_recurrent.swap_remove(spare));
+        }
+        self.check_room(float_bytes(floats), device)?;
+        let buffer = device.backend.create_buffer(floats)?;
+        self.held += float_bytes(floats);
+        Ok(View::new(buffer, 1, floats))
+    }
+
+    fn free_kv_cache(&mut self, cache: KvState, device: &mut Device) -> Result<()> {
+        match device.backend.free_state(cache.id) {
+            Ok(()) => self.held -= cache.shape.bytes() as u64,
+            Err(Unsupported { .. }) => self.spare_kv_caches.push(cache),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    fn free_recurrent(&mut self, state: View, device: &mut Device) -> Result<()> {
+        match device.backend.free_buffer(state.buffer) {
+            Ok(()) => self.held -= float_bytes(state.width),
+            Err(Unsupported { .. }) => self.spare_recurrent.push(state),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+}

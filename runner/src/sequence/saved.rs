@@ -1,0 +1,83 @@
+//! A sequence in RAM, which takes no memory on a GPU.
+
+use std::fmt;
+
+use super::allocator::RunnerId;
+use super::snapshots::{Snapshot, Snapshots};
+use super::{Allocator, Sequence};
+use crate::device::Device;
+use crate::{Error, Result};
+
+/// A copy in RAM of all that a [`Sequence`] held, made by [`Runner::save`](crate::Runner::save).
+///
+/// Only that runner can [restore](crate::Runner::restore) it, which it may do any number of times.
+pub struct SavedSequence {
+    runner: RunnerId,
+    tokens: Vec<u32>,
+    /// Every KV cache, in its back end's own form. There are none if there are no tokens.
+    kv_caches: Vec<Vec<u8>>,
+    /// The recurrent states after all the tokens, unless one of the snapshots has them.
+    latest: Option<Snapshot>,
+    snapshots: Snapshots,
+}
+
+impl SavedSequence {
+    /// The sequence's tokens.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// The RAM that it holds, in bytes.
+    pub fn bytes(&self) -> usize {
+        let kv_bytes: usize = self.kv_caches.iter().map(Vec::len).sum();
+        let latest_bytes = self.latest.as_ref().map_or(0, Snapshot::bytes);
+        size_of_val(self.tokens.as_slice()) + kv_bytes + latest_bytes + self.snapshots.bytes()
+    }
+
+    pub(crate) fn of(sequence: &Sequence, devices: &mut [Device]) -> Result<Self> {
+        let len = sequence.tokens.len();
+        // States that a failed step has spoilt are not worth saving.
+        sequence.pending_snapshot()?;
+        let mut saved = Self {
+            runner: sequence.lease.runner,
+            tokens: sequence.tokens.clone(),
+            kv_caches: Vec::new(),
+            latest: None,
+            snapshots: sequence.snapshots.clone(),
+        };
+        if len > 0 {
+            saved.kv_caches = sequence.memory().read_kv(devices, len)?;
+            if sequence.is_recurrent() && sequence.snapshots.at(len).is_none() {
+                saved.latest = Some(sequence.read_snapshot(devices)?);
+            }
+        }
+        Ok(saved)
+    }
+
+    pub(crate) fn restore(
+        &self,
+        context: usize,
+        allocator: &mut Allocator,
+        devices: &mut [Device],
+    ) -> Result<Sequence> {
+        allocator.check_owns(self.runner)?;
+        let len = self.tokens.len();
+        if len > context {
+            return Err(Error::ContextFull { needed: len, context });
+        }
+        let mut sequence = allocator.new_sequence(context, devices)?;
+        sequence.memory().write_kv(devices, len, &self.kv_caches)?;
+        if let Some(snapshot) = self.latest.as_ref().or(self.snapshots.at(len)) {
+            sequence.memory().write_recurrent(devices, &snapshot.states)?;
+        }
+        sequence.tokens = self.tokens.clone();
+        sequence.snapshots = self.snapshots.clone();
+        Ok(sequence)
+    }
+}
+
+impl fmt::Debug for SavedSequence {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "SavedSequence({} tokens, {} bytes)", self.tokens.len(), self.bytes())
+    }
+}
