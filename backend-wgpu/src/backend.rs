@@ -16,7 +16,7 @@ use crate::gpu::{Gpu, Storage};
 use crate::kernels::unpacker;
 use crate::kv_memory::KvMemory;
 use crate::ops::attention::AttentionViews;
-use crate::ops::experts::ExpertScratch;
+use crate::ops::experts::{ExpertScratch, ExpertViews};
 use crate::ops::recurrent::{LONGEST_DELTA_KEY, MOST_TAPS};
 use crate::ops::rowwise::{MOST_CHOSEN, MOST_EXPERTS};
 use crate::ops::{Bound, Executor, MAX_GROUPS, SMALLER_BATCH};
@@ -192,7 +192,8 @@ impl Backend for WgpuBackend {
             }
             Op::Experts(op) => {
                 let pool = self.pools.get(op.pool.0).ok_or_else(|| Error::Invalid(format!("no {:?}", op.pool)))?;
-                self.experts.run(executor, op, pool, [op.input, op.routing, op.output].map(bind))
+                let views = ExpertViews { input: bind(op.input), routing: bind(op.routing), output: bind(op.output) };
+                self.experts.run(executor, op, pool, views)
             }
             _ => Err(self.gpu.info.unsupported(format!("{op:?}"))),
         }

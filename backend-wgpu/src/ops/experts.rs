@@ -5,13 +5,14 @@
 
 use std::ops::{self, Range};
 
+use bytemuck::{Pod, Zeroable};
 use hotseat_backend_api::op::Experts;
 use hotseat_backend_api::passes::{Cut, Limits, Pass, Plan};
 use hotseat_backend_api::{BufferId, Error, Result, View};
 
-use super::product::{BATCH, shape_params};
+use super::product::{BATCH, Shape};
 use super::{Bound, Executor};
-use crate::dispatch::{Dispatch, float};
+use crate::dispatch::Dispatch;
 use crate::gpu::Storage;
 use crate::kernels::{Kernel, Product};
 use crate::weights::SlotPool;
@@ -35,6 +36,62 @@ const GATE: usize = 0;
 const UP: usize = 1;
 const DOWN: usize = 2;
 
+/// `Routing` of routing.wgsl: where the router's choices are, in floats.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct Routing {
+    offset: u32,
+    stride: u32,
+    top_k: u32,
+    /// 0 if expert i is in slot i, so that the table of slots is not read.
+    has_table: u32,
+}
+
+/// `Params` of group_by_expert.wgsl.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct GroupParams {
+    routing: Routing,
+    visits: u32,
+}
+
+/// `Params` of jobs_routed.wgsl.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct ProductParams {
+    shape: Shape,
+    routing: Routing,
+    /// The first slot in the piece of the pool that is bound.
+    first_slot: u32,
+    /// The number of slots in that piece.
+    slots: u32,
+    slot_words: u32,
+    /// The words from the start of a slot to the matrix.
+    matrix_start: u32,
+    /// Top-k where a token's visits share a row of the input, and 1 where each has its own.
+    visits_per_input: u32,
+    /// The words from the matrix to its biases, or 0 if it has none.
+    bias_distance: u32,
+}
+
+/// `Params` of combine.wgsl.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct CombineParams {
+    routing: Routing,
+    output_offset: u32,
+    output_stride: u32,
+    width: u32,
+    scale: f32,
+}
+
+/// The operation's views, with their buffers.
+pub(crate) struct ExpertViews<'a> {
+    pub(crate) input: Bound<'a>,
+    pub(crate) routing: Bound<'a>,
+    pub(crate) output: Bound<'a>,
+}
+
 /// Memory that is kept from call to call.
 #[derive(Default)]
 pub(crate) struct ExpertScratch {
@@ -53,7 +110,7 @@ impl ExpertScratch {
         executor: &mut Executor,
         op: &Experts,
         pool: &SlotPool,
-        [input, routing, output]: [Bound; 3],
+        ExpertViews { input, routing, output }: ExpertViews,
     ) -> Result<()> {
         if !op.fits_pool(pool.slots, pool.slot_bytes) {
             return Err(Error::Invalid(format!(
@@ -162,22 +219,24 @@ impl BoundPass<'_> {
         self.combine(executor)
     }
 
-    /// The fields of `Routing` in routing.wgsl.
-    fn routing_params(&self) -> [usize; 4] {
-        let View { offset, stride, .. } = self.routing.view;
-        let has_table = self.op.slots.is_some();
-        [offset, stride, self.op.top_k(), has_table.into()]
+    fn routing_params(&self) -> Routing {
+        Routing {
+            offset: self.routing.view.offset as u32,
+            stride: self.routing.view.stride as u32,
+            top_k: self.op.top_k() as u32,
+            has_table: self.op.slots.is_some().into(),
+        }
     }
 
     /// Writes the list of batches.
     fn group_by_expert(&self, executor: &mut Executor) -> Result<()> {
         let count_bytes = (COUNT_WORDS * WORD_BYTES) as u64;
         executor.recorder.encoder().clear_buffer(self.batches, 0, Some(count_bytes));
-        executor.dispatch(&Dispatch {
+        executor.dispatch_struct(&Dispatch {
             kernel: Kernel::GroupByExpert,
             reads: &[self.routing.buffer, self.table],
             writes: &[self.batches],
-            params: &[&self.routing_params()[..], &[self.pass.visits]].concat(),
+            params: &GroupParams { routing: self.routing_params(), visits: self.pass.visits as u32 },
             groups: [self.experts, 1, 1],
         })
     }
@@ -194,22 +253,25 @@ impl BoundPass<'_> {
         let product = if self.pass.batches.is_some() { Product::Tiled } else { Product::Vector };
         let jobs = self.pass.batches.unwrap_or(self.pass.visits);
 
-        let shape = shape_params(dtype, &input, output.view, 1.0, false);
-        let slot_words = self.pool.slot_bytes / WORD_BYTES;
-        let matrix_start = self.matrix_start(matrix);
-        let visits_per_input = self.pass.visits / input.view.rows;
-        let bias_distance = self.bias_distance(matrix);
         for (slots, piece) in &self.pool.pieces {
             if !self.reads_any_of(slots) {
                 continue;
             }
-            // The rest of `Params` in jobs_routed.wgsl.
-            let own = [slots.start, slots.len(), slot_words, matrix_start, visits_per_input, bias_distance];
-            executor.dispatch(&Dispatch {
+            let params = ProductParams {
+                shape: Shape::new(dtype, &input, output.view),
+                routing: self.routing_params(),
+                first_slot: slots.start as u32,
+                slots: slots.len() as u32,
+                slot_words: (self.pool.slot_bytes / WORD_BYTES) as u32,
+                matrix_start: self.matrix_start(matrix) as u32,
+                visits_per_input: (self.pass.visits / input.view.rows) as u32,
+                bias_distance: self.bias_distance(matrix) as u32,
+            };
+            executor.dispatch_struct(&Dispatch {
                 kernel: Kernel::Routed(product, dtype),
                 reads: &[piece, &input.buffer, &codebooks, self.routing.buffer, self.table, self.batches],
                 writes: &[output.buffer],
-                params: &[&shape[..], &self.routing_params(), &own].concat(),
+                params: &params,
                 groups: [product.row_groups(output.view.width), jobs, 1],
             })?;
         }
@@ -237,14 +299,28 @@ impl BoundPass<'_> {
     /// Adds each token's results to the output, times their weights from the router.
     fn combine(&self, executor: &mut Executor) -> Result<()> {
         let output = self.output.view;
-        // The rest of `Params` in combine.wgsl.
-        let own = [output.offset, output.stride, output.width, float(self.op.scale)];
-        executor.dispatch(&Dispatch {
+        let params = CombineParams {
+            routing: self.routing_params(),
+            output_offset: output.offset as u32,
+            output_stride: output.stride as u32,
+            width: output.width as u32,
+            scale: self.op.scale,
+        };
+        executor.dispatch_struct(&Dispatch {
             kernel: Kernel::Combine,
             reads: &[self.routing.buffer, self.table, self.results.buffer],
             writes: &[self.output.buffer],
-            params: &[self.routing_params(), own].concat(),
+            params: &params,
             groups: [output.width.div_ceil(COMBINED_COLUMNS), output.rows, 1],
         })
     }
+}
+
+#[test]
+fn the_shaders_take_the_same_parameters() {
+    use crate::tests::params::assert_shader_takes;
+
+    assert_shader_takes::<GroupParams>(Kernel::GroupByExpert);
+    assert_shader_takes::<ProductParams>(Kernel::Routed(Product::Tiled, hotseat_backend_api::DType::F32));
+    assert_shader_takes::<CombineParams>(Kernel::Combine);
 }

@@ -1,11 +1,12 @@
 //! Products with weights.
 
+use bytemuck::{Pod, Zeroable};
 use hotseat_backend_api::op::Matmul;
 use hotseat_backend_api::tiling::{TILE_ROWS, tile_bytes};
 use hotseat_backend_api::{DType, Result, View};
 
 use super::{Bound, Executor};
-use crate::dispatch::{Dispatch, float};
+use crate::dispatch::Dispatch;
 use crate::kernels::{Kernel, Product};
 use crate::weights::DeviceMatrix;
 
@@ -24,21 +25,49 @@ impl Product {
     }
 }
 
-/// The fields of `Shape` in product.wgsl. The input and the output are the first head's.
-pub(super) fn shape_params(dtype: DType, input: &Operand, output: View, scale: f32, accumulate: bool) -> [usize; 10] {
-    let (from, tile_words) = (input.view, tile_bytes(dtype, input.view.width) / 4);
-    [
-        output.width,
-        from.width,
-        tile_words,
-        from.offset,
-        from.stride,
-        input.words(from.width),
-        output.offset,
-        output.stride,
-        float(scale),
-        accumulate.into(),
-    ]
+/// `Shape` of product.wgsl. Offsets and strides count 32-bit words, and are those of the first head.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub(super) struct Shape {
+    rows: u32,
+    cols: u32,
+    tile_words: u32,
+    input_offset: u32,
+    input_stride: u32,
+    /// From one head's input to the next's.
+    head_stride: u32,
+    output_offset: u32,
+    output_stride: u32,
+    scale: f32,
+    /// 1 if the product is added to the output.
+    accumulate: u32,
+}
+
+impl Shape {
+    /// A product that is not scaled, and overwrites its output.
+    pub(super) fn new(dtype: DType, input: &Operand, output: View) -> Self {
+        let cols = input.view.width;
+        Self {
+            rows: output.width as u32,
+            cols: cols as u32,
+            tile_words: (tile_bytes(dtype, cols) / size_of::<u32>()) as u32,
+            input_offset: input.view.offset as u32,
+            input_stride: input.view.stride as u32,
+            head_stride: input.words(cols) as u32,
+            output_offset: output.offset as u32,
+            output_stride: output.stride as u32,
+            scale: 1.0,
+            accumulate: 0,
+        }
+    }
+}
+
+/// `Params` of jobs_dense.wgsl.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct DenseParams {
+    shape: Shape,
+    tokens: u32,
 }
 
 /// For 32 rounded activations: eight of quants, a scale, two sums and padding.
@@ -96,14 +125,14 @@ impl Executor {
                 let (heads, start) = (rows.len().div_ceil(head_rows), first + rows.start);
                 let input = input.of_head(rows.start / head_rows, matrix.cols);
                 let columns = op.output.slice_columns(start..start + rows.len() / heads);
-                let mut params = [tokens; 11];
-                params[..10].copy_from_slice(&shape_params(matrix.dtype, &input, columns, op.scale, op.accumulate));
+                let plain = Shape::new(matrix.dtype, &input, columns);
+                let shape = Shape { scale: op.scale, accumulate: op.accumulate.into(), ..plain };
                 let jobs = if product == Product::Vector { tokens } else { tokens.div_ceil(BATCH) };
-                self.dispatch(&Dispatch {
+                self.dispatch_struct(&Dispatch {
                     kernel: Kernel::Dense(product, matrix.dtype),
                     reads: &[piece, &input.buffer, &codebooks],
                     writes: &[output.buffer],
-                    params: &params,
+                    params: &DenseParams { shape, tokens: tokens as u32 },
                     groups: [product.row_groups(columns.width), jobs, heads],
                 })?;
             }
@@ -111,4 +140,9 @@ impl Executor {
         }
         Ok(())
     }
+}
+
+#[test]
+fn the_shader_takes_the_same_parameters() {
+    crate::tests::params::assert_shader_takes::<DenseParams>(Kernel::Dense(Product::Vector, DType::F32));
 }
