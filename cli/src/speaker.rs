@@ -57,7 +57,7 @@ impl ReplyArgs {
 
 /// Answers conversations, one after another, with one sampler.
 pub(crate) struct Speaker {
-    pub(crate) reasoning_format: ReasoningFormat,
+    pub(crate) reasoning_format: Option<ReasoningFormat>,
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
     template_variables: Map<String, Value>,
@@ -97,7 +97,7 @@ impl Speaker {
         rules.stops = args.sampling.reverse_prompt.clone();
         rules.keeps_stop = true;
         Ok(Self {
-            reasoning_format: ReasoningFormat::Auto,
+            reasoning_format: None,
             template_variables: args.chat.variables(),
             system: system.map(|text| Message::new("system", text)),
             sampler: Sampler::new(sampling, seed),
@@ -118,7 +118,11 @@ impl Speaker {
         variables.insert("add_generation_prompt".into(), true.into());
         let prompt = template.encode_chat(&Chat::new(&messages, variables), &self.tokenizer, context)?;
         let mut turn = Turn::new(&prompt.text, "");
-        turn.keeps_thought_in_content = self.reasoning_format == ReasoningFormat::None;
+        turn.keeps_thought_in_content = match self.reasoning_format {
+            Some(format) => format == ReasoningFormat::None,
+            // A thought with both of its tags reads well as it is, and scripts look for those tags.
+            None => turn.is_plain(),
+        };
         Ok(Prompt { ids: prompt.ids, turn: Some(turn) })
     }
 

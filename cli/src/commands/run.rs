@@ -36,9 +36,10 @@ pub(crate) struct Args {
     /// Take backslashes as they are, without a warning
     #[arg(long)]
     no_escape: bool,
-    /// How thoughts are shown: between [Start thinking] and [End thinking], unless this is none
-    #[arg(long, value_name = "FORMAT", default_value = "auto")]
-    reasoning_format: ReasoningFormat,
+    /// How thoughts are shown: between [Start thinking] and [End thinking], unless this is none. By default a thought
+    /// that the model opens itself keeps its tags
+    #[arg(long, value_name = "FORMAT")]
+    reasoning_format: Option<ReasoningFormat>,
     #[command(flatten)]
     reply: ReplyArgs,
     #[command(flatten)]

@@ -95,6 +95,13 @@ fn a_thought_that_the_template_opens_is_marked() {
 }
 
 #[test]
+fn a_thought_that_the_model_opens_keeps_its_tags_unless_a_format_is_named() {
+    let bench = reciting(&["<think>", "\nHm.\n", "</think>", "\n\nYes."]);
+    assert_eq!(printed(&bench, "-n 20"), "<think>\nHm.\n</think>\n\nYes.\n");
+    assert_eq!(printed(&bench, "--reasoning-format auto"), "[Start thinking]\nHm.\n[End thinking]\n\nYes.\n");
+}
+
+#[test]
 fn a_chat_gives_the_template_thought_and_content_apart() {
     let bench = reciting(&["<think>", "Hm.", "</think>", "Yes."]);
     // The template's refusal shows what it was given.
@@ -102,6 +109,7 @@ fn a_chat_gives_the_template_thought_and_content_apart() {
         {{ raise_exception('thought ' ~ m.reasoning_content ~ ' content ' ~ m.content ~ ';') }}{% endfor %}go";
     bench.write("chat_template.jinja", template);
     bench.write("lines", "one\ntwo\n");
-    let done = bench.attempt("run -m . -dev cpu -t 1", std::fs::File::open(bench.path("lines")).unwrap());
+    let done = bench
+        .attempt("run -m . -dev cpu -t 1 --reasoning-format auto", std::fs::File::open(bench.path("lines")).unwrap());
     assert!(done.err.contains("thought Hm. content Yes.;"), "{}", done.err);
 }

@@ -53,6 +53,12 @@ impl Turn {
         }
     }
 
+    /// Whether the prompt has begun neither a thought nor a message of gpt-oss's, so that the reply reads well just as
+    /// the model writes it.
+    pub fn is_plain(&self) -> bool {
+        matches!(self.opening, Opening::Plain)
+    }
+
     pub(super) fn has_channels(&self) -> bool {
         matches!(self.opening, Opening::Header | Opening::Body(_))
     }

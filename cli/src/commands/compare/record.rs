@@ -33,7 +33,7 @@ pub(super) fn record(app: &App, args: &Args) -> Result<PathBuf> {
     engine_args.trace = Some(path.clone());
     let inputs = [&[&args.prompts][..], &args.reply.inputs()].concat();
     let mut options = session::prepare(app, &engine_args, &inputs, &[])?;
-    // A cache that nobody asked for would ration the replay as it was rationed itself.
+    // A cache that nobody asked for would hold the replay to its own allowance.
     options.cache = options.cache.or(Some(CacheBudget::Bytes(0)));
 
     let checkpoint = engine_args.checkpoint()?;
