@@ -1,4 +1,4 @@
-//! The ration on background uploads.
+//! The limit on background uploads.
 
 /// Background uploads allowed per decoded token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,20 +14,20 @@ pub enum Allowance {
 const CARRIED_TOKENS: u64 = 4;
 
 impl Allowance {
-    /// The ration, unless there is none.
+    /// The limit, if there is one.
     pub fn bytes_per_token(self) -> Option<u64> {
         if let Self::BytesPerToken(bytes) = self { Some(bytes) } else { None }
     }
 
-    /// The credit at the start of a step of so many tokens, given what the last step left.
-    pub(crate) fn refill(self, credit: u64, tokens: u64, largest_expert: u64) -> u64 {
+    /// The bytes that may be uploaded at the start of a step of so many tokens, given what the last step left.
+    pub(crate) fn refill(self, allowance_left: u64, tokens: u64, largest_expert: u64) -> u64 {
         match self {
             Self::Unlimited => u64::MAX,
             Self::BytesPerToken(0) => 0,
-            Self::BytesPerToken(_) if tokens == 0 => credit,
+            Self::BytesPerToken(_) if tokens == 0 => allowance_left,
             Self::BytesPerToken(bytes) => {
                 let limit = bytes.saturating_mul(CARRIED_TOKENS).max(largest_expert);
-                let with_first_token = credit.saturating_add(bytes).min(limit);
+                let with_first_token = allowance_left.saturating_add(bytes).min(limit);
                 // The limit is on saving up. A step may spend what all of its own tokens bring.
                 with_first_token.saturating_add(bytes.saturating_mul(tokens - 1))
             }

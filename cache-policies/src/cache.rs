@@ -141,10 +141,10 @@ impl Cache {
         Ok(())
     }
 
-    /// Rations uploads from the next step on.
+    /// Limits uploads from the next step on.
     pub fn set_allowance(&mut self, allowance: Allowance) {
         if self.slots.allowance == Allowance::Unlimited {
-            self.slots.credit = 0;
+            self.slots.allowance_left = 0;
         }
         self.slots.allowance = allowance;
     }
@@ -154,7 +154,7 @@ impl Cache {
         self.on_miss = on_miss;
     }
 
-    /// The ration in force.
+    /// The allowance in force.
     pub fn allowance(&self) -> Allowance {
         self.slots.allowance
     }
@@ -184,7 +184,7 @@ impl Cache {
     pub fn begin_step(&mut self, ids: &[Option<u32>]) {
         let tokens = ids.len() as u64;
         let largest = self.slots.geometry().pools().iter().map(|pool| pool.slot_bytes).max().unwrap_or(0);
-        self.slots.credit = self.slots.allowance.refill(self.slots.credit, tokens, largest);
+        self.slots.allowance_left = self.slots.allowance.refill(self.slots.allowance_left, tokens, largest);
         self.decoded += tokens;
         self.ids.clear();
         self.ids.extend_from_slice(ids);
@@ -257,7 +257,7 @@ impl Cache {
             }
             counts.upload_bytes += slots.bytes(admission.key);
         }
-        let to_scratch = slots.prepaid.iter().filter(|&&key| !slots.contains(key)).count() as u64;
+        let to_scratch = slots.awaited.iter().filter(|&&key| !slots.contains(key)).count() as u64;
         counts.uploads = slots.admissions().len() as u64 + to_scratch;
         counts.upload_bytes += to_scratch * bytes;
         self.counts += counts;

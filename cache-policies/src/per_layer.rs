@@ -25,8 +25,8 @@ impl PerLayer {
 impl Policy for PerLayer {
     fn decode(&mut self, event: &Event, slots: &mut Slots) {
         let Some(pool) = self.shadow.geometry().pool_of_layer(event.layer) else { return };
-        self.shadow.begin_event(&slots.prepaid);
-        self.shadow.credit = slots.credit;
+        self.shadow.begin_event(&slots.awaited);
+        self.shadow.allowance_left = slots.allowance_left;
         self.shadow.allowance = slots.allowance;
         let Split { hits, misses } = self.lookup.split(event.keys, &self.shadow);
         self.policy.decode(&Event { pool, hits, misses, ..*event }, &mut self.shadow);

@@ -29,8 +29,8 @@ pub struct Parameter {
 pub enum Input {
     /// [`Event::weights`](crate::Event::weights).
     Weights,
-    /// [`Event::next_uses`](crate::Event::next_uses), which only a replay has. Such a policy is a bound, so it is not
-    /// rationed.
+    /// [`Event::next_uses`](crate::Event::next_uses), which only a replay has. Such a policy is a bound, so its
+    /// uploads have no limit.
     Future,
 }
 

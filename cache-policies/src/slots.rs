@@ -50,9 +50,10 @@ pub struct Slots {
     /// Slots fill in order and are only ever handed over, so a count is the whole free list.
     used: Vec<usize>,
     pub(crate) allowance: Allowance,
-    pub(crate) credit: u64,
+    /// The bytes that background uploads may still take in this step.
+    pub(crate) allowance_left: u64,
     /// Misses that the step waits for anyway, in ascending order. Admitting one is no background upload.
-    pub(crate) prepaid: Vec<Key>,
+    pub(crate) awaited: Vec<Key>,
     admissions: Vec<Admission>,
 }
 
@@ -70,8 +71,8 @@ impl Slots {
             entries,
             used,
             allowance: Allowance::Unlimited,
-            credit: 0,
-            prepaid: Vec::new(),
+            allowance_left: 0,
+            awaited: Vec::new(),
             admissions: Vec::new(),
         }
     }
@@ -81,15 +82,15 @@ impl Slots {
     }
 
     #[inline]
-    pub(crate) fn begin_event(&mut self, prepaid: &[Key]) {
+    pub(crate) fn begin_event(&mut self, awaited: &[Key]) {
         self.admissions.clear();
-        self.prepaid.clear();
-        if !prepaid.is_empty() {
-            self.prepaid.extend_from_slice(prepaid);
+        self.awaited.clear();
+        if !awaited.is_empty() {
+            self.awaited.extend_from_slice(awaited);
         }
     }
 
-    /// The ration on uploads, for a policy that paces itself.
+    /// The limit on uploads, for a policy that paces itself.
     pub fn allowance(&self) -> Allowance {
         self.allowance
     }
@@ -126,13 +127,13 @@ impl Slots {
     /// Whether the allowance has room for this expert.
     #[inline]
     pub fn can_afford(&self, key: Key) -> bool {
-        self.cost(key) <= self.credit
+        self.cost(key) <= self.allowance_left
     }
 
     /// Whether the token waits for this miss to be uploaded in any case, so that admitting it is free.
     #[inline]
     pub fn is_awaited(&self, key: Key) -> bool {
-        !self.prepaid.is_empty() && self.prepaid.binary_search(&key).is_ok()
+        !self.awaited.is_empty() && self.awaited.binary_search(&key).is_ok()
     }
 
     /// The resident experts, by ascending key.
@@ -159,7 +160,7 @@ impl Slots {
             None if self.is_full(pool) => return Err(Refusal::Full),
             None => self.used[pool],
         };
-        self.credit = self.credit.checked_sub(self.cost(key)).ok_or(Refusal::Allowance)?;
+        self.allowance_left = self.allowance_left.checked_sub(self.cost(key)).ok_or(Refusal::Allowance)?;
         match victim {
             Some(victim) => self.entries[victim.index()].slot = ABSENT,
             None => self.used[pool] += 1,

@@ -39,7 +39,7 @@ const REPORT_EVERY: usize = 1024;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Settings {
-    /// In place of the ration that the trace recorded.
+    /// In place of the allowance that the trace recorded.
     pub allowance: Option<Allowance>,
     /// In place of the mode that the trace recorded.
     pub on_miss: Option<OnMiss>,

@@ -33,7 +33,7 @@ impl Builder {
             experts: Vec::new(),
             weights: Vec::new(),
             controls: Vec::new(),
-            may_interleave: false,
+            has_joint_steps: false,
             warnings: Vec::new(),
         };
         Ok(Self { trace, listed: vec![0; experts] })
@@ -60,7 +60,7 @@ impl Builder {
         for head in &mut self.trace.heads[first + 1..] {
             head.joins_step = true;
         }
-        self.trace.may_interleave = true;
+        self.trace.has_joint_steps = true;
     }
 
     /// Adds the row's next layer. If several tokens are `merged` into one event, an expert counts once.

@@ -31,7 +31,7 @@ pub(super) struct HeaderLine {
     on_miss: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<Vec<u64>>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     may_interleave: bool,
 }
 
@@ -70,7 +70,7 @@ impl From<&Header> for HeaderLine {
             allowance_bytes: header.allowance.bytes_per_token(),
             on_miss: (header.on_miss != OnMiss::Cpu).then(|| header.on_miss.to_string()),
             profile: header.profile.as_deref().map(<[_]>::to_vec),
-            may_interleave: true,
+            may_interleave: header.may_interleave,
         }
     }
 }
@@ -117,16 +117,15 @@ fn begin_trace(text: &[u8]) -> Result<Builder, String> {
     shape.pools.iter_mut().zip(&shape.expert_bytes).for_each(|(pool, &bytes)| *pool = pool.filter(|_| bytes > 0));
     let on_miss =
         line.on_miss.map(|text| OnMiss::parse(&text).ok_or(format!("`on_miss` cannot be `{text}`"))).transpose()?;
-    let mut builder = Builder::new(Header {
+    Builder::new(Header {
         model: line.model,
         shape,
         policy: line.policy,
         profile: line.profile.map(Into::into),
         allowance: allowance_of(line.allowance_bytes),
         on_miss: on_miss.unwrap_or_default(),
-    })?;
-    builder.trace.may_interleave = line.may_interleave;
-    Ok(builder)
+        may_interleave: line.may_interleave,
+    })
 }
 
 pub(super) fn read(mut lines: Lines<impl BufRead>) -> Result<Trace, Error> {

@@ -55,10 +55,13 @@ pub struct Header {
     pub policy: Option<String>,
     /// The profile that the policy was given.
     pub profile: Option<Arc<[u64]>>,
-    /// The ration that the run started with.
+    /// The allowance that the run started with.
     pub allowance: Allowance,
     /// Who computed its misses.
     pub on_miss: OnMiss,
+    /// Whether requests may take turns, so that a number that comes back is the same request. Otherwise every change of
+    /// number starts a request, unless the trace has a joint step.
+    pub may_interleave: bool,
 }
 
 impl Header {
@@ -71,6 +74,7 @@ impl Header {
             profile: None,
             allowance: Allowance::Unlimited,
             on_miss: OnMiss::Cpu,
+            may_interleave: false,
         }
     }
 
@@ -84,7 +88,7 @@ impl Header {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Control {
-    /// The ration changed.
+    /// The allowance changed.
     Allowance(Allowance),
     /// The policy was swapped for this one.
     Policy(String),
@@ -114,9 +118,7 @@ pub struct Trace {
     weights: Vec<u16>,
     /// Each with the number of rows before it.
     controls: Vec<(usize, Control)>,
-    /// Whether requests may take turns, so that a number which comes back is the same request. If not, every change of
-    /// number starts a request.
-    may_interleave: bool,
+    has_joint_steps: bool,
     warnings: Vec<String>,
 }
 
@@ -274,7 +276,7 @@ impl Trace {
     }
 
     pub(crate) fn may_interleave(&self) -> bool {
-        self.may_interleave
+        self.header.may_interleave || self.has_joint_steps
     }
 
     /// Every row's experts, one after another.

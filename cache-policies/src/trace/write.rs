@@ -13,7 +13,7 @@ pub trait Choices {
     fn weights(&self, token: usize, layer: usize) -> &[f32];
 }
 
-/// Writes version 1 of Hotseat's format. Each line is flushed. Requests may take turns, so each needs its own number.
+/// Writes version 1 of Hotseat's format. Each line is flushed.
 pub struct Writer {
     out: Box<dyn Write + Send>,
     layers: usize,

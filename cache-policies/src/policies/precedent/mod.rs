@@ -141,14 +141,19 @@ impl Policy for Precedent {
         self.revalue(event.layer, When::NextStep);
 
         // The uploads at each event that the step's allowance comes to.
-        let ration = match slots.allowance().bytes_per_token() {
+        let allowed_uploads = match slots.allowance().bytes_per_token() {
             Some(bytes) => event.tokens().len() as f32 * bytes as f32 / self.expert_bytes_per_token,
             None => f32::MAX,
         };
-        self.purse = (self.purse + ration.min(self.income * absent as f32)).min(self.full_purse);
+        self.purse = (self.purse + allowed_uploads.min(self.income * absent as f32)).min(self.full_purse);
         self.admit_misses(event, slots);
         if self.lead > 0 {
-            self.prefetch(event.layer + self.lead, (2.0 * ration).ceil().min(self.full_purse) as usize, event, slots);
+            self.prefetch(
+                event.layer + self.lead,
+                (2.0 * allowed_uploads).ceil().min(self.full_purse) as usize,
+                event,
+                slots,
+            );
         }
     }
 
