@@ -36,7 +36,7 @@ impl Engine {
         self.sequence.truncate(len)
     }
 
-    /// Lets a recurrent model come back to this length. The shortest and the latest three are kept; other models need none.
+    /// Lets a recurrent model come back to this length. See [`Runner::snapshot`].
     pub fn snapshot(&mut self) -> Result<()> {
         self.runner.snapshot(&mut self.sequence)
     }

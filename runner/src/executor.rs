@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hotseat_backend_api::{Backend, Usage};
-use hotseat_cache_policies::trace::Phase;
 use hotseat_cache_policies::{Allowance, PolicyChoice};
 
 use crate::device::Device;
@@ -32,21 +31,15 @@ pub(crate) struct Executor {
     /// Floats on their way to or from a device.
     pub(crate) staged: Vec<f32>,
     pub(crate) stats: Stats,
-    /// Whether there has been a decode step for the governor to weigh.
-    has_decoded: bool,
     timeline: Timeline,
 }
 
-/// A step, or a part of one, that is being timed.
+/// A step that has begun, and is being timed.
 pub(crate) struct OpenStep {
-    /// `Decode` if any of its tokens is decoded. Its waits and allocations are counted there.
-    phase: Phase,
     pub(crate) prompt_tokens: usize,
-    decoded_tokens: usize,
+    pub(crate) decoded_tokens: usize,
     start: Instant,
     usage_before: Usage,
-    /// The allowance from this step on, if the governor has changed it.
-    pub(crate) new_allowance: Option<Allowance>,
 }
 
 impl OpenStep {
@@ -72,72 +65,47 @@ impl Executor {
             routing: Routing::new(plan.micro_batch(), Arc::new(plan.cache().shape().clone())),
             staged: Vec::new(),
             stats: Stats::default(),
-            has_decoded: false,
             timeline: options.timeline.clone(),
         })
     }
 
     /// Begins a step. `decoded_ids` has an entry for each token that it decodes, which is `None` if its id is unknown.
     pub(crate) fn begin_step(&mut self, prompt_tokens: usize, decoded_ids: &[Option<u32>]) -> OpenStep {
-        let phase = if decoded_ids.is_empty() { Phase::Prefill } else { Phase::Decode };
-        let mut step = OpenStep { prompt_tokens, decoded_tokens: decoded_ids.len(), ..self.resume_step(phase) };
-        if phase == Phase::Decode {
-            // A step that is run layer by layer is known to be over only when the next begins.
-            if self.has_decoded {
-                step.new_allowance = self.offload.govern();
-            }
-            self.has_decoded = true;
+        if !decoded_ids.is_empty() {
             self.offload.vram.cache.begin_step(decoded_ids);
         }
-        step
+        OpenStep { prompt_tokens, decoded_tokens: decoded_ids.len(), start: Instant::now(), usage_before: self.usage() }
     }
 
-    /// Begins a further part of a step whose tokens have been counted.
-    pub(crate) fn resume_step(&self, phase: Phase) -> OpenStep {
-        let usage_before = self.usage();
-        OpenStep {
-            phase,
-            prompt_tokens: 0,
-            decoded_tokens: 0,
-            start: Instant::now(),
-            usage_before,
-            new_allowance: None,
-        }
-    }
-
-    /// Counts a step's tokens, time, waits and allocations. Its accesses were counted layer by layer.
-    pub(crate) fn end_step(&mut self, step: OpenStep) {
+    /// Counts a step's tokens, time, waits and allocations; its accesses were counted layer by layer. Returns the
+    /// allowance if the governor changes it.
+    pub(crate) fn end_step(&mut self, step: OpenStep) -> Option<Allowance> {
+        let OpenStep { prompt_tokens, decoded_tokens, start, usage_before } = step;
         let end = Instant::now();
         let usage = self.usage();
         let stats = &mut self.stats;
-        stats.prefill.tokens += step.prompt_tokens as u64;
-        stats.decode.tokens += step.decoded_tokens as u64;
+        stats.prefill.tokens += prompt_tokens as u64;
+        stats.decode.tokens += decoded_tokens as u64;
 
-        let (name, counters) = match step.phase {
-            Phase::Prefill => ("prefill", &mut stats.prefill),
-            Phase::Decode => ("decode", &mut stats.decode),
-        };
-        counters.device_syncs += usage.syncs - step.usage_before.syncs;
-        counters.device_allocations += usage.allocations - step.usage_before.allocations;
-        self.timeline.add(Track::Steps, name, step.start..end);
+        // A step of both phases shares its time out by tokens, and counts its waits and allocations as decoding.
+        let time = end - start;
+        let decode_time = time * decoded_tokens as u32 / (prompt_tokens + decoded_tokens).max(1) as u32;
+        stats.decode_time += decode_time;
+        stats.prefill_time += time - decode_time;
+        let is_decoding = decoded_tokens > 0;
+        let counters = if is_decoding { &mut stats.decode } else { &mut stats.prefill };
+        counters.device_syncs += usage.syncs - usage_before.syncs;
+        counters.device_allocations += usage.allocations - usage_before.allocations;
+        self.timeline.add(Track::Steps, if is_decoding { "decode" } else { "prefill" }, start..end);
 
-        // A step of both phases shares its time out by tokens.
-        let time = end - step.start;
-        let prefill_time = match step.phase {
-            Phase::Prefill => time,
-            Phase::Decode => {
-                time * step.prompt_tokens as u32 / (step.prompt_tokens + step.decoded_tokens).max(1) as u32
-            }
-        };
-        stats.prefill_time += prefill_time;
-        stats.decode_time += time - prefill_time;
+        if is_decoding && prompt_tokens == 0 { self.offload.govern() } else { None }
     }
 
-    /// Adds a layer's routed experts to the residual stream. What `beside` queues on the layer's device does not depend
-    /// on them, and runs while the CPU computes its share.
+    /// Adds a layer's routed experts to the residual stream. `beside` queues what does not depend on them, such as a
+    /// shared expert, on the layer's device, where it runs while the CPU computes.
     pub(crate) fn run_experts(&mut self, job: &Job, beside: impl FnOnce(&mut Device) -> Result<()>) -> Result<()> {
         let device = &mut self.devices[job.place.device];
-        let assignment = self.offload.schedule(job, device, &mut self.routing, &mut self.stats)?;
+        let assignment = self.offload.decide(job, device, &mut self.routing, &mut self.stats)?;
         beside(device)?;
         self.offload.start(job, &assignment, device)?;
         self.offload.finish(job, &assignment, &mut self.devices)

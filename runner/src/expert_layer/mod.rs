@@ -64,7 +64,7 @@ impl ExpertLayer {
 
     /// The cache's counters over decode steps, for all the layers.
     pub fn counters(&self) -> Counters {
-        self.lock().stack.executor.stats.decode
+        self.lock().stack.decode_counters()
     }
 
     /// Swaps the cache's policy, and keeps its contents.

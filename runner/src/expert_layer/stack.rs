@@ -5,13 +5,13 @@ use hotseat_cache_policies::trace::Phase;
 
 use super::ExpertWeights;
 use crate::buffers::{BufferSizes, scratch_widths};
-use crate::executor::{Executor, open_devices};
+use crate::executor::{Executor, OpenStep, open_devices};
 use crate::model::Scratch;
 use crate::offload::Job;
 use crate::plan::{HOST, LayerOutline, Outline, Place};
 use crate::planned::{self, Purpose};
 use crate::tier::HostExperts;
-use crate::{Error, Options, Plan, Plugins, Result};
+use crate::{Counters, Error, Options, Plan, Plugins, Result};
 
 #[derive(Clone, Copy)]
 struct LoadedLayer {
@@ -39,6 +39,8 @@ pub(super) struct Stack {
     pub(super) executor: Executor,
     layers: Vec<LoadedLayer>,
     scratch: LayerScratch,
+    /// The caller runs one layer at a time, so a step stays open from the first layer to the last.
+    open_step: Option<OpenStep>,
 }
 
 impl Stack {
@@ -58,7 +60,7 @@ impl Stack {
         }
         let executor = Executor::new(&plan, devices, HostExperts::new(host_stores), &options.live_policy()?, options)?;
         let scratch = LayerScratch::new(plan.buffers.hidden, plan.outline.experts);
-        Ok(Self { plan, executor, layers, scratch })
+        Ok(Self { plan, executor, layers, scratch, open_step: None })
     }
 
     /// Takes and gives one row of floats for each token.
@@ -66,18 +68,36 @@ impl Stack {
         let hidden = self.plan.buffers.hidden;
         let tokens = input.len() / hidden;
         let phase = if tokens == 1 { Phase::Decode } else { Phase::Prefill };
-        let open_step = match (layer, phase) {
-            (0, Phase::Decode) => self.executor.begin_step(0, &[None]),
-            (0, Phase::Prefill) => self.executor.begin_step(tokens, &[]),
-            _ => self.executor.resume_step(phase),
-        };
+        if layer == 0 {
+            // The step before is still open if the caller left out its last layer.
+            self.end_step();
+            self.open_step = Some(match phase {
+                Phase::Decode => self.executor.begin_step(0, &[None]),
+                Phase::Prefill => self.executor.begin_step(tokens, &[]),
+            });
+        }
         let mut output = Vec::with_capacity(input.len());
         for micro_batch in input.chunks(self.plan.micro_batch() * hidden) {
             self.run_micro_batch(layer, phase, micro_batch)?;
             output.extend_from_slice(&self.executor.staged);
         }
-        self.executor.end_step(open_step);
+        if layer + 1 == self.layers.len() {
+            self.end_step();
+        }
         Ok(output)
+    }
+
+    fn end_step(&mut self) {
+        if let Some(step) = self.open_step.take() {
+            self.executor.end_step(step);
+        }
+    }
+
+    /// A token counts from its first layer on.
+    pub(super) fn decode_counters(&self) -> Counters {
+        let mut counters = self.executor.stats.decode;
+        counters.tokens += self.open_step.as_ref().map_or(0, |step| step.decoded_tokens as u64);
+        counters
     }
 
     /// Leaves the result in the executor's `staged`.

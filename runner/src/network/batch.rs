@@ -21,9 +21,9 @@ pub(crate) struct Batch<'a> {
     pub(crate) spans: Vec<Span<'a>>,
     /// The rows that are being decoded, which the cache reacts to.
     pub(crate) decoded: Range<usize>,
-    /// The rows that go all the way through the last layer. The others stop once it has mixed them, since no later token
-    /// depends on the rest. It includes the decoded rows.
-    pub(crate) finished: Range<usize>,
+    /// The rows that must go through the whole of the last layer, the decoded ones among them. The others stop after its
+    /// attention, since no later token depends on what follows.
+    pub(crate) needed_rows: Range<usize>,
     /// Whether the routing is already set, and overrules the routers.
     pub(crate) is_forced: bool,
     /// Whether it serves only to touch every kernel and buffer.
@@ -34,7 +34,7 @@ impl<'a> Batch<'a> {
     /// Tokens of one prompt, none of whose logits are wanted.
     pub(crate) fn of_prompt(tokens: &'a [u32], position: usize, memory: &'a SequenceMemory) -> Self {
         let spans = vec![Span { rows: 0..tokens.len(), position, memory }];
-        Self { tokens, spans, decoded: 0..0, finished: 0..0, is_forced: false, is_warm_up: false }
+        Self { tokens, spans, decoded: 0..0, needed_rows: 0..0, is_forced: false, is_warm_up: false }
     }
 
     pub(crate) fn rows(&self) -> Range<usize> {

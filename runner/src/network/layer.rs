@@ -13,10 +13,11 @@ use crate::plan::Place;
 pub(super) struct Layer {
     pub(super) index: usize,
     pub(super) place: Place,
-    /// The instructions up to the last that mixes tokens, which every row takes.
-    pub(super) mixing: Vec<Instruction>,
-    /// Those that follow, up to the routed experts.
-    pub(super) feeding: Vec<Instruction>,
+    /// The instructions up to and including the last that mixes tokens: in most layers a norm, the product that makes
+    /// queries, keys and values, and attention. Later tokens depend on these, so even the last layer runs them for all rows.
+    pub(super) for_all_rows: Vec<Instruction>,
+    /// Those that follow, up to the routed experts: attention's output product, a norm, and the router or a dense FFN.
+    pub(super) for_needed_rows: Vec<Instruction>,
     pub(super) routed: Option<Routed>,
     pub(super) products: Vec<Vec<MatrixId>>,
     pub(super) vectors: Vec<View>,
@@ -29,7 +30,7 @@ pub(super) struct Routed {
     /// All the experts, on the device where they live.
     pub(super) home_pool: PoolId,
     pub(super) scale: f32,
-    /// What the layer's device does while the experts are computed.
+    /// What the layer's device does while the experts are computed: a shared expert, if there is one.
     pub(super) beside: Vec<Instruction>,
 }
 

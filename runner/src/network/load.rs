@@ -86,14 +86,14 @@ impl Loader<'_> {
                 self.host_stores[index] = Some(store);
             }
         }
-        let feeding = instructions.split_off(layer.mixing_instructions());
+        let for_needed_rows = instructions.split_off(layer.mixing_instructions());
 
         let products =
             layer.products.iter().map(|weights| self.load_product(place.device, weights)).collect::<Result<_>>()?;
         let device = &mut self.devices[place.device];
         let vectors = layer.vectors.iter().map(|vector| device.load_vector(vector)).collect::<Result<_>>()?;
         let scratch = layer.scratch.clone();
-        Ok(Layer { index, place, mixing: instructions, feeding, routed, products, vectors, scratch })
+        Ok(Layer { index, place, for_all_rows: instructions, for_needed_rows, routed, products, vectors, scratch })
     }
 
     /// Whether weights for a device are copied into the tiled layout, which lets go of the file's pages. What goes to a

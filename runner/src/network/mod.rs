@@ -50,14 +50,14 @@ impl Network {
         self.embedding.rows()
     }
 
-    /// Queues every layer. The finished rows of the residual stream end on the output's device.
+    /// Queues every layer. The needed rows of the residual stream end on the output's device.
     pub(crate) fn forward(&self, batch: &Batch, executor: &mut Executor) -> Result<()> {
         for stage in &self.stages {
             self.run_stage(stage, batch, executor)?;
         }
-        if !batch.finished.is_empty() {
+        if !batch.needed_rows.is_empty() {
             let last_device = self.layers[self.layers.len() - 1].place.device;
-            move_residual(last_device, self.output.device, &batch.finished, executor)?;
+            move_residual(last_device, self.output.device, &batch.needed_rows, executor)?;
         }
         Ok(())
     }
@@ -71,8 +71,8 @@ impl Network {
         for layer in &self.layers[stage.layers.clone()] {
             self.run_layer(layer, batch, executor)?;
         }
-        // If any row is finished, a read comes next, and that submits.
-        if batch.finished.is_empty() {
+        // If any row is needed, it is soon read, for the next device or as logits, and a read submits by itself.
+        if batch.needed_rows.is_empty() {
             executor.devices[stage.device].submit()?;
         }
         Ok(())
@@ -80,14 +80,14 @@ impl Network {
 
     fn run_layer(&self, layer: &Layer, batch: &Batch, executor: &mut Executor) -> Result<()> {
         let device = &mut executor.devices[layer.place.device];
-        layer.run(&layer.mixing, device, &batch.rows(), &batch.spans)?;
+        layer.run(&layer.for_all_rows, device, &batch.rows(), &batch.spans)?;
 
         let is_last = layer.index + 1 == self.layers.len();
-        let rows = if is_last { batch.finished.clone() } else { batch.rows() };
+        let rows = if is_last { batch.needed_rows.clone() } else { batch.rows() };
         if rows.is_empty() {
             return Ok(());
         }
-        layer.run(&layer.feeding, device, &rows, &batch.spans)?;
+        layer.run(&layer.for_needed_rows, device, &rows, &batch.spans)?;
 
         let Some(routed) = &layer.routed else { return Ok(()) };
         if batch.is_forced {
@@ -144,7 +144,7 @@ impl Network {
         Ok(())
     }
 
-    /// Waits for the logits of some finished rows, at most as many as the logits' buffer has room for.
+    /// Waits for the logits of some needed rows, at most as many as the logits' buffer has room for.
     pub(crate) fn logits(&self, rows: &Range<usize>, executor: &mut Executor) -> Result<Vec<f32>> {
         let Config { hidden, norm_epsilon, logit_divisor, .. } = self.config;
         let device = &mut executor.devices[self.output.device];

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::executor::Executor;
 
 impl Network {
-    /// Queues batches that finish no rows, and returns how many there were.
+    /// Queues batches that have no needed rows, and returns how many there were.
     pub(crate) fn pipeline<'a>(
         &self,
         batches: impl Iterator<Item = Batch<'a>>,

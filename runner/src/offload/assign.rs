@@ -55,9 +55,9 @@ pub(super) fn assign(demands: &[Demand], capacity: &Capacity) -> Assignment {
     for demand in demands {
         let expert = demand.expert;
         match demand.residence {
-            Residence::Ready { slot } => assignment.hits.push(InSlot { expert, slot }),
-            Residence::Arriving => assignment.on_host.push(expert),
-            Residence::Absent => absent.push(demand),
+            Residence::Hit { slot } => assignment.hits.push(InSlot { expert, slot }),
+            Residence::Late => assignment.on_host.push(expert),
+            Residence::Miss => absent.push(demand),
             Residence::Awaited { slot: Some(slot) } => admitted.push(InSlot { expert, slot }),
             Residence::Awaited { slot: None } if capacity.scratch.is_empty() => absent.push(demand),
             Residence::Awaited { slot: None } => need_scratch.push(expert),
@@ -92,7 +92,7 @@ fn waves(admitted: Vec<InSlot>, need_scratch: &[u16], scratch: &Range<usize>) ->
 
 #[cfg(test)]
 mod tests {
-    use Residence::{Absent, Arriving, Awaited, Ready};
+    use Residence::{Awaited, Hit, Late, Miss};
 
     use super::*;
 
@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn hits_go_to_the_gpu_and_late_experts_and_misses_to_the_cpu() {
-        let demands = demands(&[(1, Absent), (1, Ready { slot: 7 }), (1, Arriving), (1, Ready { slot: 3 })]);
+        let demands = demands(&[(1, Miss), (1, Hit { slot: 7 }), (1, Late), (1, Hit { slot: 3 })]);
         let expected =
             Assignment { hits: vec![in_slot(1, 7), in_slot(3, 3)], on_host: vec![2, 0], ..Assignment::default() };
         assert_eq!(assign(&demands, &Capacity::default()), expected);
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn an_awaited_miss_takes_the_slot_that_it_was_admitted_to_or_else_a_scratch_slot() {
-        let demands = demands(&[(1, Awaited { slot: None }), (1, Awaited { slot: Some(4) }), (1, Absent)]);
+        let demands = demands(&[(1, Awaited { slot: None }), (1, Awaited { slot: Some(4) }), (1, Miss)]);
         let wave = Wave { admitted: vec![in_slot(1, 4)], in_scratch: vec![in_slot(0, 10)] };
         let expected = Assignment { on_host: vec![2], awaited: vec![wave], ..Assignment::default() };
         assert_eq!(assign(&demands, &Capacity { scratch: 10..12, streaming: None }), expected);
@@ -143,14 +143,7 @@ mod tests {
 
     #[test]
     fn the_busiest_absent_experts_are_streamed_and_resident_ones_never() {
-        let demands = demands(&[
-            (20, Absent),
-            (500, Ready { slot: 0 }),
-            (100, Absent),
-            (400, Arriving),
-            (10, Absent),
-            (50, Absent),
-        ]);
+        let demands = demands(&[(20, Miss), (500, Hit { slot: 0 }), (100, Miss), (400, Late), (10, Miss), (50, Miss)]);
         // Streaming experts 2 and 5 takes the link 40 and leaves the CPU 30. A third would take the link 60.
         let balance = Balance { link: 20.0, cpu: 1.0, gpu: 0.0, hand_over: 0.0 };
         let expected =

@@ -1,4 +1,4 @@
-//! From a router's choices to an [`Assignment`]. This is the one place where a layer waits for its GPU.
+//! From a router's choices to an [`Assignment`]. This is where a layer waits for its GPU.
 
 use super::assign::{Assignment, Capacity, InSlot, assign};
 use super::balance::Balance;
@@ -12,36 +12,43 @@ use crate::{Result, Stats};
 
 impl Offload {
     /// Reads the layer's routing from its `device` into `routing`, lets the cache react, and counts the accesses.
-    pub(crate) fn schedule(
+    pub(crate) fn decide(
         &mut self,
         job: &Job,
         device: &mut Device,
         routing: &mut Routing,
         stats: &mut Stats,
     ) -> Result<Assignment> {
-        let is_served = self.vram.serves(job.layer);
-        if !job.is_split() && !is_served {
+        let is_cacheable = self.vram.is_cacheable(job.layer);
+        if !job.is_offloaded() && !is_cacheable {
+            // The experts are where their layer is, so there is nothing to decide and no need to wait.
             return Ok(Assignment::default());
         }
 
         // The CPU's input usually comes back in the same wait as the routing. But a step that streams may leave the CPU
         // nothing, and so large an input costs far more than a second wait.
         let streaming = self.streaming(job);
-        let reads_input_now = job.is_split() && streaming.is_none();
+        let reads_input_now = job.is_offloaded() && streaming.is_none();
         let routing_view = job.routing(device);
-        let routing_and_input = [routing_view, job.input(device)];
-        device.read(if reads_input_now { &routing_and_input } else { &routing_and_input[..1] }, &mut self.staged)?;
-        routing.set_from_device(job.layer, &job.rows, &self.staged[..routing_view.floats()])?;
+        let views = [routing_view, job.input(device)];
+        device.read(if reads_input_now { &views } else { &views[..1] }, &mut self.routing_and_input)?;
+        routing.set_from_device(job.layer, &job.rows, &self.routing_and_input[..routing_view.floats()])?;
 
         let mut demands = demand::demands(routing, job.layer, &job.rows, &job.decoded);
-        if is_served {
-            self.look_up(job.layer, &mut demands)?;
+        if is_cacheable {
+            for demand in &mut demands {
+                let id = ExpertId { layer: job.layer, expert: demand.expert.into() };
+                demand.residence = self.vram.look_up(id);
+                if demand.residence == Residence::Late {
+                    demand.residence = self.handle_late(id)?;
+                }
+            }
             demand::count_accesses(&demands, stats);
             if !job.decoded.is_empty() {
                 self.let_policy_react(job, routing, &mut demands, stats);
             }
         }
-        if !job.is_split() {
+        if !job.is_offloaded() {
             // The cache is simulated: it has counted, and the CPU computes every expert all the same.
             return Ok(Assignment::default());
         }
@@ -56,7 +63,7 @@ impl Offload {
             assignment.hits.push(InSlot { expert: demands[0].expert, slot: 0 });
         }
         if !reads_input_now && !assignment.on_host.is_empty() {
-            device.read(&routing_and_input, &mut self.staged)?;
+            device.read(&views, &mut self.routing_and_input)?;
         }
         Ok(assignment)
     }
@@ -65,26 +72,24 @@ impl Offload {
     fn streaming(&self, job: &Job) -> Option<Balance> {
         let streamer = self.streamers[job.place.device].as_ref()?;
         let is_large = job.prompt_tokens() >= streamer.least_tokens.max(1);
-        (is_large && !job.is_warm_up && self.vram.serves(job.layer)).then(|| streamer.balance(job))
+        (is_large && !job.is_warm_up && self.vram.is_cacheable(job.layer)).then(|| streamer.balance(job))
     }
 
-    fn look_up(&mut self, layer: usize, demands: &mut [Demand]) -> Result<()> {
-        for demand in demands {
-            let id = ExpertId { layer, expert: demand.expert.into() };
-            demand.residence = self.vram.look_up(id);
-            if demand.residence == Residence::Arriving && self.waits_for_late {
-                self.timeline.time(Track::Waits, "for a late upload", || self.vram.wait(WaitFor::All))?;
-                demand.residence = self.vram.look_up(id);
-            }
+    /// Returns where a late expert is afterwards: still late, unless late experts are waited for.
+    fn handle_late(&mut self, id: ExpertId) -> Result<Residence> {
+        self.vram.retry_if_failed(id);
+        if !self.waits_for_late {
+            return Ok(Residence::Late);
         }
-        Ok(())
+        self.timeline.time(Track::Waits, "for a late upload", || self.vram.wait(WaitFor::All))?;
+        Ok(self.vram.look_up(id))
     }
 
     /// Shows the policy the decoded tokens' experts as one event, and marks the misses that the step waits for.
     fn let_policy_react(&mut self, job: &Job, routing: &Routing, demands: &mut [Demand], stats: &mut Stats) {
-        let is_miss = |demand: &Demand| demand.is_decoded && demand.residence == Residence::Absent;
+        let is_miss = |demand: &Demand| demand.is_decoded && demand.residence == Residence::Miss;
         let misses: Vec<u16> = demands.iter().filter(|demand| is_miss(demand)).map(|demand| demand.expert).collect();
-        let counts = self.vram.admit(job.layer, &routing.of_rows(&job.decoded), &misses);
+        let counts = self.vram.show_event(job.layer, &routing.of_rows(&job.decoded), &misses);
         stats.decode.uploads += counts.uploads;
         stats.decode.upload_bytes += counts.upload_bytes;
         stats.decode.useful_prefetches += counts.useful_prefetches;

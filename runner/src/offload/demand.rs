@@ -17,9 +17,9 @@ pub(super) struct Demand {
     pub(super) residence: Residence,
 }
 
-/// The experts that some rows chose in a layer, in ascending order, all as yet taken to be absent.
+/// The experts that some rows chose in a layer, in ascending order, all as yet taken to be misses.
 pub(super) fn demands(routing: &Routing, layer: usize, rows: &Range<usize>, decoded: &Range<usize>) -> Vec<Demand> {
-    let unused = |expert| Demand { expert: expert as u16, tokens: 0, is_decoded: false, residence: Residence::Absent };
+    let unused = |expert| Demand { expert: expert as u16, tokens: 0, is_decoded: false, residence: Residence::Miss };
     let mut demands: Vec<Demand> = (0..routing.shape().experts).map(unused).collect();
     for row in rows.clone() {
         for &expert in routing.experts(row, layer) {
@@ -38,9 +38,9 @@ pub(super) fn count_accesses(demands: &[Demand], stats: &mut Stats) {
         let counters = if demand.is_decoded { &mut stats.decode } else { &mut stats.prefill };
         counters.accesses += 1;
         match demand.residence {
-            Residence::Ready { .. } => counters.hits += 1,
-            Residence::Arriving => counters.late += 1,
-            Residence::Absent | Residence::Awaited { .. } => counters.misses += 1,
+            Residence::Hit { .. } => counters.hits += 1,
+            Residence::Late => counters.late += 1,
+            Residence::Miss | Residence::Awaited { .. } => counters.misses += 1,
         }
     }
 }

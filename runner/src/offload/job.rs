@@ -34,7 +34,7 @@ pub(crate) struct Job {
 
 impl Job {
     /// Whether the layer is on a GPU while its experts live in RAM, so that GPU and CPU share them.
-    pub(super) fn is_split(&self) -> bool {
+    pub(super) fn is_offloaded(&self) -> bool {
         self.place.device != HOST && self.place.experts == HOST
     }
 
@@ -77,23 +77,29 @@ impl Job {
         gpu.submit()
     }
 
-    /// Computes some experts on the CPU. `staged` comes with the routing and then the input, as they were read from the
-    /// GPU, and leaves with the experts' sum.
-    pub(super) fn run_on_host(&self, host: &mut Device, experts: &[u16], staged: &mut Vec<f32>) -> Result<()> {
+    /// Computes some experts on the CPU, from what was read from the GPU, and replaces `sum` with their sum. The calling
+    /// thread is one of those that compute.
+    pub(super) fn run_on_host(
+        &self,
+        host: &mut Device,
+        experts: &[u16],
+        routing_and_input: &[f32],
+        sum: &mut Vec<f32>,
+    ) -> Result<()> {
         let routing_view = self.routing(host);
-        let (routing, input) = staged.split_at_mut(routing_view.floats());
+        let (routing, input) = routing_and_input.split_at(routing_view.floats());
         host.write(routing_view, routing)?;
         host.write(self.input(host), input)?;
 
         // The operation adds to its output, so that starts from zero.
-        let sum = host.host_sum(&self.rows);
-        let zeros = input;
-        zeros.fill(0.0);
-        host.write(sum, zeros)?;
+        let sum_view = host.host_sum(&self.rows);
+        sum.clear();
+        sum.resize(sum_view.floats(), 0.0);
+        host.write(sum_view, sum)?;
 
         // At home, expert i is in slot i.
         let table = self.slot_table(experts.iter().map(|&expert| InSlot { expert, slot: expert.into() }));
-        host.run(Op::Experts(self.operation(host, self.home_pool, sum).in_slots(&table)))?;
-        host.read(&[sum], staged)
+        host.run(Op::Experts(self.operation(host, self.home_pool, sum_view).in_slots(&table)))?;
+        host.read(&[sum_view], sum)
     }
 }

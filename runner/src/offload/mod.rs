@@ -1,8 +1,8 @@
 //! A layer's routed experts: who computes each, and when.
 //!
-//! The forward pass makes three calls for each such layer:
+//! `Executor::run_experts` makes three calls for each such layer:
 //!
-//! 1. [`Offload::schedule`] waits for the router, consults the cache and returns an [`Assignment`].
+//! 1. [`Offload::decide`] waits for the router, consults the cache and returns an [`Assignment`](assign::Assignment).
 //! 2. [`Offload::start`] sets the GPU to work on the hits and the mover on the admissions, and waits for nothing.
 //! 3. [`Offload::finish`] has the CPU compute the misses meanwhile, and adds their sum to the residual stream.
 //!
@@ -10,11 +10,11 @@
 
 mod assign;
 mod balance;
+mod decide;
 mod demand;
 mod governor;
 mod job;
 mod run;
-mod schedule;
 mod stream;
 mod vram;
 
@@ -38,10 +38,14 @@ pub(crate) struct Offload {
     governor: Option<Governor>,
     /// For each device, if experts may be streamed to it.
     streamers: Vec<Option<Streamer>>,
-    /// Whether to wait for a late expert, so that which device computes it does not depend on timing.
+    /// Whether to wait for a late expert and count it as a hit. `--deterministic` does, so that which device computes
+    /// it does not depend on timing.
     waits_for_late: bool,
-    /// What passes between GPU and CPU in the current layer: first the routing and the input, and then the CPU's sum.
-    staged: Vec<f32>,
+    /// The current layer's routing and then its experts' input, which `decide` reads from the GPU and `finish` gives to
+    /// the CPU.
+    routing_and_input: Vec<f32>,
+    /// The sum of the CPU's experts in the current layer, on its way to the GPU.
+    host_sum: Vec<f32>,
     timeline: Timeline,
 }
 
@@ -67,7 +71,8 @@ impl Offload {
             governor,
             streamers,
             waits_for_late: options.deterministic,
-            staged: Vec::new(),
+            routing_and_input: Vec::new(),
+            host_sum: Vec::new(),
             timeline: options.timeline.clone(),
         })
     }
@@ -77,7 +82,7 @@ impl Offload {
         self.streamers.iter().flatten().map(|streamer| streamer.least_tokens).min()
     }
 
-    /// Lets the governor weigh the decode step that has ended, and returns the allowance if that changes.
+    /// Tells the governor that a decode step has ended, and returns the allowance if that changes.
     pub(crate) fn govern(&mut self) -> Option<Allowance> {
         let uploading = self.vram.mover()?.background_time();
         let allowance = Allowance::BytesPerToken(self.governor.as_mut()?.end_step(uploading)?);

@@ -16,7 +16,7 @@ use crate::timeline::Track;
 impl Offload {
     /// Starts all that can go on without this thread, on the layer's `device` and in the mover.
     pub(crate) fn start(&mut self, job: &Job, assignment: &Assignment, device: &mut Device) -> Result<()> {
-        if !job.is_split() {
+        if !job.is_offloaded() {
             return job.run_at_home(device);
         }
         match self.vram.pool(job.layer) {
@@ -38,15 +38,16 @@ impl Offload {
 
     /// Computes what [`start`](Self::start) did not. All of the experts are then queued to reach the residual stream.
     pub(crate) fn finish(&mut self, job: &Job, assignment: &Assignment, devices: &mut [Device]) -> Result<()> {
-        if !job.is_split() {
+        if !job.is_offloaded() {
             return Ok(());
         }
-        let [host, gpu] = devices.get_disjoint_mut([HOST, job.place.device]).expect("a split layer is on a GPU");
+        let [host, gpu] = devices.get_disjoint_mut([HOST, job.place.device]).expect("an offloaded layer is on a GPU");
 
         let start = Instant::now();
         self.compute_misses(job, assignment, host, gpu)?;
+        // A prompt's tokens would swamp what the governor measures, which is the cost of decoding.
         if let Some(governor) = &mut self.governor
-            && !job.decoded.is_empty()
+            && job.prompt_tokens() == 0
         {
             let bytes = |experts: usize| (experts * job.shape.bytes()) as u64;
             governor.add_layer(bytes(assignment.hits.len()), bytes(assignment.on_host.len()), start.elapsed());
@@ -54,13 +55,13 @@ impl Offload {
 
         if !assignment.on_host.is_empty() {
             let host_sum = gpu.host_sum(&job.rows);
-            gpu.write(host_sum, &self.staged)?;
+            gpu.write(host_sum, &self.host_sum)?;
             gpu.run(Op::Add(Add::new(host_sum, gpu.residual(&job.rows))))?;
         }
         self.compute_awaited(job, &assignment.awaited, gpu)
     }
 
-    /// The CPU computes its experts, and leaves their sum in `staged`. A second thread streams the others meanwhile.
+    /// The CPU computes its experts, and leaves their sum in `host_sum`. A second thread streams the others meanwhile.
     fn compute_misses(
         &mut self,
         job: &Job,
@@ -69,8 +70,12 @@ impl Offload {
         gpu: &mut Device,
     ) -> Result<()> {
         let Assignment { on_host, streamed, .. } = assignment;
-        let staged = &mut self.staged;
-        let mut compute = || if on_host.is_empty() { Ok(()) } else { job.run_on_host(host, on_host, staged) };
+        let mut compute = || {
+            if on_host.is_empty() {
+                return Ok(());
+            }
+            job.run_on_host(host, on_host, &self.routing_and_input, &mut self.host_sum)
+        };
         match &mut self.streamers[job.place.device] {
             Some(streamer) if !streamed.is_empty() => std::thread::scope(|scope| {
                 let streaming = scope.spawn(|| streamer.run(job, gpu, streamed));

@@ -5,7 +5,7 @@ use hotseat_cache_policies::{Allowance, Cache, PolicyChoice};
 
 use super::governor::Governor;
 use crate::device::Device;
-use crate::plan::{HOST, Plan};
+use crate::plan::{DevicePool, HOST, Plan};
 use crate::tier::{HostExperts, Link, Mover, MoverSettings, PoolWriter, SlotPool, Storage, Tier};
 use crate::{Options, Result, Speeds, Uploads};
 
@@ -25,7 +25,7 @@ pub(super) struct VramTier {
 pub(super) fn prepare_uploads(plan: &Plan, devices: &mut [Device], host_experts: &HostExperts) {
     let layout = &plan.layout;
     for (index, device) in devices.iter_mut().enumerate() {
-        let has_slots = layout.device_pools().any(|(_, home, _)| home == index);
+        let has_slots = layout.device_pools().any(|pool| pool.device == index);
         if has_slots || layout.streams[index].is_some() {
             let stores: Vec<_> = layout.cached_layers(index).filter_map(|layer| host_experts.store(layer)).collect();
             device.backend.prepare_uploads(&stores);
@@ -103,15 +103,15 @@ impl Pools {
     fn allocate(plan: &Plan, devices: &mut [Device], link: Option<&Link>) -> Result<Self> {
         let mut by_layer = vec![None; plan.outline.layers.len()];
         let mut writers = Vec::new();
-        for (pool, home, [cached, scratch]) in plan.layout.device_pools() {
-            let device = &mut devices[home];
-            let slots = cached + scratch;
+        for DevicePool { pool, device, cache_slots, scratch_slots } in plan.layout.device_pools() {
+            let device = &mut devices[device];
+            let slots = cache_slots + scratch_slots;
             let (id, writer) = device.backend.create_slots(slots, pool.slot_bytes as usize)?;
             if writer.shares_compute_queue() {
                 device.link = link.cloned();
             }
             for &layer in &pool.layers {
-                by_layer[layer] = Some(SlotPool { index: writers.len(), id, scratch: cached..slots });
+                by_layer[layer] = Some(SlotPool { index: writers.len(), id, scratch: cache_slots..slots });
             }
             writers.push(PoolWriter { writer, slots });
         }

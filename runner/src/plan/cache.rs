@@ -4,7 +4,7 @@ use hotseat_backend_api::DeviceKind;
 use hotseat_cache_policies::OnMiss;
 
 use super::choose::{ALL_LAYERS, WORTHWHILE};
-use super::layout::Layout;
+use super::layout::{DevicePool, Layout};
 use super::placement::Cut;
 use super::{Planner, mib};
 use crate::{CacheBudget, Error, Result};
@@ -70,7 +70,7 @@ impl Planner<'_> {
     ///
     /// An expert crosses the link whole, so there is no split unless that share of a layer's misses comes to one.
     fn split_of_misses(&self, layout: &Layout) -> Option<OnMiss> {
-        let shares = layout.device_pools().filter_map(|(pool, gpu, _)| {
+        let shares = layout.device_pools().filter_map(|DevicePool { pool, device: gpu, .. }| {
             let expert = self.outline.layers[pool.layers[0]].expert;
             let link_is_busy = true;
             match self.machine(gpu, expert, link_is_busy).best_split() {

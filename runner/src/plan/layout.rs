@@ -64,6 +64,15 @@ pub(crate) struct StreamBuffer {
     pub(crate) slot_bytes: usize,
 }
 
+/// One of the cache's pools, as it is allocated.
+pub(crate) struct DevicePool<'a> {
+    pub(crate) pool: &'a Pool,
+    pub(crate) device: usize,
+    pub(crate) cache_slots: usize,
+    /// For awaited misses that are not admitted.
+    pub(crate) scratch_slots: usize,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub(super) cut: Cut,
@@ -78,14 +87,16 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// Every pool that needs device memory, with its device, and its slots for the cache and for awaited misses.
-    pub(crate) fn device_pools(&self) -> impl Iterator<Item = (&Pool, usize, [usize; 2])> {
-        let scratch = self.scratch_slots();
-        let kept = self.geometry.pools().iter().map(move |pool| (pool, [pool.slots, scratch]));
-        let dropped = self.geometry.dropped().iter().map(move |pool| (pool, [0, scratch]));
-        let pools =
-            kept.chain(dropped).map(|(pool, slots)| (pool, self.placement.layers[pool.layers[0]].device, slots));
-        pools.filter(|&(_, device, slots)| device != HOST && slots != [0, 0])
+    /// Every pool that needs a GPU's memory. One that is too small for the cache may still need scratch slots.
+    pub(crate) fn device_pools(&self) -> impl Iterator<Item = DevicePool<'_>> {
+        let kept = self.geometry.pools().iter().map(|pool| self.device_pool(pool, pool.slots));
+        let dropped = self.geometry.dropped().iter().map(|pool| self.device_pool(pool, 0));
+        kept.chain(dropped).filter(|pool| pool.device != HOST && pool.cache_slots + pool.scratch_slots > 0)
+    }
+
+    fn device_pool<'a>(&self, pool: &'a Pool, cache_slots: usize) -> DevicePool<'a> {
+        let device = self.placement.layers[pool.layers[0]].device;
+        DevicePool { pool, device, cache_slots, scratch_slots: self.scratch_slots() }
     }
 
     /// Enough for one token's awaited misses. A step of several tokens takes its own in waves, and so needs one slot
@@ -193,9 +204,11 @@ impl Planner<'_> {
         }
         footprint.scratch +=
             staged_state + layout.streams[device].map_or(0, |stream| 2 * stream.half * stream.slot_bytes) as u64;
-        for (pool, _, [cached, scratch]) in layout.device_pools().filter(|&(_, home, _)| home == device) {
-            footprint.cache += pool.slot_bytes * cached as u64;
-            footprint.scratch += pool.slot_bytes * scratch as u64;
+        for DevicePool { pool, cache_slots, scratch_slots, .. } in
+            layout.device_pools().filter(|pool| pool.device == device)
+        {
+            footprint.cache += pool.slot_bytes * cache_slots as u64;
+            footprint.scratch += pool.slot_bytes * scratch_slots as u64;
         }
         footprint
     }

@@ -24,7 +24,7 @@ pub(crate) use context::MODEST_CONTEXT;
 use hotseat_backend_api::DeviceInfo;
 use hotseat_cache_policies::{Geometry, MIB, OnMiss};
 use layout::{Budget, Layout};
-pub(crate) use layout::{LEAST_STREAMED_BATCH, StreamBuffer};
+pub(crate) use layout::{DevicePool, LEAST_STREAMED_BATCH, StreamBuffer};
 pub(crate) use outline::{LayerOutline, Outline};
 use overrides::Overrides;
 use placement::Cut;

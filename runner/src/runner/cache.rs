@@ -70,6 +70,7 @@ impl Runner {
             header.policy = Some(self.policy.to_string());
             header.profile = self.policy.profile().map(Into::into);
         }
+        header.may_interleave = true;
         self.observers.recorder.start(out, &header)
     }
 
@@ -91,11 +92,14 @@ impl Runner {
 
         // Nothing is uploaded until the end, so the policy may admit as much as it likes.
         let allowance = self.allowance();
-        self.set_allowance(Allowance::Unlimited)?;
-        let steps = self.show_saved_steps(saved)?;
-        self.set_allowance(allowance)?;
+        let steps = self.set_allowance(Allowance::Unlimited).and_then(|()| self.show_saved_steps(saved));
+
+        // Even if that failed part of the way, the policy holds experts, and their slots must not stay empty.
+        let restored = self.set_allowance(allowance);
         self.observers.shadows.clear_counts();
         self.executor.offload.vram.fill_slots()?;
+        let steps = steps?;
+        restored?;
         Ok(steps)
     }
 

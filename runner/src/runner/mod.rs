@@ -93,7 +93,7 @@ impl Runner {
     }
 
     /// Drops a sequence and frees its memory at once. A back end that cannot free memory keeps it for the next sequence
-    /// of the same context.
+    /// that fits in it.
     pub fn free(&mut self, sequence: Sequence) -> Result<()> {
         self.allocator.check_made(&sequence)?;
         drop(sequence);

@@ -31,7 +31,7 @@ impl Runner {
     /// A step has at most [`Plan::micro_batch`](crate::Plan::micro_batch) tokens in all. For the expert cache, all of
     /// its decoded tokens are one event in each layer.
     ///
-    /// If it fails, no sequence has grown. If it had begun to run, a recurrent sequence must be
+    /// If the model fails, no sequence has grown. If it had begun to run, a recurrent sequence must be
     /// [truncated](crate::Sequence::truncate) before it goes on, unless it has a snapshot of its whole length.
     pub fn step<'a>(&mut self, segments: impl IntoIterator<Item = Segment<'a>>) -> Result<Vec<Tensor>> {
         let mut segments: Vec<Segment> = segments.into_iter().collect();
@@ -100,9 +100,6 @@ impl Runner {
     fn run(&mut self, Scheduled { schedule, tokens, ids }: &Scheduled, segments: &mut [Segment]) -> Result<OpenStep> {
         self.allocator.free_dropped(&mut self.executor.devices)?;
         let open_step = self.executor.begin_step(schedule.prompts.len(), &ids[schedule.decoded.clone()]);
-        if let Some(allowance) = open_step.new_allowance {
-            self.observers.recorder.control(&Control::Allowance(allowance))?;
-        }
         for segment in segments.iter_mut() {
             segment.sequence.begin_step(&mut self.executor.devices)?;
         }
@@ -121,7 +118,7 @@ impl Runner {
             spans,
             decoded: schedule.decoded.clone(),
             // The last layer's router must run for every row whose routing is looked at.
-            finished: if self.is_observed() { schedule.rows() } else { schedule.needed_rows() },
+            needed_rows: if self.is_observed() { schedule.rows() } else { schedule.needed_rows() },
             is_forced: self.forced.is_some(),
             is_warm_up: false,
         };
@@ -166,8 +163,10 @@ impl Runner {
         for segment in segments {
             segment.sequence.end_step(&segment.tokens);
         }
-        self.executor.end_step(open_step);
-        Ok(())
+        match self.executor.end_step(open_step) {
+            Some(allowance) => self.observers.recorder.control(&Control::Allowance(allowance)),
+            None => Ok(()),
+        }
     }
 
     /// The live cache has seen the decoded rows during the run, and sees the prompts only now. So shadows and traces get

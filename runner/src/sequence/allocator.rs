@@ -47,7 +47,7 @@ struct Account {
     room: Option<u64>,
     /// The bytes that it takes, the spares included.
     held: u64,
-    /// What the back end declined to free. A later sequence of the same context uses it again.
+    /// What the back end declined to free. A later sequence whose context is no longer uses it again.
     spare_kv_caches: Vec<KvState>,
     spare_recurrent: Vec<View>,
 }
@@ -115,21 +115,20 @@ impl Allocator {
         Ok(Sequence::new(lease))
     }
 
-    /// Frees the memory of the sequences that have been dropped.
+    /// Frees the memory of the sequences that have been dropped. If some cannot be freed, the rest still is.
     pub(crate) fn free_dropped(&mut self, devices: &mut [Device]) -> Result<()> {
-        for memory in self.given_back.try_iter() {
-            for layer in memory.layers {
-                let account = &mut self.accounts[layer.device];
-                let device = &mut devices[layer.device];
-                for cache in layer.kv_caches {
-                    account.free_kv_cache(cache, device)?;
-                }
-                for state in layer.recurrent {
-                    account.free_recurrent(state, device)?;
-                }
+        let mut outcome = Ok(());
+        for layer in self.given_back.try_iter().flat_map(|memory| memory.layers) {
+            let account = &mut self.accounts[layer.device];
+            let device = &mut devices[layer.device];
+            for cache in layer.kv_caches {
+                outcome = outcome.and(account.free_kv_cache(cache, device));
+            }
+            for state in layer.recurrent {
+                outcome = outcome.and(account.free_recurrent(state, device));
             }
         }
-        Ok(())
+        outcome
     }
 }
 
@@ -153,7 +152,10 @@ impl Account {
     }
 
     fn create_kv_cache(&mut self, shape: KvCache, device: &mut Device) -> Result<KvState> {
-        if let Some(spare) = self.spare_kv_caches.iter().position(|spare| spare.shape == shape) {
+        let spares = &self.spare_kv_caches;
+        let serves = |spare: KvCache| spare.context >= shape.context && with_context(spare, shape.context) == shape;
+        let fitting = (0..spares.len()).filter(|&spare| serves(spares[spare].shape));
+        if let Some(spare) = fitting.min_by_key(|&spare| spares[spare].shape.context) {
             return Ok(self.spare_kv_caches.swap_remove(spare));
         }
         self.check_room(shape.bytes() as u64, device)?;

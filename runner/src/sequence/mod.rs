@@ -75,7 +75,8 @@ impl Sequence {
 
     pub(crate) fn snapshot(&mut self, devices: &mut [Device]) -> Result<()> {
         let len = self.tokens.len();
-        if self.is_recurrent() && self.states_are_current && self.snapshots.at(len).is_none() {
+        // An empty sequence needs none, since any can go back to its start.
+        if len > 0 && self.is_recurrent() && self.states_are_current && self.snapshots.at(len).is_none() {
             self.snapshots.add(self.read_snapshot(devices)?);
         }
         Ok(())

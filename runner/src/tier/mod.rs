@@ -8,11 +8,11 @@ mod link;
 #[cfg(test)]
 mod model_check;
 mod mover;
+mod mover_thread;
 mod source;
 #[cfg(test)]
 mod tests;
 mod tickets;
-mod worker;
 
 use std::ops::Range;
 use std::sync::atomic;
@@ -31,12 +31,12 @@ use crate::poison::contain;
 /// Where an expert stands in a tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Residence {
-    /// A hit: it can be read from this slot.
-    Ready { slot: usize },
-    /// Late: the policy holds it, but its slot is not filled yet.
-    Arriving,
-    /// A miss.
-    Absent,
+    /// It can be read from this slot.
+    Hit { slot: usize },
+    /// The policy holds it, but its slot is not filled yet.
+    Late,
+    /// The policy does not hold it.
+    Miss,
     /// A miss that the step waits to have moved in. If the policy admitted it, it goes to that slot, and otherwise it
     /// needs a scratch slot.
     Awaited { slot: Option<usize> },
@@ -74,7 +74,7 @@ impl Storage {
 
 pub(crate) struct Tier {
     pub(crate) cache: Cache,
-    /// Absent if the cache has no slots, or is only simulated. Whatever the policy holds then counts as ready.
+    /// Absent if the cache has no slots, or is only simulated. Whatever the policy holds then counts as a hit.
     storage: Option<Storage>,
 }
 
@@ -89,7 +89,7 @@ impl Tier {
     }
 
     /// Whether a layer's experts may be cached. Their accesses are counted even where the cache has no slots.
-    pub(crate) fn serves(&self, layer: usize) -> bool {
+    pub(crate) fn is_cacheable(&self, layer: usize) -> bool {
         self.cache.slots().geometry().shape().pools[layer].is_some()
     }
 
@@ -119,26 +119,34 @@ impl Tier {
         self.cache.slots().resident().map(|key| self.expert_of(key))
     }
 
-    /// Where an expert is now. One that the policy holds, but that could not be read, is asked for again.
-    pub(crate) fn look_up(&mut self, id: ExpertId) -> Residence {
-        let Some(slot) = self.cache.slots().slot(self.key(id)) else { return Residence::Absent };
-        if let Some(storage) = &mut self.storage
+    /// Where an expert is now.
+    pub(crate) fn look_up(&self, id: ExpertId) -> Residence {
+        let Some(slot) = self.cache.slots().slot(self.key(id)) else { return Residence::Miss };
+        if let Some(storage) = &self.storage
             && let Some(slot_id) = storage.slot_id(id.layer, slot)
             && !storage.mover.is_ready(slot_id)
         {
-            if storage.mover.is_unfilled(slot_id) {
-                storage.mover.reserve(id, slot_id, Urgency::Admission);
-            }
-            return Residence::Arriving;
+            return Residence::Late;
         }
-        Residence::Ready { slot }
+        Residence::Hit { slot }
+    }
+
+    /// Reserves a late expert's transfer again, if it is late because it could not be read.
+    pub(crate) fn retry_if_failed(&mut self, id: ExpertId) {
+        if let Some(slot) = self.cache.slots().slot(self.key(id))
+            && let Some(storage) = &mut self.storage
+            && let Some(slot_id) = storage.slot_id(id.layer, slot)
+            && storage.mover.is_unfilled(slot_id)
+        {
+            storage.mover.reserve(id, slot_id, Urgency::AfterMiss);
+        }
     }
 
     /// Shows the policy one layer of a decode step, and reserves a transfer for each expert that it admits.
     ///
     /// The policy may give away the slots of this very layer's hits, so those must have been looked up first. `misses`
-    /// are the experts of `choices` that were absent.
-    pub(crate) fn admit(&mut self, layer: usize, choices: &impl Choices, misses: &[u16]) -> Counts {
+    /// are the experts of `choices` that missed.
+    pub(crate) fn show_event(&mut self, layer: usize, choices: &impl Choices, misses: &[u16]) -> Counts {
         let counts = self.cache.access_step(layer, choices);
         let Some(storage) = &mut self.storage else { return counts };
         let slots = self.cache.slots();
@@ -148,7 +156,7 @@ impl Tier {
             let urgency = if slots.is_awaited(admission.key) {
                 Urgency::Awaited
             } else if id.layer == layer && misses.contains(&(id.expert as u16)) {
-                Urgency::Admission
+                Urgency::AfterMiss
             } else {
                 Urgency::Prefetch
             };
@@ -157,11 +165,11 @@ impl Tier {
         counts
     }
 
-    /// What has become of one of the misses that [`admit`](Self::admit) was last given.
+    /// What has become of one of the misses that [`show_event`](Self::show_event) was last given.
     pub(crate) fn fate_of_miss(&self, id: ExpertId) -> Residence {
         let key = self.key(id);
         let slots = self.cache.slots();
-        if slots.is_awaited(key) { Residence::Awaited { slot: slots.slot(key) } } else { Residence::Absent }
+        if slots.is_awaited(key) { Residence::Awaited { slot: slots.slot(key) } } else { Residence::Miss }
     }
 
     /// Reserves a transfer of an awaited miss to one of its pool's scratch slots.

@@ -1,5 +1,5 @@
 //! The mover, which fills a tier's slots in the background. This is the side that the model's thread sees, and
-//! `worker.rs` is the mover's own thread.
+//! `mover_thread.rs` is the mover's own thread.
 //!
 //! Two rules keep a slot's readers and its writer apart:
 //!
@@ -18,8 +18,8 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, Sender};
 use hotseat_backend_api::SlotWriter;
 
+use super::mover_thread::MoverThread;
 use super::tickets::{Ticket, Tickets};
-use super::worker::Worker;
 use super::{ExpertId, ExpertSource, Link};
 use crate::{Error, Result, Timeline};
 
@@ -38,7 +38,7 @@ pub(super) enum Urgency {
     /// The policy expects a use of it, perhaps within this step.
     Prefetch,
     /// It has just missed, so it cannot be used before the next step.
-    Admission,
+    AfterMiss,
 }
 
 /// An expert on its way to a slot.
@@ -106,6 +106,7 @@ pub(crate) struct MoverSettings {
     pub(crate) timeline: Timeline,
 }
 
+/// The model's thread's handle on the mover.
 pub(crate) struct Mover {
     shared: Arc<Shared>,
     /// Dropping it ends the thread.
@@ -121,7 +122,7 @@ pub(crate) struct Mover {
 }
 
 fn thread_error(detail: impl ToString) -> Error {
-    hotseat_backend_api::Error::Device { device: "the uploader".into(), detail: detail.to_string() }.into()
+    hotseat_backend_api::Error::Device { device: "the expert cache's mover".into(), detail: detail.to_string() }.into()
 }
 
 impl Mover {
@@ -137,9 +138,9 @@ impl Mover {
         let (report_failure, failed_reads) = channel::unbounded();
 
         let writers = pools.into_iter().map(|pool| pool.writer).collect();
-        let worker = Worker::new(Arc::clone(&shared), source, writers, settings, report_failure);
-        let serve = move || worker.serve(&inbox, &end_wait);
-        let thread = thread::Builder::new().name("hotseat-upload".into()).spawn(serve).map_err(thread_error)?;
+        let mover_thread = MoverThread::new(Arc::clone(&shared), source, writers, settings, report_failure);
+        let serve = move || mover_thread.serve(&inbox, &end_wait);
+        let thread = thread::Builder::new().name("hotseat-mover".into()).spawn(serve).map_err(thread_error)?;
         Ok(Self {
             shared,
             requests: Some(requests),
@@ -207,14 +208,15 @@ impl Mover {
         Duration::from_nanos(self.shared.background_nanoseconds.load(Relaxed))
     }
 
-    /// Notes the slots that failed reads have left unfilled, and returns the first error.
+    /// Notes the slots that failed reads have left unfilled, and returns the first error. A failure is no error
+    /// if its slot has gone to another expert since.
     fn report_failed_reads(&mut self) -> Result<()> {
         let mut first_error = None;
         for FailedRead { transfer, error } in self.failed_reads.try_iter() {
             if self.shared.tickets(transfer.to).is_latest(transfer.ticket) {
                 self.unfilled.insert(transfer.to);
+                first_error.get_or_insert(error);
             }
-            first_error.get_or_insert(error);
         }
         first_error.map_or(Ok(()), Err)
     }

@@ -29,7 +29,7 @@ struct Queued {
     bytes_written: usize,
 }
 
-pub(super) struct Worker {
+pub(super) struct MoverThread {
     shared: Arc<Shared>,
     source: Box<dyn ExpertSource>,
     /// One for each pool.
@@ -44,7 +44,7 @@ pub(super) struct Worker {
     waiting: Option<WaitFor>,
 }
 
-impl Worker {
+impl MoverThread {
     pub(super) fn new(
         shared: Arc<Shared>,
         source: Box<dyn ExpertSource>,
@@ -156,7 +156,7 @@ impl Worker {
         let name = match urgency {
             Urgency::Awaited => "awaited miss",
             Urgency::Prefetch => "prefetch",
-            Urgency::Admission => "admission",
+            Urgency::AfterMiss => "admission",
         };
         let end = Instant::now();
         self.settings.timeline.add(Track::Uploads, name, start..end);

@@ -89,7 +89,7 @@ fn tier_after_admitting(slots: &PlainSlots, has_fault: &Arc<AtomicBool>) -> Tier
     let storage = Storage { pools: vec![Some(pool)], mover: slots.mover(source, MoverSettings::default()) };
     let mut tier = Tier::new(cache, Some(storage));
     tier.cache.begin_step(&[None]);
-    tier.admit(0, &Token([1, 2]), &[1, 2]);
+    tier.show_event(0, &Token([1, 2]), &[1, 2]);
     tier
 }
 
@@ -97,12 +97,12 @@ fn tier_after_admitting(slots: &PlainSlots, has_fault: &Arc<AtomicBool>) -> Tier
 fn an_admitted_expert_is_late_until_its_transfer_has_been_sent_and_has_ended() {
     let slots = PlainSlots::default();
     let mut tier = tier_after_admitting(&slots, &Arc::default());
-    assert_eq!(tier.look_up(expert(0)), Residence::Absent);
-    assert_eq!(tier.look_up(expert(1)), Residence::Arriving);
+    assert_eq!(tier.look_up(expert(0)), Residence::Miss);
+    assert_eq!(tier.look_up(expert(1)), Residence::Late);
     assert!(slots.contents(0).is_empty());
 
     tier.wait(WaitFor::All).unwrap();
-    assert_eq!(tier.look_up(expert(1)), Residence::Ready { slot: 0 });
+    assert_eq!(tier.look_up(expert(1)), Residence::Hit { slot: 0 });
     assert_eq!(slots.contents(0), [1; 8]);
 }
 
@@ -113,15 +113,17 @@ fn a_read_that_fails_is_reported_once_spoils_no_slot_and_is_tried_again_at_the_n
     let mut tier = tier_after_admitting(&slots, &has_fault);
     assert_eq!(tier.wait(WaitFor::All).unwrap_err().to_string(), "a short read");
     tier.wait(WaitFor::All).unwrap();
-    assert_eq!(tier.look_up(expert(1)), Residence::Ready { slot: 0 });
+    assert_eq!(tier.look_up(expert(1)), Residence::Hit { slot: 0 });
 
-    assert_eq!(tier.look_up(expert(2)), Residence::Arriving);
+    assert_eq!(tier.look_up(expert(2)), Residence::Late);
+    tier.retry_if_failed(expert(2));
     assert_eq!(tier.wait(WaitFor::All).unwrap_err().to_string(), "a short read");
 
     has_fault.store(false, Relaxed);
-    assert_eq!(tier.look_up(expert(2)), Residence::Arriving);
+    assert_eq!(tier.look_up(expert(2)), Residence::Late);
+    tier.retry_if_failed(expert(2));
     tier.wait(WaitFor::All).unwrap();
-    assert_eq!(tier.look_up(expert(2)), Residence::Ready { slot: 1 });
+    assert_eq!(tier.look_up(expert(2)), Residence::Hit { slot: 1 });
     assert_eq!(slots.contents(1), [2; 8]);
 }
 
@@ -135,7 +137,7 @@ fn a_stalled_queue_keeps_one_transfer_a_slot_and_untiled_experts_arrive_whole() 
     let mut mover = slots.mover(HostExperts::new(vec![Some(store.clone())]), never_released);
 
     for nth in 0..1001 {
-        mover.reserve(expert(nth % 3), SlotId { pool: 0, slot: nth % SLOTS }, Urgency::Admission);
+        mover.reserve(expert(nth % 3), SlotId { pool: 0, slot: nth % SLOTS }, Urgency::AfterMiss);
         mover.send_reserved().unwrap();
     }
     mover.wait(WaitFor::Awaited).unwrap();

@@ -52,6 +52,9 @@ fn it_agrees_in_batches_and_token_by_token_and_caches() {
         assert_close(&layers[2].forward(&input).unwrap().to_vec2().unwrap(), &want(2), &device);
         let counters = layers[0].counters();
         assert!(counters.accesses == (20 * LAYERS * TOP_K) as u64 && counters.hits > 0, "{counters:?}");
+        assert_eq!(counters.tokens, 20);
+        layers[0].forward(&input.get(0).unwrap()).unwrap();
+        assert_eq!(layers[0].counters().tokens, 21, "a token counts from its first layer");
         assert!(layers[0].forward(&input.t().unwrap()).unwrap_err().to_string().contains("width 64"));
     }
 }

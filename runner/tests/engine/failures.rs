@@ -109,3 +109,31 @@ fn options_beyond_their_range_are_named() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_trace_that_fails_while_a_cache_state_is_read_leaves_no_slot_empty() {
+    /// Takes this many more lines.
+    struct FillingDisk(usize);
+    impl std::io::Write for FillingDisk {
+        fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+            self.0 = self.0.checked_sub(1).ok_or(std::io::ErrorKind::StorageFull)?;
+            Ok(line.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let model = TinyModel::mixtral();
+    let mut options = cached("candle0", 12, "lru");
+    options.uploads = Uploads::Bytes(0);
+    let mut engine = load(&model, &options);
+    engine.record(FillingDisk(5)).unwrap();
+    let state = hotseat_cache_policies::trace::Trace::synthetic(3, 8, 3, 20, 0).unwrap();
+    assert!(matches!(engine.keep_cache_state(Some(&state)), Err(Error::Trace(_))));
+    assert_eq!(engine.allowance().bytes_per_token(), Some(0));
+
+    engine.record(std::io::sink()).unwrap();
+    assert_close(&score(&mut engine, &text()), &oracle(&model), "after the failure");
+    assert!(engine.stats().decode.hits > 0);
+}

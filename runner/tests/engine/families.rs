@@ -129,3 +129,14 @@ fn a_recurrent_model_goes_back_to_a_snapshot() {
         assert_close(&recorded_part(score(&mut engine, &text()[10..]), &want), &want[10..], &device);
     }
 }
+
+#[test]
+fn a_snapshot_of_an_empty_sequence_does_not_take_the_place_of_the_shortest() {
+    let mut engine = load(&TinyModel::recorded("qwen3_5_moe_text").0, &options("cpu", 16));
+    engine.snapshot().unwrap();
+    for tokens in text().chunks(8) {
+        engine.prefill(tokens).unwrap();
+        engine.snapshot().unwrap();
+    }
+    assert_eq!(engine.truncate(20), 8);
+}

@@ -25,7 +25,7 @@ pub(crate) fn other_text() -> Vec<u32> {
     text().iter().map(|token| (token + 101) % VOCABULARY as u32).collect()
 }
 
-fn load_runner_with(model: &TinyModel, plugins: &Plugins, options: &Options) -> Runner {
+pub(crate) fn load_runner_with(model: &TinyModel, plugins: &Plugins, options: &Options) -> Runner {
     Runner::load(&Checkpoint::open(model.save().path()).unwrap(), plugins, options).unwrap()
 }
 
@@ -154,7 +154,7 @@ fn a_back_end_that_can_neither_free_nor_save_has_its_memory_used_again() {
     assert!(matches!(runner.save(&first), Err(Error::Backend(Unsupported { .. }))));
     runner.free(first).unwrap();
     let calls = controls.gpu_calls.load(Ordering::Relaxed);
-    let mut second = runner.new_sequence(context).unwrap();
+    let mut second = runner.new_sequence(context / 2).unwrap();
     assert_eq!(controls.gpu_calls.load(Ordering::Relaxed), calls, "nothing is allocated");
     assert_close(&decode(&mut runner, &mut second, &text()[..16]), &want[..16], "in memory that was used before");
 }

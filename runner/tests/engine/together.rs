@@ -1,11 +1,15 @@
 //! Several sequences in one step.
 
+use std::sync::Arc;
+
 use hotseat_cache_policies::replay::{Replayer, Settings};
 use hotseat_cache_policies::trace::{Phase, Trace};
 use hotseat_cache_policies::{CacheSize, Geometry, Input};
 use hotseat_runner::{Logits as Wanted, Runner, Segment};
+use hotseat_test_models::LAYERS;
 
-use crate::sequences::{ids, load_runner, other_text, rows};
+use crate::sequences::{ids, load_runner, load_runner_with, other_text, rows};
+use crate::spy::{Call, Controls};
 use crate::*;
 
 /// What one sequence does in a step: its phase and its number of tokens, which is 0 if it sits the step out.
@@ -89,40 +93,47 @@ fn two_sequences_stepped_together_equal_each_alone() {
 fn a_step_gives_only_the_logits_that_are_wanted_in_the_order_of_its_segments() {
     let model = TinyModel::mixtral();
     let [first_alone, second_alone] = each_alone(&model);
-    let mut runner = load_runner(&model, &options("cpu", 32));
-    let [mut first, mut second, mut silent] = [(); 3].map(|()| runner.new_sequence(40).unwrap());
-    let segments = [
-        Segment::decode(&mut first, &ids(&text()[..3])).unwrap(),
-        Segment::prefill(&mut second, &ids(&other_text()[..9])).unwrap(),
-        Segment::prefill(&mut silent, &ids(&text()[..5])).unwrap().with_logits(Wanted::None),
-    ];
-    let logits = runner.step(segments).unwrap();
-    assert_close(&rows(&logits[0]), &first_alone[..3], "all of a decoded segment");
-    assert_close(&rows(&logits[1]), &second_alone[8..9], "the last of a prompt");
-    assert_eq!(logits[2].dims(), [0, VOCABULARY]);
+    let two_gpus = format!("{},candle0", gpus()[0]);
+    for device in ["cpu", &two_gpus] {
+        let mut runner = load_runner(&model, &options(device, 32));
+        let [mut first, mut second, mut silent] = [(); 3].map(|()| runner.new_sequence(40).unwrap());
+        let segments = [
+            Segment::decode(&mut first, &ids(&text()[..3])).unwrap(),
+            Segment::prefill(&mut second, &ids(&other_text()[..9])).unwrap(),
+            Segment::prefill(&mut silent, &ids(&text()[..5])).unwrap().with_logits(Wanted::None),
+        ];
+        let logits = runner.step(segments).unwrap();
+        assert_close(&rows(&logits[0]), &first_alone[..3], (device, "all of a decoded segment"));
+        assert_close(&rows(&logits[1]), &second_alone[8..9], (device, "the last of a prompt"));
+        assert_eq!(logits[2].dims(), [0, VOCABULARY]);
 
-    let later = runner.step([Segment::decode(&mut silent, &ids(&text()[5..6])).unwrap()]).unwrap();
-    assert_close(&rows(&later[0]), &first_alone[5..6], "after a prompt without logits");
-    let stats = runner.stats();
-    assert_eq!([stats.prefill.tokens, stats.decode.tokens], [14, 4]);
+        let later = runner.step([Segment::decode(&mut silent, &ids(&text()[5..6])).unwrap()]).unwrap();
+        assert_close(&rows(&later[0]), &first_alone[5..6], (device, "after a prompt without logits"));
+        let stats = runner.stats();
+        assert_eq!([stats.prefill.tokens, stats.decode.tokens], [14, 4]);
+    }
 }
 
 #[test]
-fn more_awaited_misses_than_scratch_slots_give_the_same_logits() {
+fn a_step_may_await_more_misses_than_there_are_scratch_slots() {
     let model = TinyModel::mixtral();
-    let alone = each_alone(&model);
-    // While `pinned` is warming up it admits nothing, so every awaited miss needs a scratch slot. With a share of 0.15
-    // a single token waits for none of its three experts.
-    for (policy, on_miss) in [("pinned", OnMiss::Upload), ("pinned", OnMiss::Split(0.15)), ("lru", OnMiss::Split(0.5))]
-    {
+    let [alone, _] = each_alone(&model);
+    // While `pinned` is warming up it admits nothing, and 40 tokens miss all 8 experts of each layer. Under `upload`
+    // there are 3 scratch slots, so they go in 3 waves. A share of 0.15 awaits 1 of the 8, but none of one token's 3.
+    for (on_miss, waves, cpu_calls) in [(OnMiss::Upload, 3, 0), (OnMiss::Split(0.15), 1, 1)] {
         for gpu in gpus() {
-            let mut options = cached_for_two(&gpu, policy);
+            let controls = Arc::<Controls>::default();
+            let mut options = cached(&gpu, 6, "pinned:warmup=100");
+            options.micro_batch = Some(40);
             options.on_miss = Some(on_miss);
-            let mut runner = load_runner(&model, &options);
-            let together = take_turns(&mut runner);
-            assert_close(&together[0], &alone[0], &options);
-            assert_close(&together[1], &alone[1], &options);
-            assert!(runner.stats().decode.uploads > 0, "{options:?}");
+            let mut runner = load_runner_with(&model, &controls.plugins(), &options);
+            let mut sequence = runner.new_sequence(40).unwrap();
+            controls.calls.lock().unwrap().clear();
+            let logits = runner.step([Segment::decode(&mut sequence, &ids(&text())).unwrap()]).unwrap();
+            assert_close(&rows(&logits[0]), &alone, &options);
+
+            let count = |wanted| controls.calls.lock().unwrap().iter().filter(|&&call| call == wanted).count();
+            assert_eq!([count(Call::GpuExperts), count(Call::CpuExperts)], [LAYERS * waves, LAYERS * cpu_calls]);
         }
     }
 }
