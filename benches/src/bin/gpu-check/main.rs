@@ -49,7 +49,8 @@ fn check_all<P: Plugin + 'static>(plugin: fn() -> P, args: &Args, checked: &mut 
         if device.kind == DeviceKind::Software {
             println!("This is a software adapter. None of the times below is a GPU's.\n");
         }
-        conformance::run(&mut *backend).with_context(|| format!("{} fails the conformance suite", device.id))?;
+        conformance::run_with_sequences(&mut *backend)
+            .with_context(|| format!("{} fails the conformance suite", device.id))?;
         let warnings = backend.take_warnings();
         ensure!(warnings.is_empty(), "{}", warnings.join("; "));
         drop(backend);

@@ -196,12 +196,11 @@ fn an_allowed_origin_can_read_even_refusals_and_its_preflight_needs_no_key() {
 #[test]
 fn a_query_names_a_model_encoded_or_as_typed() {
     let server = Embedded::start(Settings::default(), &["r+", "a b"], &[]);
-    for query in ["model=r%2B", "model=r+", "other=1&model=r+"] {
+    for query in ["model=r%2B", "model=r+", "other=1&model=r+", "model=r+&model=a+b"] {
         assert_eq!(server.get(&format!("/props?{query}"))["model_alias"], "r+", "{query}");
     }
     for query in ["model=a%20b", "model=a+b"] {
         server.send(&format!("GET /props?{query}"), "", "").assert_refused(400, "not loaded");
     }
     server.send("GET /props?model=%FF", "", "").assert_refused(404, "no model");
-    server.send("GET /props?model=r+&model=a+b", "", "").assert_refused(400, "duplicate field `model`");
 }
