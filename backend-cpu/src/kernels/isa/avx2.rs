@@ -60,6 +60,7 @@ impl Simd for Avx2 {
         fn load_halves(self, bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(read(bytes, 0)) }
 
         // The compiler gathers the intrinsic's prefetches into bursts, which costs decoding a tenth here.
+        // `readonly`, which helps AVX-512, measured no faster here.
         fn prefetch(self, address: *const u8) {
             std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags))
         }

@@ -73,7 +73,13 @@ impl Simd for Avx512 {
         }
 
         fn load_halves(self, bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(read(bytes, 0)) }
-        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
+        // The compiler gathers a block's `_mm_prefetch` calls into one burst, which slows decoding by a tenth. It leaves
+        // assembly spread among the multiplies, though nothing promises that. Without `readonly`, the compiler loads the
+        // weights again after a prefetch, which slows prefill.
+        fn prefetch(self, address: *const u8) {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
 
         fn half_pairs(self, word: __m512i) -> [__m512; 2] {
             let highs = _mm512_srli_epi32::<16>(word);
