@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use crate::op::State;
-use crate::{BufferId, Error, ExpertStore, Matrix, MatrixId, Op, Overlap, PoolId, Result, StateId, View};
+use crate::{BufferId, Error, ExpertStore, Extensions, Matrix, MatrixId, Op, Overlap, PoolId, Result, StateId, View};
 
 /// What sort of processor a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +60,8 @@ pub struct DeviceInfo {
     pub bus: Option<String>,
     /// Its maker's PCI id.
     pub vendor: Option<u32>,
+    /// What its back end understands beyond the first set of operations.
+    pub extensions: Extensions,
 }
 
 impl DeviceInfo {
@@ -74,6 +76,7 @@ impl DeviceInfo {
             driver: String::new(),
             bus: None,
             vendor: None,
+            extensions: Extensions::default(),
         }
     }
 
@@ -204,7 +207,8 @@ pub trait Backend: Send {
     /// Waits for what is queued on a state, and copies its first `tokens` positions to the host.
     ///
     /// The bytes are in a form that only this back end reads. Their number goes with `tokens`, not with the context.
-    /// More `tokens` than the context is [`Error::Invalid`].
+    /// More `tokens` than the context is [`Error::Invalid`]. Of a ring, only the
+    /// [`saved_positions`](crate::op::KvCache::saved_positions) are copied.
     fn read_state(&mut self, _state: StateId, _tokens: usize) -> Result<Vec<u8>> {
         Err(self.device().unsupported("saving a state"))
     }

@@ -77,6 +77,10 @@ weight_types! {
     IQ1_S: 256 in 50,
     /// 4-bit floats that share a power of two.
     MXFP4: 32 in 17,
+    /// Two bits, offset by 1, with one scale.
+    Q2_0: 64 in 18,
+    /// 4-bit floats, with an 8-bit float as the scale of each 16.
+    NVFP4: 64 in 36,
 }
 
 impl DType {

@@ -13,6 +13,9 @@ use crate::{DType, Error, HostBytes, HostMemory, Layout, Matrix, Result};
 /// Experts that are copied together: few enough that the file's pages and their copy overlap by little.
 const EXPERTS_AT_ONCE: usize = 16;
 
+/// The floats that an expert's three factors take, with the padding that keeps the next expert aligned for any load.
+const SCALE_FLOATS: usize = 16;
+
 /// The sizes and types of a gated feed-forward network: `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -27,12 +30,15 @@ pub struct ExpertShape {
     pub activation: Activation,
     /// Whether each of the three products has a bias.
     pub biased: bool,
+    /// Whether each expert has a factor on each of its three products, which applies before any bias. It is an
+    /// [extension](crate::Extensions::expert_scales).
+    pub scaled: bool,
 }
 
 impl ExpertShape {
     /// With SiLU, and without biases.
     pub fn new(hidden: usize, width: usize, dtypes: [DType; 3]) -> Self {
-        Self { hidden, width, dtypes, activation: Activation::Silu, biased: false }
+        Self { hidden, width, dtypes, activation: Activation::Silu, biased: false, scaled: false }
     }
 
     /// Rows and columns of gate, up and down.
@@ -60,9 +66,15 @@ impl ExpertShape {
         self.biases().map_or(0, |biases| biases[2].end)
     }
 
+    /// Where the factors of gate, up and down start among the floats that follow an expert's weights: after its biases.
+    pub fn scales(&self) -> Option<usize> {
+        self.scaled.then_some(self.bias_floats())
+    }
+
     /// The size of one expert.
     pub fn bytes(&self) -> usize {
-        self.parts()[2].end + self.bias_floats() * size_of::<f32>()
+        let scale_floats = if self.scaled { SCALE_FLOATS } else { 0 };
+        self.parts()[2].end + (self.bias_floats() + scale_floats) * size_of::<f32>()
     }
 }
 
@@ -72,6 +84,8 @@ pub struct ExpertStore {
     shape: ExpertShape,
     experts: Arc<[[Matrix; 3]]>,
     biases: Arc<[f32]>,
+    /// Empty unless the shape is scaled.
+    scales: Arc<[[f32; 3]]>,
     /// All experts, one after another, once they are tiled.
     contiguous: Option<HostBytes>,
 }
@@ -87,7 +101,7 @@ impl ExpertStore {
                 && expert.each_ref().map(Matrix::dtype) == dtypes
         };
         require(experts.iter().all(fits), || format!("the experts of a layer differ from the first, {shape:?}"))?;
-        Ok(Self { shape, experts: experts.into(), biases: Arc::default(), contiguous: None })
+        Ok(Self { shape, experts: experts.into(), biases: Arc::default(), scales: Arc::default(), contiguous: None })
     }
 
     /// The same with another activation than SiLU.
@@ -111,6 +125,19 @@ impl ExpertStore {
         &self.biases[expert * self.shape.bias_floats()..][..self.shape.bias_floats()]
     }
 
+    /// The same with factors: for each expert those on the products with gate, up and down.
+    pub fn with_scales(self, scales: Vec<[f32; 3]>) -> Result<Self> {
+        require(scales.len() == self.experts(), || {
+            format!("{} scales do not fit {} experts", scales.len(), self.experts())
+        })?;
+        Ok(Self { shape: ExpertShape { scaled: true, ..self.shape }, scales: scales.into(), contiguous: None, ..self })
+    }
+
+    /// One expert's factors on its products with gate, up and down. They are 1 unless the shape is scaled.
+    pub fn scales(&self, expert: usize) -> [f32; 3] {
+        if self.shape.scaled { self.scales[expert] } else { [1.0; 3] }
+    }
+
     /// The same experts, each tiled and contiguous. A mapped file's pages are released.
     pub fn to_tiled(&self) -> Result<Self> {
         if self.contiguous.is_some() {
@@ -131,7 +158,7 @@ impl ExpertStore {
         };
         let experts =
             (0..self.experts()).map(|e| Ok([part(e, 0)?, part(e, 1)?, part(e, 2)?])).collect::<Result<_>>()?;
-        Ok(Self { shape, experts, biases: Arc::clone(&self.biases), contiguous: Some(all) })
+        Ok(Self { experts, contiguous: Some(all), ..self.clone() })
     }
 
     /// The same experts, with every matrix [`widened`](Matrix::widened). Uploads still take the narrow bytes.
@@ -200,6 +227,13 @@ impl ExpertStore {
         for (matrix, range) in self.experts[expert].iter().zip(self.shape.parts()) {
             matrix.write_tiles(0, &mut out[range]);
         }
-        out[self.shape.parts()[2].end..].copy_from_slice(bytemuck::cast_slice(self.biases(expert)));
+        let biases: &[u8] = bytemuck::cast_slice(self.biases(expert));
+        let (bias_bytes, scale_bytes) = out[self.shape.parts()[2].end..].split_at_mut(biases.len());
+        bias_bytes.copy_from_slice(biases);
+        if self.shape.scaled {
+            let mut padded = [0.0; SCALE_FLOATS];
+            padded[..3].copy_from_slice(&self.scales[expert]);
+            scale_bytes.copy_from_slice(bytemuck::cast_slice(&padded));
+        }
     }
 }

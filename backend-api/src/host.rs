@@ -113,6 +113,38 @@ impl HostBytes {
         }
     }
 
+    /// Asks the system to start reading these parts of the range from their file, and returns without waiting. The disk
+    /// then has all of them to work on at once, where faults would give it one at a time.
+    #[cfg_attr(windows, expect(unsafe_code))]
+    pub fn prefetch(&self, parts: impl Iterator<Item = Range<usize>>) {
+        let Mapping::File(map) = &*self.map else { return };
+        let parts = parts.filter(|part| self.get(part.clone()).is_some());
+        #[cfg(unix)]
+        for part in parts {
+            let _hint_only = map.advise_range(memmap2::Advice::WillNeed, self.range.start + part.start, part.len());
+        }
+        #[cfg(windows)]
+        {
+            use windows_sys::Win32::System::Memory::{PrefetchVirtualMemory, WIN32_MEMORY_RANGE_ENTRY};
+            use windows_sys::Win32::System::Threading::GetCurrentProcess;
+            let entry = |part: Range<usize>| WIN32_MEMORY_RANGE_ENTRY {
+                VirtualAddress: map[self.range.start + part.start..].as_ptr().cast_mut().cast(),
+                NumberOfBytes: part.len(),
+            };
+            let entries: Vec<_> = parts.map(entry).collect();
+            // SAFETY: every entry lies within a live mapping, and prefetching changes neither it nor its contents.
+            let _hint_only = unsafe { PrefetchVirtualMemory(GetCurrentProcess(), entries.len(), entries.as_ptr(), 0) };
+        }
+    }
+
+    /// Tells the system that a fault in this range of a file should read only its own page, and none around it.
+    pub fn expect_scattered_reads(&self) {
+        #[cfg(unix)]
+        if let Mapping::File(map) = &*self.map {
+            let _hint_only = map.advise_range(memmap2::Advice::Random, self.range.start, self.len());
+        }
+    }
+
     /// Keeps the whole mapping behind this range in RAM.
     pub fn lock(&self) -> io::Result<()> {
         #[cfg(unix)]

@@ -20,6 +20,7 @@ pub mod conformance;
 mod dtype;
 mod error;
 mod experts;
+mod extensions;
 mod host;
 mod matrix;
 pub mod op;
@@ -35,6 +36,7 @@ pub use backend::{Backend, DeviceInfo, DeviceKind, Numa, OpenOptions, Plugin, Sl
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use experts::{ExpertShape, ExpertStore};
+pub use extensions::Extensions;
 pub use host::{HostBytes, HostMemory};
 pub use matrix::{Layout, Matrix};
 pub use op::Op;

@@ -5,6 +5,7 @@ use rand::{Rng, RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
+use crate::codebook::nvfp4_scale;
 use crate::{DType, HostMemory, Layout, Matrix, Result};
 
 impl Matrix {
@@ -57,5 +58,18 @@ fn fill(dtype: DType, deviation: f32, rng: &mut ChaCha8Rng, block: &mut [u8]) {
             (0..4).for_each(|at| block[49 + 2 * at] = block[49 + 2 * at] & 15 | ((half >> (4 * at)) as u8) << 4);
         }
         DType::MXFP4 => block[0] = ((scale / 5.9).log2().round() + 128.0) as u8,
+        DType::Q2_0 => set(0, scale.copysign(weight()) / 1.22),
+        DType::NVFP4 => {
+            // The four scales differ, so that a kernel which mixes them up is found out.
+            for (code, share) in block.iter_mut().zip([0.7, 1.2, 0.9, 1.1]) {
+                *code = least_nvfp4_scale_from(share * scale / 6.2);
+            }
+        }
     }
+}
+
+/// The code of the least scale that is no smaller than `wanted`.
+fn least_nvfp4_scale_from(wanted: f32) -> u8 {
+    const LARGEST: u8 = 0x7e;
+    (1..LARGEST).find(|&code| nvfp4_scale(code) >= wanted).unwrap_or(LARGEST)
 }

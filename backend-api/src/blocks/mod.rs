@@ -5,7 +5,7 @@ mod coded;
 use half::{bf16, f16};
 
 use crate::DType;
-use crate::codebook::{IQ4_LEVELS, MXFP4_LEVELS};
+use crate::codebook::{IQ4_LEVELS, MXFP4_LEVELS, nvfp4_scale};
 
 impl DType {
     /// Decodes whole blocks (or single floats) into `out`, which must have room for exactly that many weights.
@@ -27,6 +27,8 @@ impl DType {
                 each(bytes, out, |b: &[u8; 18], out| fill(out, |i| half_at(b, 0) * level(IQ4_LEVELS, &b[2..], i)))
             }
             Self::MXFP4 => each(bytes, out, mxfp4),
+            Self::Q2_0 => each(bytes, out, q2_0),
+            Self::NVFP4 => each(bytes, out, nvfp4),
             Self::Q2_K => each(bytes, out, q2_k),
             Self::Q3_K => each(bytes, out, q3_k),
             Self::IQ4_XS => each(bytes, out, iq4_xs),
@@ -91,6 +93,21 @@ fn small(block: &[u8], extra_bits: usize, i: usize) -> f32 {
 fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
     let scale = 2f64.powi(i32::from(block[0]) - 128) as f32;
     fill(out, |i| scale * level(MXFP4_LEVELS, &block[1..], i));
+}
+
+/// A half, then the quants in order, four to a byte, the first in the lowest bits.
+fn q2_0(block: &[u8; 18], out: &mut [f32; 64]) {
+    let scale = half_at(block, 0);
+    *out = std::array::from_fn(|i| scale * (bits(&block[2..], 2 * i, 2) as f32 - 1.0));
+}
+
+/// Four scales, then eight bytes for each scale's 16 weights, of which the low nibbles are the first eight.
+fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
+    let (scales, nibbles) = block.split_at(4);
+    *out = std::array::from_fn(|i| {
+        let nibble = nibbles[i / 16 * 8 + i % 8] >> (i / 8 % 2 * 4) & 15;
+        nvfp4_scale(scales[i / 16]) * f32::from(MXFP4_LEVELS[usize::from(nibble)])
+    });
 }
 
 /// The low two bits of a quant of `Q2_K` or `Q3_K`.
@@ -171,10 +188,10 @@ mod tests {
         }
     }
 
-    /// `fixtures/make.py` in `test-models` prints the checksums, from the `gguf` package. The blocks reach every entry
-    /// of every codebook.
+    /// `fixtures/make.py` in `test-models` prints the checksums, from the `gguf` package, and for `Q2_0` and `NVFP4`
+    /// from ggml's own library. The blocks reach every entry of every codebook.
     #[test]
-    fn the_other_formats_decode_as_the_gguf_package_does() {
+    fn the_other_formats_decode_as_ggml_does() {
         use DType::*;
         let step = |state: u32| state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
         for (dtype, want) in [
@@ -188,6 +205,8 @@ mod tests {
             (IQ1_M, 0xd3e9_3261),
             (IQ1_S, 0x84d1_4905),
             (MXFP4, 0x402a_1068),
+            (Q2_0, 0xfd78_a87c),
+            (NVFP4, 0xd721_df92),
         ] {
             let states = std::iter::successors(Some(1), |&state| Some(step(state)));
             let bytes: Vec<u8> = states.map(|state| (state >> 24) as u8).take(2048 * dtype.block_bytes()).collect();

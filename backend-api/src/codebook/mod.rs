@@ -50,3 +50,16 @@ impl Codebook {
         (0..self.entries.len() * self.width / 4).map(word).collect()
     }
 }
+
+/// What an `NVFP4` scale multiplies [`MXFP4_LEVELS`] by: half of an 8-bit float with four bits of exponent and three
+/// of fraction. As in ggml, the highest bit is no sign and is ignored, except that `0x7f` alone stands for zero.
+pub const fn nvfp4_scale(code: u8) -> f32 {
+    let exponent = code >> 3 & 15;
+    let fraction = (code & 7) as u32;
+    let in_1024ths = match (code, exponent) {
+        (0x7f, _) => 0,
+        (_, 0) => fraction,
+        _ => (8 + fraction) << (exponent - 1),
+    };
+    in_1024ths as f32 / 1024.0
+}

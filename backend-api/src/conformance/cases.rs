@@ -51,31 +51,41 @@ pub(super) fn elementwise(rig: &mut Rig) -> Outcome {
     Ok(())
 }
 
+/// The weight types that a back end need not have.
+pub(super) const NEWER_TYPES: [DType; 2] = [DType::Q2_0, DType::NVFP4];
+
 pub(super) fn matmul(rig: &mut Rig) -> Outcome {
     for (seed, &dtype) in (0..).zip(DType::ALL) {
-        let cols = if dtype.is_float() { 8 * 13 } else { dtype.block_weights() * 3 };
-        let matrices = [Matrix::random(dtype, 131, cols, seed)?, Matrix::random(DType::F32, 5, cols, seed)?];
-        let ids = [rig.backend.load_matrix(&matrices[0].to_tiled()?)?, rig.backend.load_matrix(&matrices[1])?];
-        let untiled = [rig.backend.load_matrix(&matrices[0])?, ids[1]];
-        let tolerance = if dtype.is_float() { FLOAT } else { INT8 };
-        for tokens in [1, 3, 47] {
-            let (input, input_view) = rig.put_random(tokens, cols)?;
-            let (start, output) = rig.put_random(tokens, 136)?;
-            let product = map_rows(&input, |_, row| matrices.iter().flat_map(|m| reference::matvec(m, row)).collect());
-
-            let want = map_rows(&start, |at, row| reference::add_scaled(row, 3.0, &product[at]));
-            let op = Matmul::new(input_view, &untiled, output).scaled(3.0).accumulating();
-            rig.expect(
-                &format!("accumulating matmul, {dtype}, {tokens} tokens"),
-                Op::Matmul(op),
-                output,
-                &want,
-                tolerance,
-            )?;
-
-            let op = Matmul::new(input_view, &ids, output);
-            rig.expect(&format!("matmul, {dtype}, {tokens} tokens"), Op::Matmul(op), output, &product, tolerance)?;
+        if !NEWER_TYPES.contains(&dtype) {
+            matmul_of_type(rig, dtype, seed)?;
         }
+    }
+    Ok(())
+}
+
+pub(super) fn matmul_of_type(rig: &mut Rig, dtype: DType, seed: u64) -> Outcome {
+    let cols = if dtype.is_float() { 8 * 13 } else { dtype.block_weights() * 3 };
+    let matrices = [Matrix::random(dtype, 131, cols, seed)?, Matrix::random(DType::F32, 5, cols, seed)?];
+    let ids = [rig.backend.load_matrix(&matrices[0].to_tiled()?)?, rig.backend.load_matrix(&matrices[1])?];
+    let untiled = [rig.backend.load_matrix(&matrices[0])?, ids[1]];
+    let tolerance = if dtype.is_float() { FLOAT } else { INT8 };
+    for tokens in [1, 3, 47] {
+        let (input, input_view) = rig.put_random(tokens, cols)?;
+        let (start, output) = rig.put_random(tokens, 136)?;
+        let product = map_rows(&input, |_, row| matrices.iter().flat_map(|m| reference::matvec(m, row)).collect());
+
+        let want = map_rows(&start, |at, row| reference::add_scaled(row, 3.0, &product[at]));
+        let op = Matmul::new(input_view, &untiled, output).scaled(3.0).accumulating();
+        rig.expect(
+            &format!("accumulating matmul, {dtype}, {tokens} tokens"),
+            Op::Matmul(op),
+            output,
+            &want,
+            tolerance,
+        )?;
+
+        let op = Matmul::new(input_view, &ids, output);
+        rig.expect(&format!("matmul, {dtype}, {tokens} tokens"), Op::Matmul(op), output, &product, tolerance)?;
     }
     Ok(())
 }
@@ -111,11 +121,12 @@ pub(super) fn matmul_in_heads(rig: &mut Rig) -> Outcome {
     Ok(())
 }
 
-/// What the coarser of a cache's two types allows.
+/// What the coarser of a cache's two types allows. The reference rounds to `Q4_0` itself, but a number that lies on the
+/// edge between two quants may go either way.
 pub(super) fn attention_tolerance(shape: &KvCache) -> f32 {
     match [shape.key_type, shape.value_type] {
         [DType::F32, DType::F32] => FLOAT,
-        [DType::Q8_0, _] | [_, DType::Q8_0] => INT8_TWICE,
+        [DType::Q8_0 | DType::Q4_0, _] | [_, DType::Q8_0 | DType::Q4_0] => INT8_TWICE,
         _ => HALF,
     }
 }
@@ -165,21 +176,24 @@ pub(super) fn attention(rig: &mut Rig) -> Outcome {
 }
 
 /// Tokens, and whether they are the first. The state starts as noise.
-const RECURRENT_STEPS: [(usize, bool); 5] = [(1, true), (2, false), (300, false), (1, false), (9, true)];
+pub(super) const RECURRENT_STEPS: [(usize, bool); 5] = [(1, true), (2, false), (300, false), (1, false), (9, true)];
 
 pub(super) fn convolve(rig: &mut Rig) -> Outcome {
-    for (width, taps) in [(200, 4), (8, 2)] {
-        let ((weight, weight_view), (_, state)) =
-            (rig.put_random(1, taps * width)?, rig.put_random(1, (taps - 1) * width)?);
-        let mut history = Rows::new();
-        for (tokens, fresh) in RECURRENT_STEPS {
-            let ((input, input_view), (_, output)) = (rig.put_random(tokens, width)?, rig.put_random(tokens, width)?);
-            let earlier = if fresh { 0 } else { history.len() };
-            history.splice(earlier.., input.clone());
-            let want = map_rows(&input, |at, _| reference::convolve(&history[..=earlier + at], &weight[0]));
-            let op = Op::Convolve(Convolve::new(input_view, weight_view, state, fresh, output));
-            rig.expect(&format!("convolve, {taps} taps, {tokens} tokens"), op, output, &want, FLOAT)?;
-        }
+    convolve_with(rig, 200, 4)?;
+    convolve_with(rig, 8, 2)
+}
+
+pub(super) fn convolve_with(rig: &mut Rig, width: usize, taps: usize) -> Outcome {
+    let ((weight, weight_view), (_, state)) =
+        (rig.put_random(1, taps * width)?, rig.put_random(1, (taps - 1) * width)?);
+    let mut history = Rows::new();
+    for (tokens, fresh) in RECURRENT_STEPS {
+        let ((input, input_view), (_, output)) = (rig.put_random(tokens, width)?, rig.put_random(tokens, width)?);
+        let earlier = if fresh { 0 } else { history.len() };
+        history.splice(earlier.., input.clone());
+        let want = map_rows(&input, |at, _| reference::convolve(&history[..=earlier + at], &weight[0]));
+        let op = Op::Convolve(Convolve::new(input_view, weight_view, state, fresh, output));
+        rig.expect(&format!("convolve, {taps} taps, {tokens} tokens"), op, output, &want, FLOAT)?;
     }
     Ok(())
 }
@@ -230,10 +244,10 @@ pub(super) fn route(rig: &mut Rig) -> Outcome {
     Ok(())
 }
 
-const EXPERTS: usize = 5;
+pub(super) const EXPERTS: usize = 5;
 const TOP_K: usize = 3;
 
-fn random_experts(rig: &mut Rig, [gate, up, down]: [DType; 3]) -> Result<ExpertStore, Error> {
+pub(super) fn random_experts(rig: &mut Rig, [gate, up, down]: [DType; 3]) -> Result<ExpertStore, Error> {
     let (hidden, width) = (gate.block_weights().max(72), down.block_weights().max(40));
     let (hidden, width) = (hidden.next_multiple_of(gate.block_weights()), width.next_multiple_of(down.block_weights()));
     let mut matrix = |dtype, rows, cols| Matrix::random(dtype, rows, cols, rig.rng.random());
@@ -243,7 +257,7 @@ fn random_experts(rig: &mut Rig, [gate, up, down]: [DType; 3]) -> Result<ExpertS
 
 /// Who knows which experts the tokens have chosen.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Routing {
+pub(super) enum Routing {
     OnDevice,
     AlsoOnHost,
 }
@@ -252,7 +266,7 @@ fn expect_experts(rig: &mut Rig, store: &ExpertStore, pool: PoolId, slots: Optio
     expect_experts_for(rig, store, pool, slots, &[1, 2, 67], Routing::OnDevice)
 }
 
-fn expect_experts_for(
+pub(super) fn expect_experts_for(
     rig: &mut Rig,
     store: &ExpertStore,
     pool: PoolId,

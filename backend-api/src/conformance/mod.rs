@@ -3,6 +3,7 @@
 //! Every view has an offset and gaps between its rows, and the gaps must come back untouched.
 
 mod cases;
+mod extended;
 mod optional;
 mod overlap;
 mod reference;
@@ -33,12 +34,13 @@ pub enum Failure {
 /// Runs every case, and stops at the first that fails.
 ///
 /// A back end may decline the cases for several sequences, such as those that save and free states, by returning
-/// [`Error::Unsupported`]. It may also do without an expert cache, [`Overlap`](crate::Overlap) and the operations
-/// that only save time.
+/// [`Error::Unsupported`]. It may also do without an expert cache, [`Overlap`](crate::Overlap), the operations
+/// that only save time, and what only some model families need.
 pub fn run(backend: &mut dyn Backend) -> Result<(), Failure> {
     let rig = &mut Rig::new(backend);
     run_required(rig)?;
-    for case in OPTIONAL_CASES.iter().chain(&sequences::CASES) {
+    let extended_cases = extended::CASES.iter().map(|case| &case.run);
+    for case in OPTIONAL_CASES.iter().chain(&sequences::CASES).chain(extended_cases) {
         match case(rig) {
             Err(Failure::Backend(Error::Unsupported { .. })) => {}
             outcome => outcome?,
@@ -47,13 +49,28 @@ pub fn run(backend: &mut dyn Backend) -> Result<(), Failure> {
     Ok(())
 }
 
-/// As [`run`], but to decline a case for several sequences is a failure.
+/// As [`run`] without the cases of [`run_extended`], but to decline a case for several sequences is a failure.
 pub fn run_with_sequences(backend: &mut dyn Backend) -> Result<(), Failure> {
     let rig = &mut Rig::new(backend);
     run_required(rig)?;
     run_optional(rig)?;
     for case in sequences::CASES {
         case(rig)?;
+    }
+    Ok(())
+}
+
+/// Runs the cases for what only some model families need, or those of them whose names contain `filter`. To decline one
+/// is a failure.
+#[doc(hidden)]
+pub fn run_extended(backend: &mut dyn Backend, filter: &str) -> Result<(), Failure> {
+    let mut cases = extended::CASES.iter().filter(|case| case.name.contains(filter)).peekable();
+    if cases.peek().is_none() {
+        return Err(Failure::Mismatch(format!("no case has `{filter}` in its name")));
+    }
+    for case in cases {
+        // Each has random numbers of its own, so that it fails alike alone and among the others.
+        (case.run)(&mut Rig::new(backend))?;
     }
     Ok(())
 }

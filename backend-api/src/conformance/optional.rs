@@ -8,14 +8,14 @@ use crate::{DType, Matrix, MatrixId, Op, View};
 const EPSILON: f32 = 0.01;
 
 /// A matrix of quantised weights, for which a back end may round a light operation's result as it writes it.
-struct Reader {
+pub(super) struct Reader {
     matrix: Matrix,
     ids: [MatrixId; 1],
 }
 
 impl Reader {
     /// Rows that are not whole blocks have none.
-    fn of_width(rig: &mut Rig, width: usize) -> Result<Option<Self>, super::Failure> {
+    pub(super) fn of_width(rig: &mut Rig, width: usize) -> Result<Option<Self>, super::Failure> {
         if !width.is_multiple_of(DType::Q8_0.block_weights()) {
             return Ok(None);
         }
@@ -24,7 +24,7 @@ impl Reader {
     }
 
     /// Requires the product with a view to be that with `rows`.
-    fn expect(&self, rig: &mut Rig, case: &str, input: View, rows: &Rows, output: View) -> Outcome {
+    pub(super) fn expect(&self, rig: &mut Rig, case: &str, input: View, rows: &Rows, output: View) -> Outcome {
         let want = map_rows(rows, |_, row| reference::matvec(&self.matrix, row));
         let op = Op::Matmul(Matmul::new(input, &self.ids, output));
         rig.expect(&format!("a product after {case}"), op, output, &want, INT8_TWICE)

@@ -1,7 +1,11 @@
 //! The operations, written for clarity alone.
 
+use std::f32::consts::PI;
+
+use half::f16;
+
 use crate::op::{Activation, DeltaHeads, KvCache, RopePairs};
-use crate::{ExpertStore, Matrix};
+use crate::{DType, ExpertStore, Matrix};
 
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>() as f32
@@ -24,7 +28,7 @@ pub(super) fn matvec(matrix: &Matrix, input: &[f32]) -> Vec<f32> {
     matrix.to_f32().chunks(matrix.cols()).enumerate().map(|(at, row)| dot(row, input_of(at))).collect()
 }
 
-fn sigmoid(x: f32) -> f32 {
+pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
 
@@ -35,13 +39,16 @@ pub(super) fn gate(activation: Activation, gate: &[f32], up: &[f32]) -> Vec<f32>
         Activation::Clamped { slope, limit } => {
             gate.min(limit) * sigmoid(slope * gate.min(limit)) * (up.clamp(-limit, limit) + 1.0)
         }
+        Activation::ClampedSilu { limit } => gate.min(limit) * sigmoid(gate.min(limit)) * up.clamp(-limit, limit),
+        Activation::Gelu => 0.5 * gate * (1.0 + ((2.0 / PI).sqrt() * (gate + 0.044_715 * gate.powi(3))).tanh()) * up,
     };
     gate.iter().cycle().zip(up).map(join).collect()
 }
 
 pub(super) fn expert(store: &ExpertStore, expert: usize, input: &[f32]) -> Vec<f32> {
     let project = |part: usize, input: &[f32]| {
-        let product = matvec(&store.matrices(expert)[part], input);
+        let unscaled = matvec(&store.matrices(expert)[part], input);
+        let product: Vec<f32> = unscaled.iter().map(|value| value * store.scales(expert)[part]).collect();
         store
             .shape()
             .biases()
@@ -50,13 +57,13 @@ pub(super) fn expert(store: &ExpertStore, expert: usize, input: &[f32]) -> Vec<f
     project(2, &gate(store.shape().activation, &project(0, input), &project(1, input)))
 }
 
-fn softmax(logits: &[f32]) -> Vec<f32> {
+pub(super) fn softmax(logits: &[f32]) -> Vec<f32> {
     let largest = logits.iter().copied().fold(f32::MIN, f32::max);
     let total: f32 = logits.iter().map(|logit| (logit - largest).exp()).sum();
     logits.iter().map(|logit| (logit - largest).exp() / total).collect()
 }
 
-fn descending(ids: impl Iterator<Item = usize>, score: impl Fn(usize) -> f32, count: usize) -> Vec<usize> {
+pub(super) fn descending(ids: impl Iterator<Item = usize>, score: impl Fn(usize) -> f32, count: usize) -> Vec<usize> {
     let mut ids: Vec<usize> = ids.collect();
     ids.sort_by(|&a, &b| score(b).total_cmp(&score(a)).then(a.cmp(&b)));
     ids[..count].to_vec()
@@ -86,13 +93,28 @@ pub(super) fn route_by_sigmoid(
     routing(&descending(chosen.into_iter(), |id| logits[id], top_k), &weights, normalise)
 }
 
-fn rope(head: &[f32], rotation: &[f32], pairs: RopePairs) -> Vec<f32> {
+pub(super) fn rope(head: &[f32], rotation: &[f32], pairs: RopePairs) -> Vec<f32> {
     let ((cosines, sines), mut head) = (rotation.split_at(rotation.len() / 2), head.to_vec());
     for (pair, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
         let (a, b) = if pairs == RopePairs::Halves { (pair, pair + sines.len()) } else { (2 * pair, 2 * pair + 1) };
         (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
     }
     head
+}
+
+/// A key or a value as a cache gives it back. Only `Q4_0` is too coarse to be left to a tolerance.
+fn stored(dtype: DType, dims: &[f32]) -> Vec<f32> {
+    if dtype != DType::Q4_0 {
+        return dims.to_vec();
+    }
+    let mut rounded = Vec::new();
+    for block in dims.chunks(32) {
+        let extreme = block.iter().copied().fold(0.0, |most: f32, x| if x.abs() > most.abs() { x } else { most });
+        let scale = extreme / -8.0;
+        let quants = block.iter().map(|x| (x / scale + 8.5).floor().min(15.0));
+        rounded.extend(quants.map(|quant| (quant - 8.0) * f16::from_f32(scale).to_f32()));
+    }
+    rounded
 }
 
 /// A token's heads, rotated.
@@ -105,10 +127,12 @@ pub(super) struct Token {
 impl Token {
     pub(super) fn new(shape: &KvCache, qkv: &[f32], rotation: &[f32], pairs: RopePairs) -> Self {
         let query = |head| rope(&shape.query_columns(head).map(|columns| &qkv[columns]).concat(), rotation, pairs);
+        let key = |head| stored(shape.key_type, &rope(&qkv[shape.key_columns(head)], rotation, pairs));
+        let value = |head| stored(shape.value_type, &qkv[shape.value_columns(head)]);
         Self {
             queries: (0..shape.heads).map(query).collect(),
-            keys: (0..shape.kv_heads).map(|head| rope(&qkv[shape.key_columns(head)], rotation, pairs)).collect(),
-            values: (0..shape.kv_heads).map(|head| qkv[shape.value_columns(head)].to_vec()).collect(),
+            keys: (0..shape.kv_heads).map(key).collect(),
+            values: (0..shape.kv_heads).map(value).collect(),
         }
     }
 }
@@ -116,6 +140,16 @@ impl Token {
 /// The last of the tokens attends to those that it sees.
 pub(super) fn attend(shape: &KvCache, tokens: &[Token], scale: f32, sinks: Option<&[f32]>) -> Vec<f32> {
     let seen = &tokens[tokens.len().saturating_sub(shape.window.unwrap_or(usize::MAX))..];
+    attend_to(shape, &seen[seen.len() - 1], &Vec::from_iter(seen), scale, sinks)
+}
+
+pub(super) fn attend_to(
+    shape: &KvCache,
+    token: &Token,
+    seen: &[&Token],
+    scale: f32,
+    sinks: Option<&[f32]>,
+) -> Vec<f32> {
     let one_head = |(head, query): (usize, &Vec<f32>)| {
         let own = head / (shape.heads / shape.kv_heads);
         let scores = seen.iter().map(|token| scale * dot(query, &token.keys[own]));
@@ -123,7 +157,7 @@ pub(super) fn attend(shape: &KvCache, tokens: &[Token], scale: f32, sinks: Optio
         let terms = seen.iter().zip(weights);
         terms.fold(vec![0.0; shape.value_dim()], |sum, (token, weight)| add_scaled(&sum, weight, &token.values[own]))
     };
-    seen[seen.len() - 1].queries.iter().enumerate().flat_map(one_head).collect()
+    token.queries.iter().enumerate().flat_map(one_head).collect()
 }
 
 /// The result for the last of the inputs.
@@ -142,7 +176,20 @@ pub(super) fn delta_rule(
     gates: &[f32],
     decay: &[f32],
 ) -> Vec<f32> {
-    let (count, dim) = (heads.value_heads, heads.key_dim);
+    let count = heads.value_heads;
+    let kept = |head: usize, _| (decay[head] * (gates[count + head] + decay[count + head]).exp().ln_1p()).exp();
+    fade_and_write(heads, states, qkv, gates, kept)
+}
+
+/// The delta rule for any decay: `kept` gives the share that stays of a value head's channel.
+pub(super) fn fade_and_write(
+    heads: &DeltaHeads,
+    states: &mut [Vec<f32>],
+    qkv: &[f32],
+    write_gates: &[f32],
+    kept: impl Fn(usize, usize) -> f32,
+) -> Vec<f32> {
+    let dim = heads.key_dim;
     let unit = |index: usize| {
         let head = &qkv[index * dim..][..dim];
         add_scaled(&vec![0.0; dim], (dot(head, head) + 1e-6).sqrt().recip(), head)
@@ -150,10 +197,12 @@ pub(super) fn delta_rule(
     let mut output = Vec::new();
     for (head, state) in states.iter_mut().enumerate() {
         let (query, key) = (unit(heads.key_head(head)), unit(heads.key_heads + heads.key_head(head)));
-        let kept = (decay[head] * (gates[count + head] + decay[count + head]).exp().ln_1p()).exp();
+        let shares: Vec<f32> = (0..dim).map(|channel| kept(head, channel)).collect();
         for (row, value) in state.chunks_mut(dim).zip(&qkv[2 * heads.key_heads * dim + head * heads.value_dim..]) {
-            row.iter_mut().for_each(|element| *element *= kept);
-            let updated = add_scaled(row, sigmoid(gates[head]) * (value - dot(row, &key)), &key);
+            for (element, share) in row.iter_mut().zip(&shares) {
+                *element *= share;
+            }
+            let updated = add_scaled(row, sigmoid(write_gates[head]) * (value - dot(row, &key)), &key);
             row.copy_from_slice(&updated);
             output.push(dot(row, &query) / (dim as f32).sqrt());
         }

@@ -22,7 +22,8 @@ pub struct Attention {
     /// For each token its queries, keys and values, as [`KvCache`](super::KvCache) draws them.
     pub qkv: View,
     /// For each token the cosine of each pair's angle, then the sines. Its width is the number of dimensions that are
-    /// rotated, which are the first of each query and key.
+    /// rotated, which are the first of each query and key. For a back end with
+    /// [`sparse_attention`](crate::Extensions::sparse_attention) it may be no columns of `qkv`, and nothing is rotated.
     pub rotation: View,
     /// How the rotated dimensions pair up.
     pub pairs: RopePairs,
@@ -55,7 +56,10 @@ impl Attention {
     pub(super) fn check(&self, buffer_floats: impl Fn(BufferId) -> usize) -> Result<View> {
         let views = Views::writing("Attention", "output", self.output, buffer_floats)?;
         views.per_token("qkv", self.qkv)?;
-        views.per_token("rotation", self.rotation)?.has_width_in_multiples_of(2, "a sine for each cosine")?;
+        let has_no_rope = self.rotation == self.qkv.slice_columns(0..0);
+        if !has_no_rope {
+            views.per_token("rotation", self.rotation)?.has_width_in_multiples_of(2, "a sine for each cosine")?;
+        }
         if let Some(sinks) = self.sinks {
             views.one_row("sinks", sinks)?;
         }

@@ -19,6 +19,10 @@ impl Named {
         Self { op, field, view }
     }
 
+    pub(super) fn width(&self) -> usize {
+        self.view.width
+    }
+
     /// The error for a view that is not as expected.
     #[cold]
     pub(super) fn refuse(&self, expected: impl Display, got: impl Display) -> Error {
@@ -62,7 +66,7 @@ impl Named {
         Ok(())
     }
 
-    fn has_rows(&self, rows: usize, meaning: &str) -> Result<()> {
+    pub(super) fn has_rows(&self, rows: usize, meaning: &str) -> Result<()> {
         if self.view.rows != rows {
             return Err(self.refuse(format_args!("a row count of {rows} ({meaning})"), self.view.rows));
         }
@@ -117,6 +121,14 @@ impl<F: Fn(BufferId) -> usize> Views<F> {
         input.is_apart_from(&self.output)?;
         Ok(input)
     }
+}
+
+/// Requires those of the views that are present to be apart from one that the operation writes.
+pub(super) fn all_apart(views: &[Option<Named>], written: &Named) -> Result<()> {
+    for view in views.iter().flatten() {
+        view.is_apart_from(written)?;
+    }
+    Ok(())
 }
 
 /// Requires something of a figure that is not a view's. `what` names it, as in `KvCache.heads`.

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::Attention;
 use super::check::{Named, expect};
+use super::{Attention, SparseAttention};
 use crate::error::require;
 use crate::{DType, Result};
 
-/// The dimensions of a `Q8_0` key or value that share one scale.
-const Q8_0_BLOCK: usize = 32;
+/// The dimensions of a quantised key or value that share one scale.
+const SCALED_DIMS: usize = 32;
 
 /// What one layer remembers of one sequence's earlier tokens, in a form that only its back end reads.
 #[derive(Clone, Copy, Debug)]
@@ -49,13 +49,29 @@ pub struct KvCache {
     pub window: Option<usize>,
     /// How many positions the cache has room for.
     pub context: usize,
-    /// How keys are stored: `F16`, `F32` or `Q8_0`.
+    /// How keys are stored: `F16`, `F32`, `Q8_0`, or as an [extension](crate::Extensions::compact_kv) `Q4_0`.
+    ///
+    /// `Q4_0` rounds as ggml does. Of each 32 dimensions, the first of the largest magnitude, divided by −8, is the
+    /// scale. A quant is `min(⌊x / scale + 8.5⌋, 15)`, and stands for `(quant − 8) × scale`, the scale rounded to a half.
     pub key_type: DType,
-    /// How values are stored: `F16`, `F32` or `Q8_0`.
+    /// How values are stored, in one of the same types.
     pub value_type: DType,
+    /// For a sliding window, how many of the latest positions are kept, if not all. Each position then overwrites the one
+    /// that is `ring` before it. It is an [extension](crate::Extensions::compact_kv), and
+    /// [`ring_for`](Self::ring_for) gives the least that serves.
+    pub ring: Option<usize>,
+    /// For latent attention, whether values are read from the ends of the keys, and not stored again. Both types must
+    /// then be the same. It is an [extension](crate::Extensions::compact_kv).
+    pub values_in_keys: bool,
+    /// Whether [`SparseAttention`] may use it too, so that each position should be cheap to read by itself. It then has
+    /// no window. It is an [extension](crate::Extensions::sparse_attention).
+    pub sparse: bool,
 }
 
 impl KvCache {
+    /// A ring is a whole number of blocks of this many positions.
+    pub const RING_BLOCK: usize = 64;
+
     /// A cache in half precision, with no window and not latent.
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize, context: usize) -> Self {
         Self {
@@ -67,7 +83,25 @@ impl KvCache {
             context,
             key_type: DType::F16,
             value_type: DType::F16,
+            ring: None,
+            values_in_keys: false,
+            sparse: false,
         }
+    }
+
+    /// The least ring that serves a window, for operations of up to `tokens` tokens.
+    pub fn ring_for(window: usize, tokens: usize) -> usize {
+        (window + tokens.max(Self::RING_BLOCK)).next_multiple_of(Self::RING_BLOCK)
+    }
+
+    /// How many positions it holds at once.
+    pub fn slots(&self) -> usize {
+        self.ring.map_or(self.context, |ring| ring.min(self.context))
+    }
+
+    /// Which of its [`slots`](Self::slots) a position is stored in.
+    pub fn slot_of(&self, position: usize) -> usize {
+        self.ring.map_or(position, |ring| position % ring)
     }
 
     /// The dimensions of a value, and so of a query head's result.
@@ -118,22 +152,34 @@ impl KvCache {
         }
     }
 
-    /// The bytes of one stored key, then those of one stored value.
+    /// The bytes of one stored key, then those of one stored value, which are none if it lies in its key.
     pub fn head_bytes(&self) -> [usize; 2] {
-        [stored_bytes(self.key_type, self.head_dim), stored_bytes(self.value_type, self.value_dim())]
+        let value_bytes = if self.values_in_keys { 0 } else { stored_bytes(self.value_type, self.value_dim()) };
+        [stored_bytes(self.key_type, self.head_dim), value_bytes]
     }
 
     /// The bytes of the whole cache, with all of its context.
     pub fn bytes(&self) -> usize {
-        let [key_bytes, value_bytes] = self.head_bytes();
-        self.context.saturating_mul(self.kv_heads * (key_bytes + value_bytes))
+        self.bytes_of(self.slots())
     }
 
-    /// The bytes of the first `tokens` positions without gaps, or an error if the context is shorter than that.
+    fn bytes_of(&self, positions: usize) -> usize {
+        let [key_bytes, value_bytes] = self.head_bytes();
+        positions.saturating_mul(self.kv_heads * (key_bytes + value_bytes))
+    }
+
+    /// The positions that are saved of a sequence of `tokens`: all of them, but of a ring only those from the start of
+    /// the [block](Self::RING_BLOCK) in which the next token's window opens.
+    pub fn saved_positions(&self, tokens: usize) -> Range<usize> {
+        let first = if self.ring.is_some() { self.first_seen(tokens) } else { 0 };
+        first / Self::RING_BLOCK * Self::RING_BLOCK..tokens
+    }
+
+    /// The bytes of the [saved positions](Self::saved_positions) without gaps, or an error if the context is shorter than that.
     pub fn saved_bytes(&self, tokens: usize) -> Result<usize> {
         let expected = format_args!("at most {} tokens (the context)", self.context);
         expect(tokens <= self.context, "a saved KV cache", expected, tokens)?;
-        Ok(Self { context: tokens, ..*self }.bytes())
+        Ok(self.bytes_of(self.saved_positions(tokens).len()))
     }
 
     /// Checks that `saved` has the length that [`saved_bytes`](Self::saved_bytes) gives.
@@ -159,6 +205,18 @@ impl KvCache {
         if let Some(window) = self.window {
             expect(window > 0, "KvCache.window", "at least 1 position", window)?;
         }
+        if let Some(ring) = self.ring {
+            let holds_the_window = self.window.is_some_and(|window| ring >= Self::ring_for(window, 1));
+            let expected = format_args!("whole blocks of {}, one more than a window takes", Self::RING_BLOCK);
+            expect(holds_the_window && ring.is_multiple_of(Self::RING_BLOCK), "KvCache.ring", expected, ring)?;
+        }
+        if self.values_in_keys {
+            let can_share = self.latent.is_some() && self.key_type == self.value_type;
+            expect(can_share, "KvCache.values_in_keys", "latent attention of one type", format_args!("{self:?}"))?;
+        }
+        if let Some(window) = self.window {
+            expect(!self.sparse, "KvCache.window", "none in a sparse cache", window)?;
+        }
         expect(context > 0, "KvCache.context", "at least 1 position", context)
     }
 
@@ -174,6 +232,12 @@ impl KvCache {
             let expected = format_args!("a width of at most {} (what a head can rotate)", self.start_dim());
             return Err(named("rotation", op.rotation).refuse(expected, op.rotation.width));
         }
+        if let Some(ring) = self.ring {
+            // The last token must not overwrite what the first one sees.
+            let in_use = op.position.saturating_add(op.qkv.rows) - self.first_seen(op.position);
+            let expected = format_args!("tokens that fit a ring of {ring} together with their window");
+            expect(in_use <= ring, "Attention.qkv", expected, op.qkv.rows)?;
+        }
         expect(
             op.position.saturating_add(op.qkv.rows) <= self.context,
             "Attention.position",
@@ -181,22 +245,31 @@ impl KvCache {
             format_args!("{} from position {}", op.qkv.rows, op.position),
         )
     }
+
+    /// As [`check_use`](Self::check_use), and checks that the cache is sparse.
+    pub fn check_sparse_use(&self, op: &SparseAttention) -> Result<()> {
+        expect(self.sparse, "SparseAttention.attention.state", "a sparse cache", "a plain one")?;
+        self.check_use(&op.attention)
+    }
 }
 
-/// The bytes of a key or a value. `Q8_0` keeps its scales as `f32` here, so that no two tokens share a 32-bit word.
+/// The bytes of a key or a value. No two tokens share a 32-bit word: `Q8_0` keeps its scales as `f32` here, and `Q4_0`
+/// fills its last word of halves up.
 fn stored_bytes(dtype: DType, dims: usize) -> usize {
     match dtype {
-        DType::Q8_0 => dims / Q8_0_BLOCK * (Q8_0_BLOCK + size_of::<f32>()),
+        DType::Q8_0 => dims / SCALED_DIMS * (SCALED_DIMS + size_of::<f32>()),
+        DType::Q4_0 => dtype.row_bytes(dims).next_multiple_of(size_of::<u32>()),
         _ => dtype.row_bytes(dims),
     }
 }
 
 /// A user chooses the type, so these errors give the remedy.
 fn check_type(dtype: DType, dims: usize) -> Result<()> {
-    require(matches!(dtype, DType::F16 | DType::F32 | DType::Q8_0), || {
-        format!("a KV cache cannot be {dtype}; use f16, f32 or q8_0")
+    require(matches!(dtype, DType::F16 | DType::F32 | DType::Q8_0 | DType::Q4_0), || {
+        format!("a KV cache cannot be {dtype}; use f16, f32, q8_0 or q4_0")
     })?;
-    require(dtype != DType::Q8_0 || dims.is_multiple_of(Q8_0_BLOCK), || {
-        format!("a q8_0 KV cache needs heads of a multiple of {Q8_0_BLOCK}, and these have {dims}; use f16")
+    require(dtype.is_float() || dims.is_multiple_of(SCALED_DIMS), || {
+        let name = dtype.to_string().to_lowercase();
+        format!("a {name} KV cache needs heads of a multiple of {SCALED_DIMS}, and these have {dims}; use f16")
     })
 }

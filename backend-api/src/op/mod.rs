@@ -1,21 +1,26 @@
 //! The operations that models are written in.
 //!
 //! An operation works on [`View`]s, which have a row for each token unless a field says otherwise. It writes its result
-//! to one view, whose buffer none of its inputs may share ([`RmsNorm`] alone may work in place). [`Attention`],
-//! [`Convolve`] and [`DeltaRule`] also update what one sequence remembers, so their rows are all of that sequence.
+//! to one view, whose buffer none of its inputs may share ([`RmsNorm`] alone may work in place). The rows of
+//! an operation that reads or updates what a sequence remembers, such as [`Attention`] or [`DeltaRule`], are all of that
+//! sequence.
 //!
 //! [`AddNorm`], [`GatedNorm`], [`ScaledGate`], [`Gather`] and [`ScatterAdd`] only save time, and a back end may do
-//! without them.
+//! without them. Those from [`NormAdd`] on are needed by only some model families, which a back end that declines them
+//! cannot run.
 
 mod attention;
 mod check;
 mod fused;
 mod kv_cache;
 mod matmul;
+mod norm_add;
 mod picked;
 mod recurrent;
 mod routed;
 mod rowwise;
+mod sparse;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -23,10 +28,13 @@ pub use attention::{Attention, RopePairs};
 pub use fused::{AddNorm, GatedNorm, ScaledGate};
 pub use kv_cache::{KvCache, State};
 pub use matmul::Matmul;
+pub use norm_add::{NextNorm, NormAdd};
 pub use picked::{Gather, ScatterAdd};
-pub use recurrent::{Convolve, DeltaHeads, DeltaRule};
+pub use recurrent::{ChannelDeltaRule, Convolve, DeltaHeads, DeltaRule};
 pub use routed::{Experts, Route, SigmoidRouting};
-pub use rowwise::{Activation, Add, Gate, Gating, RmsNorm};
+pub use rowwise::{Activation, Add, Gate, Gating, RmsNorm, SoftCap};
+pub use sparse::{ChoosePools, LARGEST_POOL, LONGEST_INDEX_KEY, PoolKeys, Pooling, SparseAttention};
+pub use streams::{GateByMatch, GateStreams, MOST_STREAMS, Sinkhorn, StreamLogits, WeighStreams, WriteStreams};
 
 use crate::{BufferId, Result, View};
 
@@ -66,6 +74,26 @@ pub enum Op<'a> {
     Gather(Gather),
     /// Adds rows to some of another view's.
     ScatterAdd(ScatterAdd),
+    /// Normalises a block's result, and adds it to a sum.
+    NormAdd(NormAdd),
+    /// Squeezes values into a range.
+    SoftCap(SoftCap),
+    /// Makes a block's input from several residual streams, with a gate on every element.
+    GateStreams(GateStreams),
+    /// Makes a block's input from several residual streams, with a weight on each.
+    WeighStreams(WeighStreams),
+    /// Adds a block's result to several residual streams.
+    WriteStreams(WriteStreams),
+    /// Offers one value to several residual streams.
+    GateByMatch(GateByMatch),
+    /// Takes tokens through a delta net whose memory fades channel by channel.
+    ChannelDeltaRule(ChannelDeltaRule),
+    /// Makes an indexer's keys.
+    PoolKeys(PoolKeys),
+    /// Chooses the tokens that sparse attention sees.
+    ChoosePools(ChoosePools),
+    /// Attends over a part of a KV cache, and adds the tokens to it.
+    SparseAttention(SparseAttention),
 }
 
 impl Op<'_> {
@@ -98,6 +126,16 @@ impl Op<'_> {
             Op::ScaledGate(op) => op.check(buffer_floats),
             Op::Gather(op) => op.check(buffer_floats),
             Op::ScatterAdd(op) => op.check(buffer_floats),
+            Op::NormAdd(op) => op.check(buffer_floats),
+            Op::SoftCap(op) => op.check(buffer_floats),
+            Op::GateStreams(op) => op.check(buffer_floats),
+            Op::WeighStreams(op) => op.check(buffer_floats),
+            Op::WriteStreams(op) => op.check(buffer_floats),
+            Op::GateByMatch(op) => op.check(buffer_floats),
+            Op::ChannelDeltaRule(op) => op.check(buffer_floats),
+            Op::PoolKeys(op) => op.check(buffer_floats),
+            Op::ChoosePools(op) => op.check(buffer_floats),
+            Op::SparseAttention(op) => op.check(buffer_floats),
         }
     }
 }

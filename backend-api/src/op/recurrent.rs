@@ -104,6 +104,16 @@ impl DeltaHeads {
             && is_positive_multiple(self.key_dim, 8)
             && is_positive_multiple(self.value_dim, 8)
     }
+
+    fn check(&self, op: &str) -> Result<()> {
+        if self.divide() {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "{op}.heads: expected value heads in a positive multiple of the key heads, and dimensions in positive \
+             multiples of 8, got {self:?}"
+        )))
+    }
 }
 
 /// The gated delta rule. Each value head remembers a matrix `S` that maps keys to values. With its query `q` and key `k`
@@ -144,12 +154,7 @@ impl DeltaRule {
 
     pub(super) fn check(&self, buffer_floats: impl Fn(BufferId) -> usize) -> Result<View> {
         let heads = self.heads;
-        if !heads.divide() {
-            return Err(Error::Invalid(format!(
-                "DeltaRule.heads: expected value heads in a positive multiple of the key heads, and dimensions in \
-                 positive multiples of 8, got {heads:?}"
-            )));
-        }
+        heads.check("DeltaRule")?;
         let views = Views::writing("DeltaRule", "output", self.output, buffer_floats)?;
         let qkv = views.per_token("qkv", self.qkv)?;
         let gates = views.per_token("gates", self.gates)?;
@@ -162,6 +167,66 @@ impl DeltaRule {
         qkv.has_width(heads.qkv_width(), "the heads' queries, keys and values")?;
         gates.has_width(2 * heads.value_heads, "two gates for each value head")?;
         decay.has_width(2 * heads.value_heads, "a rate and a bias for each value head")?;
+        state.has_width(heads.state_floats(), "a matrix for each value head")?;
+        views.output.has_width(heads.value_heads * heads.value_dim, "a value for each value head")?;
+        Ok(self.output)
+    }
+}
+
+/// A [`DeltaRule`] in which each key dimension, or *channel*, of a head's matrix fades at a pace of its own (Kimi's
+/// delta attention). Only the first line differs:
+///
+/// ```text
+/// S[channel] ← S[channel] × exp(least_log × sigmoid(rate × (a[channel] + bias[channel])))
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ChannelDeltaRule {
+    /// The number and the sizes of the heads.
+    pub heads: DeltaHeads,
+    /// For each of one sequence's consecutive tokens its queries, keys and values, as [`DeltaHeads`] draws them.
+    pub qkv: View,
+    /// For each token every value head's `b`, which sets how strongly it writes.
+    pub write_gates: View,
+    /// For each token `a`, as `[value head][channel]`.
+    pub forget_gates: View,
+    /// One row: every value head's `rate`, which is positive, then `bias`, as `[value head][channel]`.
+    pub decay: View,
+    /// The logarithm of the least that a token keeps of a channel. It is negative.
+    pub least_log: f32,
+    /// One row: the matrices, as `[value head][channel][value dimension]`. The operation updates it.
+    pub state: View,
+    /// Whether these are the sequence's first tokens, so that the state counts as zero whatever it holds.
+    pub fresh: bool,
+    /// For each token its value heads' results.
+    pub output: View,
+}
+
+impl ChannelDeltaRule {
+    /// Takes all but the forget gates and their bound from `rule`, whose `gates` are the write gates alone.
+    pub fn new(rule: DeltaRule, forget_gates: View, least_log: f32) -> Self {
+        let DeltaRule { heads, qkv, gates: write_gates, decay, state, fresh, output } = rule;
+        Self { heads, qkv, write_gates, forget_gates, decay, least_log, state, fresh, output }
+    }
+
+    pub(super) fn check(&self, buffer_floats: impl Fn(BufferId) -> usize) -> Result<View> {
+        let heads = self.heads;
+        heads.check("ChannelDeltaRule")?;
+        let views = Views::writing("ChannelDeltaRule", "output", self.output, buffer_floats)?;
+        let qkv = views.per_token("qkv", self.qkv)?;
+        let write_gates = views.per_token("write_gates", self.write_gates)?;
+        let forget_gates = views.per_token("forget_gates", self.forget_gates)?;
+        let decay = views.one_row("decay", self.decay)?;
+        let state = views.one_row("state", self.state)?;
+        for input in [&qkv, &write_gates, &forget_gates, &decay] {
+            input.is_apart_from(&state)?;
+        }
+
+        let channels = heads.value_heads * heads.key_dim;
+        qkv.has_width(heads.qkv_width(), "the heads' queries, keys and values")?;
+        write_gates.has_width(heads.value_heads, "a gate for each value head")?;
+        forget_gates.has_width(channels, "a gate for each channel of each value head")?;
+        decay.has_width(heads.value_heads + channels, "a rate for each value head and a bias for each channel")?;
         state.has_width(heads.state_floats(), "a matrix for each value head")?;
         views.output.has_width(heads.value_heads * heads.value_dim, "a value for each value head")?;
         Ok(self.output)

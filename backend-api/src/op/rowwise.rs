@@ -1,6 +1,8 @@
 //! Light operations that treat each token by itself.
 
-use super::check::Views;
+use std::f32::consts::FRAC_2_PI;
+
+use super::check::{Views, expect};
 use crate::{BufferId, Result, View};
 
 /// `output += input`.
@@ -84,13 +86,20 @@ pub enum Activation {
         /// The largest gate, and the largest magnitude of `up`.
         limit: f32,
     },
+    /// `silu(gate) × up`, with the gate held below `limit` and `up` within ±`limit`.
+    ClampedSilu {
+        /// The largest gate, and the largest magnitude of `up`.
+        limit: f32,
+    },
+    /// `gelu(gate) × up`, in GELU's form with a hyperbolic tangent. It is an [extension](crate::Extensions::gelu).
+    Gelu,
 }
 
 /// Every [`Activation`] in one form, so that a back end needs one kernel:
 ///
 /// ```text
 /// g      = min(gate, limit)
-/// result = sigmoid(slope × g) × (clamp(up, −limit, limit) + shift) × (g if times_gate, else 1)
+/// result = sigmoid(slope × g × (1 + cubic × g²)) × (clamp(up, −limit, limit) + shift) × (g if times_gate, else 1)
 /// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -103,15 +112,20 @@ pub struct Gating {
     pub shift: f32,
     /// Whether the result is also multiplied by the gate itself.
     pub times_gate: bool,
+    /// How much the sigmoid steepens away from zero. It is 0 except in [`Activation::Gelu`].
+    pub cubic: f32,
 }
 
 impl From<Activation> for Gating {
     fn from(activation: Activation) -> Self {
-        let silu = Self { slope: 1.0, limit: f32::MAX, shift: 0.0, times_gate: true };
+        let silu = Self { slope: 1.0, limit: f32::MAX, shift: 0.0, times_gate: true, cubic: 0.0 };
         match activation {
             Activation::Silu => silu,
             Activation::Sigmoid => Self { times_gate: false, ..silu },
             Activation::Clamped { slope, limit } => Self { slope, limit, shift: 1.0, ..silu },
+            Activation::ClampedSilu { limit } => Self { limit, ..silu },
+            // (1 + tanh(x)) / 2 is sigmoid(2x), and GELU's x is √(2/π) × (g + 0.044715 g³).
+            Activation::Gelu => Self { slope: 2.0 * FRAC_2_PI.sqrt(), cubic: 0.044_715, ..silu },
         }
     }
 }
@@ -144,5 +158,28 @@ impl Gate {
             gate.has_width(self.output.width, "the output's, or else 1")?;
         }
         Ok(self.output)
+    }
+}
+
+/// `values = cap × tanh(values / cap)`, in place.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SoftCap {
+    /// What is squeezed. A row may be as wide as a vocabulary.
+    pub values: View,
+    /// The magnitude that no result exceeds.
+    pub cap: f32,
+}
+
+impl SoftCap {
+    /// Describes the operation.
+    pub fn new(values: View, cap: f32) -> Self {
+        Self { values, cap }
+    }
+
+    pub(super) fn check(&self, buffer_floats: impl Fn(BufferId) -> usize) -> Result<View> {
+        Views::writing("SoftCap", "values", self.values, buffer_floats)?;
+        expect(self.cap.is_finite() && self.cap > 0.0, "SoftCap.cap", "a positive number", self.cap)?;
+        Ok(self.values)
     }
 }
