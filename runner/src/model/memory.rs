@@ -9,6 +9,34 @@ pub(crate) struct Memory {
     pub(crate) kv_caches: Vec<KvCache>,
     /// They have a fixed size, and every token changes them for good.
     pub(crate) recurrent: Vec<RecurrentState>,
+    /// In a layer whose attention is sparse, the indexer that chooses what it sees of its one KV cache.
+    pub(crate) indexer: Option<Indexer>,
+}
+
+/// The sizes of an indexer. Its keys grow with the sequence, one for each complete pool of tokens. The unfinished pool
+/// is one of the layer's recurrent states.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Indexer {
+    /// Query heads, each of which meets every key.
+    pub(crate) heads: usize,
+    /// The floats in a key.
+    pub(crate) key_dim: usize,
+    /// The tokens in a pool.
+    pub(crate) pool: usize,
+    /// The pools that a token attends to.
+    pub(crate) budget: usize,
+}
+
+impl Indexer {
+    /// The rows of the buffer that holds the keys of a sequence with this context.
+    pub(crate) fn key_rows(&self, context: usize) -> usize {
+        (context / self.pool).max(1)
+    }
+
+    /// The first position that has more complete pools than the budget. Those before it see everything.
+    pub(crate) fn first_sparse_position(&self) -> usize {
+        (self.budget + 1) * self.pool - 1
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -14,7 +14,7 @@ mod weight;
 
 use hotseat_checkpoint::{Checkpoint, Config, Rope};
 pub(crate) use instruction::{Activations, Instruction, Operand};
-pub(crate) use memory::{Memory, with_context};
+pub(crate) use memory::{Indexer, Memory, with_context};
 use reader::Reader;
 pub(crate) use scratch::Scratch;
 pub(crate) use weight::{Experts, Weight};

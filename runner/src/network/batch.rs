@@ -4,12 +4,26 @@ use std::ops::Range;
 
 use crate::sequence::SequenceMemory;
 
+/// The most earlier tokens whose ids a layer may depend on.
+const LOOK_BACK: usize = 7;
+
 /// Neighbouring rows that belong to one sequence and to one [group](crate::groups).
 pub(crate) struct Span<'a> {
     pub(crate) rows: Range<usize>,
     /// The position of its first token in its sequence.
     pub(crate) position: usize,
+    /// The tokens just before it, the latest last: [`LOOK_BACK`] of them, or all if the sequence has no more.
+    pub(crate) before: Vec<u32>,
     pub(crate) memory: &'a SequenceMemory,
+}
+
+impl<'a> Span<'a> {
+    /// Its sequence had the tokens `settled` when the step began, and `pending` come between those and the span.
+    pub(crate) fn new(rows: Range<usize>, settled: &[u32], pending: &[u32], memory: &'a SequenceMemory) -> Self {
+        let mut before: Vec<u32> = settled.iter().chain(pending).rev().take(LOOK_BACK).copied().collect();
+        before.reverse();
+        Self { rows, position: settled.len() + pending.len(), before, memory }
+    }
 }
 
 /// Only attention and the recurrent operations run span by span. All else takes every row at once, or on a GPU every row
@@ -31,9 +45,9 @@ pub(crate) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Tokens of one prompt, none of whose logits are wanted.
-    pub(crate) fn of_prompt(tokens: &'a [u32], position: usize, memory: &'a SequenceMemory) -> Self {
-        let spans = vec![Span { rows: 0..tokens.len(), position, memory }];
+    /// Tokens of one prompt, none of whose logits are wanted. They follow `settled` and `pending`, as in [`Span::new`].
+    pub(crate) fn of_prompt(tokens: &'a [u32], settled: &[u32], pending: &[u32], memory: &'a SequenceMemory) -> Self {
+        let spans = vec![Span::new(0..tokens.len(), settled, pending, memory)];
         Self { tokens, spans, decoded: 0..0, needed_rows: 0..0, is_forced: false, is_warm_up: false }
     }
 

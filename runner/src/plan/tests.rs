@@ -15,7 +15,7 @@ fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_k
     let load = |bytes: u64| Load { bytes, work: bytes as f64, matrices: Vec::new() };
     let tensors = [("attn_q", 3), ("attn_output", 3), ("ffn_gate_inp", 2)]
         .map(|(name, eighths)| (name.into(), (dense_mib << 17) * eighths));
-    let memory = Memory { kv_caches: vec![KvCache::new(16, 2, 128, 1)], recurrent: Vec::new() };
+    let memory = Memory { kv_caches: vec![KvCache::new(16, 2, 128, 1)], ..Memory::default() };
     let layer = LayerOutline {
         dense: load(dense_mib << 20),
         expert: load(expert_kib << 10),

@@ -101,7 +101,8 @@ impl Runner {
         for len in [WARM_UP_TOKENS.min(self.plan.micro_batch()), 1] {
             self.check_interrupt()?;
             let tokens: Vec<u32> = (0..len).map(|token| (token % self.vocabulary()) as u32).collect();
-            let batch = Batch { needed_rows: 0..len, is_warm_up: true, ..Batch::of_prompt(&tokens, 0, empty.memory()) };
+            let batch =
+                Batch { needed_rows: 0..len, is_warm_up: true, ..Batch::of_prompt(&tokens, &[], &[], empty.memory()) };
             self.network.forward(&batch, &mut self.executor)?;
             self.network.logits(&(len - 1..len), &mut self.executor)?;
         }

@@ -46,11 +46,10 @@ impl Runner {
         let mut open_step = self.executor.begin_step(tokens.len(), &[]);
         sequence.begin_step(&mut self.executor.devices)?;
 
-        let positions = (sequence.tokens().len()..).step_by(micro_batch);
         let batches = tokens
             .chunks(micro_batch)
-            .zip(positions)
-            .map(|(tokens, position)| Batch::of_prompt(tokens, position, sequence.memory()))
+            .zip((0..).step_by(micro_batch))
+            .map(|(own, start)| Batch::of_prompt(own, sequence.tokens(), &tokens[..start], sequence.memory()))
             .take_while(|_| !self.interrupt.is_raised());
         let batches_done = self.poison.guard(|| self.network.pipeline(batches, &mut self.executor))?;
 

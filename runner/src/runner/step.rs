@@ -113,8 +113,8 @@ impl Runner {
         for placed in &schedule.segments {
             let sequence = &*segments[placed.segment].sequence;
             for rows in groups(&placed.rows, &schedule.decoded) {
-                let position = sequence.tokens().len() + rows.start - placed.rows.start;
-                spans.push(Span { rows, position, memory: sequence.memory() });
+                let pending = &tokens[placed.rows.start..rows.start];
+                spans.push(Span::new(rows, sequence.tokens(), pending, sequence.memory()));
             }
         }
         let batch = Batch {

@@ -101,7 +101,7 @@ impl Allocator {
         let memory = SequenceMemory { layers: Vec::new(), context };
         let mut lease = Lease { runner: self.runner, memory, give_back: self.give_back.clone() };
         for LayerNeed { device, memory } in &self.layers {
-            let layer = LayerMemory { device: *device, kv_caches: Vec::new(), recurrent: Vec::new() };
+            let layer = LayerMemory { device: *device, kv_caches: Vec::new(), recurrent: Vec::new(), index_keys: None };
             let layer = lease.memory.layers.push_mut(layer);
             let account = &mut self.accounts[*device];
             let device = &mut devices[*device];
@@ -110,6 +110,11 @@ impl Allocator {
             }
             for state in &memory.recurrent {
                 layer.recurrent.push(account.create_recurrent(state.floats, device)?);
+            }
+            if let Some(indexer) = memory.indexer {
+                let rows = indexer.key_rows(context);
+                let floats = account.create_recurrent(rows * indexer.key_dim, device)?;
+                layer.index_keys = Some(View::new(floats.buffer, rows, indexer.key_dim));
             }
         }
         Ok(Sequence::new(lease))

@@ -19,6 +19,8 @@ pub(crate) struct LayerMemory {
     pub(crate) kv_caches: Vec<KvState>,
     /// Each is one row, in a buffer of its own.
     pub(crate) recurrent: Vec<View>,
+    /// The indexer's keys, a row for each pool, in a buffer of their own.
+    pub(crate) index_keys: Option<View>,
 }
 
 #[derive(Default)]
