@@ -81,11 +81,30 @@ pub(crate) fn header_end(start: &[u8]) -> Option<usize> {
 /// Tensors of plain bytes, with their shapes.
 type RawTensors = BTreeMap<String, (Vec<usize>, HostBytes)>;
 
-/// Presents gpt-oss's experts as any others: packed ones under one name, and float ones with a row for each output.
+/// The tensors of fused experts that have a row for each input. gpt-oss's are known by their biases. Qwen3-VL's are known
+/// by their shapes, `[experts, hidden, 2 × width]` and `[experts, width, hidden]`, which fit no other reading.
+fn transposed_experts(weights: &Weights) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for name in weights.names() {
+        if let Some(stem) = name.strip_suffix("_proj_bias") {
+            names.insert(format!("{stem}_proj"));
+        }
+        let Some(stem) = name.strip_suffix("gate_up_proj") else { continue };
+        let down = format!("{stem}down_proj");
+        let shapes = [name, &down].map(|name| weights.get(name).map(Tensor::shape));
+        if let [Some(&[_, hidden, gates_and_ups]), Some(&[_, width, outputs])] = shapes
+            && hidden == outputs
+            && gates_and_ups == 2 * width
+        {
+            names.extend([name.to_owned(), down]);
+        }
+    }
+    names
+}
+
+/// Presents all families' experts alike: packed ones under one name, and float ones with a row for each output.
 fn normalise(mut weights: Weights, raw: &RawTensors) -> Result<Weights, String> {
-    let biased: Vec<String> =
-        weights.names().filter_map(|name| Some(format!("{}_proj", name.strip_suffix("_proj_bias")?))).collect();
-    for name in biased {
+    for name in transposed_experts(&weights) {
         if let Some(tensor) = weights.tensors.get_mut(&name).filter(|tensor| tensor.shape.len() == 3) {
             tensor.shape.swap(1, 2);
             tensor.storage = Storage::Transposed;
@@ -130,6 +149,10 @@ fn read_safetensors(path: &Path, file: &WeightFile, weights: &mut Weights, raw: 
             Dtype::BF16 => DType::BF16,
             Dtype::U8 => {
                 raw.insert(name, (info.shape.clone(), bytes));
+                continue;
+            }
+            Dtype::I64 if name.contains(".ple_embedding.") => {
+                weights.integers.insert(name, bytes);
                 continue;
             }
             other => return Err(Error::invalid(path, unsupported_type(&name, &other.to_string()))),

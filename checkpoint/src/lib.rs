@@ -31,7 +31,7 @@ mod tokenizer;
 
 use std::path::{Path, PathBuf};
 
-pub use config::{Config, DeltaNet, Latent, LayerShape, Rope, Router};
+pub use config::{Config, DeltaNet, Indexer, Latent, LayerShape, NgramHash, Ngrams, Rope, Router, Streams};
 pub use error::{Error, Result};
 pub use hub::{HubOptions, Need, locate, locate_with};
 pub use progress::Progress;

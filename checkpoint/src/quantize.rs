@@ -38,9 +38,9 @@ impl fmt::Display for Quantization {
 
 impl Quantization {
     /// Norms, biases and gates stay as they are: they are small, and an error in a router changes which experts run.
-    /// So does latent attention's `kv_b`, half of which is used transposed.
+    /// So do an indexer, whose errors change which tokens are seen, the weights of residual streams' shares, and latent attention's `kv_b`, half of which is used transposed.
     pub(crate) fn target(self, tensor: &Tensor) -> Option<(DType, GgmlDType)> {
-        const KEPT: [&str; 12] = [
+        const KEPT: [&str; 29] = [
             "gate",
             "router",
             "ffn_gate_inp",
@@ -52,7 +52,24 @@ impl Quantization {
             "ssm_beta",
             "kv_b_proj",
             "attn_kv_b",
+            "in_proj_ba",
+            "ssm_ba",
+            "ssm_beta_alpha",
+            "b_proj",
+            "indexer",
+            "indexer_compressor_gate",
+            "indexer_compressor_ape",
+            "block_inject_weight",
+            "hc_attn_inject",
+            "hc_ffn_inject",
+            "hc_attn_fn",
+            "hc_ffn_fn",
             "visual",
+            "vision_tower",
+            "audio_tower",
+            "multi_modal_projector",
+            "embed_vision",
+            "embed_audio",
         ];
         let named = |parts: &[&str]| tensor.name.split('.').any(|part| parts.contains(&part));
         let [.., _, cols] = tensor.shape[..] else { return None };

@@ -97,6 +97,8 @@ impl Tensor {
 #[derive(Clone, Debug, Default)]
 pub struct Weights {
     pub(crate) tensors: BTreeMap<String, Tensor>,
+    /// Lists of little-endian 64-bit integers, which are a hash's constants and no weights.
+    pub(crate) integers: BTreeMap<String, HostBytes>,
     pub(crate) files: Vec<PathBuf>,
 }
 
@@ -113,9 +115,16 @@ impl Weights {
             .ok_or_else(|| Error::Tensor { name: name.into(), problem: "the model lacks it".into() })
     }
 
+    /// Removes a tensor of whole numbers, such as the constants of an n-gram hash. Of an outline it may be empty.
+    pub fn take_integers(&mut self, name: &str) -> Result<Vec<u64>> {
+        let lacking = || Error::Tensor { name: name.into(), problem: "the model lacks it, as 64-bit integers".into() };
+        let bytes = self.integers.remove(name).ok_or_else(lacking)?;
+        Ok(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect())
+    }
+
     /// The names of the tensors that have not been taken.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str)
+        self.tensors.keys().chain(self.integers.keys()).map(String::as_str)
     }
 
     pub(crate) fn into_outline(mut self) -> Self {

@@ -2,7 +2,7 @@
 
 use hotseat_backend_api::passes::MOST_VISITS;
 
-use crate::model::{Model, Scratch};
+use crate::model::{Model, NgramWeights, Scratch};
 
 /// Logits are computed for as many tokens at a time as fit in this many floats.
 const LOGIT_FLOATS: usize = 2 << 20;
@@ -16,6 +16,10 @@ pub(crate) struct BufferSizes {
     pub(crate) logit_rows: usize,
     /// The width of the residual stream, and of the sum that the host's experts add to it.
     pub(crate) hidden: usize,
+    /// The width of each buffer that passes from layer to layer beside the residual stream.
+    pub(crate) carried: Vec<usize>,
+    /// The width of what a token looks up in an n-gram table, or 0.
+    pub(crate) ngram_rows: usize,
     /// The width of each scratch buffer: that of the widest piece that any layer puts in it.
     pub(crate) scratch: Vec<usize>,
     /// For each of the model's ropes, the width of a token's cosines and sines.
@@ -30,14 +34,16 @@ pub(crate) struct BufferSizes {
 impl BufferSizes {
     /// For one token.
     pub(crate) fn new(model: &Model) -> Self {
-        let pieces = model.layers.iter().flat_map(|layer| layer.scratch.iter().copied());
+        let pieces = model.layers.iter().chain([&model.head]).flat_map(|layer| layer.scratch.iter().copied());
         let routed = model.layers.iter().filter_map(|layer| layer.routed.as_ref());
         Self {
             micro_batch: 1,
             logit_rows: 1,
             hidden: model.config.hidden,
-            scratch: scratch_widths(pieces.chain([model.output_scratch()])),
-            rotations: model.ropes.iter().map(|rope| 2 * rope.frequencies.len()).collect(),
+            carried: model.carried.clone(),
+            ngram_rows: model.ngrams.as_ref().map_or(0, NgramWeights::width),
+            scratch: scratch_widths(pieces),
+            rotations: model.ropes.iter().map(|rotation| 2 * rotation.rope.frequencies.len()).collect(),
             layers: model.config.layers,
             top_k: model.config.top_k,
             vocabulary: model.vocabulary(),
@@ -53,8 +59,19 @@ impl BufferSizes {
         layers: usize,
         top_k: usize,
     ) -> Self {
-        let rotations = Vec::new();
-        Self { micro_batch: 1, logit_rows: 1, hidden, scratch, rotations, layers, top_k, vocabulary: 1, expert_width }
+        Self {
+            micro_batch: 1,
+            logit_rows: 1,
+            hidden,
+            carried: Vec::new(),
+            ngram_rows: 0,
+            scratch,
+            rotations: Vec::new(),
+            layers,
+            top_k,
+            vocabulary: 1,
+            expert_width,
+        }
     }
 
     pub(crate) fn for_batch(&self, micro_batch: usize) -> Self {
@@ -70,7 +87,7 @@ impl BufferSizes {
     pub(crate) fn bytes(&self) -> usize {
         const FIXED_BACKEND_BYTES: usize = 6 << 20;
 
-        let streams = 2 * self.hidden;
+        let streams = 2 * self.hidden + self.carried.iter().sum::<usize>() + self.ngram_rows;
         let scratch: usize = self.scratch.iter().sum();
         let rotations: usize = self.rotations.iter().sum();
         let routing = (self.layers + 1) * self.routing_width();

@@ -10,6 +10,7 @@ use hotseat_checkpoint::Checkpoint;
 
 use crate::calibration::TypeSpeeds;
 use crate::model::Model;
+use crate::network::extensions::check_experts;
 use crate::plan::{Described, Outline};
 use crate::plugins::{Choice, Gpus, best_choice, open_options};
 use crate::{Calibration, Error, Options, Plan, Plugins, Result, calibration};
@@ -189,7 +190,8 @@ fn declined_layers(outline: &Outline, backend: &mut dyn Backend) -> Vec<usize> {
     let mut declined = Vec::new();
     for (index, layer) in outline.layers.iter().enumerate() {
         if let Some(shape) = layer.shape
-            && !backend.supports(&Op::Experts(Experts::sample(shape)))
+            && (check_experts(&shape, backend.device()).is_err()
+                || !backend.supports(&Op::Experts(Experts::sample(shape))))
         {
             declined.push(index);
         }

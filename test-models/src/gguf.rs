@@ -11,9 +11,10 @@ use crate::TinyModel;
 
 /// Applied in turn.
 const RENAMED: &str = "model.embed_tokens=token_embd model.norm=output_norm lm_head=output model.layers=blk \
-    input_layernorm=attn_norm self_attn.o_proj=attn_output self_attn.sinks=attn_sinks.weight self_attn.=attn_ \
+    input_layernorm=attn_norm post_attention_layernorm=ffn_norm \
+    self_attn.o_proj=attn_output self_attn.sinks=attn_sinks.weight self_attn.=attn_ \
     _proj_with_mqa=_mqa a_layernorm=a_norm linear_attn.in_proj_qkv=attn_qkv linear_attn.in_proj_z=attn_gate \
-    linear_attn.=ssm_ in_proj_a=alpha in_proj_b=beta A_log=a dt_bias=dt.bias _proj= \
+    linear_attn.=ssm_ in_proj_a=alpha in_proj_b=beta A_log=a dt_bias=dt.bias _proj= indexer.q.=indexer.q_proj. indexer.k.=indexer.k_proj. \
     mlp.gate.e_score_correction_bias=exp_probs_b.bias shared_expert_gate=gate_inp_shexp mlp.=ffn_";
 
 /// What the other families call Mixtral's tensors.
@@ -85,6 +86,7 @@ impl TinyModel {
             }
         }
         tensors.extend(self.rope_divisors().map(|divisors| ("rope_freqs.weight".into(), vec![divisors])));
+        tensors.extend(self.own_tensors().unwrap().into_iter().map(|(name, tensor)| (name.into(), vec![tensor])));
         let stack =
             |parts: Vec<Tensor>| if parts.len() > 1 { Tensor::stack(&parts, 0).unwrap() } else { parts[0].clone() };
         GgufFile {
@@ -93,13 +95,18 @@ impl TinyModel {
         }
     }
 
+    pub(crate) fn text_config(&self) -> &serde_json::Value {
+        self.config.get("text_config").unwrap_or(&self.config)
+    }
+
     pub(crate) fn size(&self, key: &str) -> usize {
-        self.config[key].as_u64().unwrap_or(0) as usize
+        self.text_config()[key].as_u64().unwrap_or(0) as usize
     }
 
     pub(crate) fn architecture(&self) -> String {
         match self.config["model_type"].as_str().unwrap() {
             "deepseek_v3" | "glm4_moe_lite" => "deepseek2".into(),
+            "glm5_next" => "glm5-next".into(),
             "gpt_oss" => "gpt-oss".into(),
             "mixtral" => "llama".into(),
             other => other.replace("_text", "").replace('_', ""),
@@ -107,9 +114,9 @@ impl TinyModel {
     }
 
     fn rename(&self, name: &str) -> String {
-        let newer = self.architecture() == "gpt-oss" || self.architecture().starts_with("qwen35");
-        let name = name.replace("post_attention_layernorm", if newer { "post_attention_norm" } else { "ffn_norm" });
-        let name = pairs(MIXTRAL_NAMES).fold(name, |name, (from, to)| name.replace(from, to));
+        let name = name.replace("language_model.", "");
+        let name =
+            pairs(self.own_names()).chain(pairs(MIXTRAL_NAMES)).fold(name, |name, (from, to)| name.replace(from, to));
         let name = match name.split('.').collect::<Vec<_>>()[..] {
             [_, _, layer, "mlp", "experts", .., part, end] => format!("blk.{layer}.ffn_{part}_exps.{end}"),
             [_, _, layer, "mlp", "shared_expert" | "shared_experts", part, end] => {
@@ -125,7 +132,11 @@ impl TinyModel {
 
     fn convert(&self, name: &str, mut tensor: Tensor) -> Result<Vec<(String, Tensor)>> {
         let heads = self.size("num_attention_heads");
-        if let Some((prefix, part)) = name.split_once("experts.").filter(|(_, part)| !part.contains('.')) {
+        let architecture = self.architecture();
+        let has_centred_norms = ["gemma3", "qwen35", "qwen35moe", "qwen3next", "qwen4exp"].contains(&&*architecture);
+        if let Some(parts) = self.own_parts(name, &tensor)? {
+            return Ok(parts);
+        } else if let Some((prefix, part)) = name.split_once("experts.").filter(|_| architecture == "gpt-oss") {
             let (end, tensor) = if part.ends_with("bias") { ("bias", tensor) } else { ("weight", tensor.t()?) };
             let named = |part: &str, tensor| (format!("{prefix}experts.{part}.{end}"), tensor);
             let rows = tensor.dim(1)? as u32;
@@ -140,12 +151,17 @@ impl TinyModel {
             let (keys, values) = (tensor.narrow(1, 0, plain)?.t()?, tensor.narrow(1, plain, self.size("v_head_dim"))?);
             return Ok(vec![(name.replace("kv_b", "k_b"), keys), (name.replace("kv_b", "v_b"), values)]);
         } else if let Some((_, part)) = name.split_once("linear_attn.") {
-            tensor = self.value_heads_in_turns(part, tensor)?;
-        } else if self.architecture().starts_with("qwen35") && name.contains("norm") {
+            if architecture != "qwen3next" {
+                tensor = self.value_heads_in_turns(part, tensor)?;
+            }
+        } else if has_centred_norms && name.contains("norm") {
             tensor = (tensor + 1.0)?;
-        } else if self.architecture() == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
+        } else if architecture == "llama" && (name.contains("q_proj") || name.contains("k_proj")) {
             let head_dim = self.size("hidden_size") / heads;
             tensor = swap_rows(&tensor, [tensor.dim(0)? / head_dim, 2, head_dim / 2])?;
+        }
+        if name.ends_with("A_log") {
+            tensor = tensor.exp()?.neg()?;
         }
         Ok(vec![(name.into(), tensor)])
     }
@@ -155,7 +171,6 @@ impl TinyModel {
         let turn = |tensor: &Tensor| swap_rows(tensor, [1, keys, self.size("linear_num_value_heads") / keys]);
         match part.trim_end_matches(".weight") {
             "norm" => Ok(tensor),
-            "A_log" => turn(&tensor.exp()?.neg()?),
             "out_proj" => turn(&tensor.t()?)?.t(),
             "conv1d" | "in_proj_qkv" => {
                 let (tensor, before) = (tensor.flatten_from(1)?, 2 * keys * self.size("linear_key_head_dim"));
@@ -188,28 +203,12 @@ impl TinyModel {
         let (architecture, size) = (self.architecture(), |size: usize| Value::U32(size as u32));
         let copied = pairs(KEYS).filter(|(key, _)| !key.starts_with("rope.scaling") || self.rope_divisors().is_none());
         let mut keys = Vec::from_iter(copied.filter_map(|(key, place)| {
-            let value = self.config.pointer(&format!("/{place}"))?;
+            let value = self.text_config().pointer(&format!("/{place}"))?;
             let number =
                 value.as_u64().map(|whole| size(whole as usize)).or(value.as_f64().map(|real| Value::F32(real as f32)));
             Some((key, number.or(value.as_str().map(|text| Value::String(text.into())))?))
         }));
-        match &*architecture {
-            "gpt-oss" => keys.push(("attention.sliding_window", size(self.size("sliding_window")))),
-            "qwen35" | "qwen35moe" => keys.extend([
-                ("rope.dimension_count", size(self.size("head_dim") / 4)),
-                ("ssm.inner_size", size(self.size("linear_num_value_heads") * self.size("linear_value_head_dim"))),
-            ]),
-            "deepseek2" => keys.extend([
-                ("attention.key_length_mla", size(self.size("qk_nope_head_dim") + self.size("qk_rope_head_dim"))),
-                ("expert_gating_func", size(2)),
-                ("expert_weights_norm", Value::Bool(true)),
-                (
-                    "rope.scaling.yarn_log_multiplier",
-                    Value::F32(0.1 * self.config["rope_scaling"]["mscale_all_dim"].as_f64().unwrap_or(0.0) as f32),
-                ),
-            ]),
-            _ => {}
-        }
+        keys.extend(self.own_keys());
         let keys = keys.into_iter().map(|(key, value)| (format!("{architecture}.{key}"), value));
         keys.chain([("general.architecture".into(), Value::String(architecture.clone()))]).collect()
     }

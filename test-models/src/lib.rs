@@ -1,6 +1,7 @@
 //! Tiny random models for tests, written by candle in the published layouts, so that no Hotseat code has a hand in them.
 
 mod codebook;
+mod conversions;
 mod gguf;
 mod recorded;
 mod writers;
@@ -40,7 +41,7 @@ const KV_HEADS: usize = 2;
 pub struct TinyModel {
     /// Its `config.json`.
     pub config: Value,
-    /// Its tensors, in F32.
+    /// Its tensors, in F32, except for an n-gram hash's integers.
     pub tensors: HashMap<String, Tensor>,
     rng: ChaCha8Rng,
 }

@@ -9,9 +9,13 @@ use serde_json::{Value, from_value};
 use crate::TinyModel;
 
 /// Their `model_type`s.
-pub const RECORDED: [&str; 10] = [
+pub const RECORDED: [&str; 18] = [
     "deepseek_v3",
+    "gemma3_text",
+    "gemma4_text",
+    "glm4_moe",
     "glm4_moe_lite",
+    "glm5_next",
     "gpt_oss",
     "llama",
     "olmoe",
@@ -20,6 +24,10 @@ pub const RECORDED: [&str; 10] = [
     "qwen3",
     "qwen3_5_moe_text",
     "qwen3_5_text",
+    "qwen3_next",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen4_exp_text",
 ];
 
 fn adler32(text: &str) -> u32 {
@@ -42,7 +50,12 @@ impl TinyModel {
         let path = format!("{}/fixtures/{model_type}.json", env!("CARGO_MANIFEST_DIR"));
         let mut file: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         let recipes: HashMap<String, _> = from_value(file["tensors"].take()).unwrap();
-        let tensors = recipes.into_iter().map(|(name, recipe)| (name.clone(), generate(&name, recipe))).collect();
+        let mut tensors: HashMap<_, _> =
+            recipes.into_iter().map(|(name, recipe)| (name.clone(), generate(&name, recipe))).collect();
+        let integers: Option<HashMap<String, Vec<i64>>> = from_value(file["integers"].take()).unwrap();
+        for (name, values) in integers.unwrap_or_default() {
+            tensors.insert(name, Tensor::new(values, &Device::Cpu).unwrap());
+        }
         let model = Self { config: file["config"].take(), tensors, rng: SeedableRng::seed_from_u64(0) };
         (model, from_value(file["logits"].take()).unwrap())
     }

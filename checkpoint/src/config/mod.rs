@@ -1,19 +1,25 @@
 //! One configuration, whichever file it came from. A setting that changes the maths is honoured or refused.
 
 mod families;
+mod indexer;
 mod json;
+mod ngrams;
 mod parts;
 mod rope;
 mod settings;
+mod streams;
 mod windows;
 
 use families::Family;
 use hotseat_backend_api::op::Activation;
+pub use indexer::Indexer;
 pub(crate) use json::fields;
+pub use ngrams::{NgramHash, Ngrams};
 pub use parts::{DeltaNet, Latent, Router};
 pub use rope::Rope;
 use serde_json::Value as Json;
 use settings::Settings;
+pub use streams::Streams;
 
 use crate::gguf::Metadata;
 
@@ -73,6 +79,16 @@ pub struct Config {
     pub logit_divisor: f32,
     /// The shape of each layer's attention. A recurrent layer has an entry too, which it does not use.
     pub layer_shapes: Vec<LayerShape>,
+    /// What joins gate and up in a dense FFN and in a shared expert.
+    pub dense_activation: Activation,
+    /// Where logits are squeezed by a hyperbolic tangent, the magnitude that none exceeds.
+    pub logit_cap: Option<f32>,
+    /// Where a delta net fades channel by channel, the logarithm of the least that a token keeps.
+    pub least_log_decay: Option<f32>,
+    /// Where there are several residual streams, how many.
+    pub streams: Option<Streams>,
+    /// Where a layer adds n-gram embeddings, their sizes.
+    pub ngrams: Option<Ngrams>,
 }
 
 /// The sizes and constants of one layer's attention.
@@ -91,6 +107,8 @@ pub struct LayerShape {
     pub attention_scale: f32,
     /// How positions are told.
     pub rope: Rope,
+    /// Where attention is sparse, what chooses the tokens that it sees.
+    pub indexer: Option<Indexer>,
 }
 
 pub(crate) fn gguf_architecture(metadata: &Metadata) -> Parsed<&str> {
@@ -127,17 +145,18 @@ impl Config {
         let hidden = settings.size(("embedding_length", &["hidden_size"]), None)?;
 
         let heads = settings.size_in_every_layer(("attention.head_count", &["num_attention_heads"]), None)?;
-        let (latent, latent_head_dim) = Latent::read(settings)?.unzip();
+        let (latent, latent_head_dim) = Latent::read(settings, family)?.unzip();
         let head_dim = match latent_head_dim {
             Some(head_dim) => head_dim,
             None => settings.size(("attention.key_length", &["head_dim"]), Some(hidden / heads))?,
         };
-        let rotated_dims = read_rotated_dims(settings, head_dim, latent)?;
+        let rotated_dims = if family.has_rope { read_rotated_dims(settings, head_dim, latent)? } else { 0 };
 
         let experts = settings.count(("expert_count", &["num_local_experts", "num_experts", "n_routed_experts"]))?;
         let top_k = match experts {
             0 => 0,
-            _ => settings.size(("expert_used_count", &["num_experts_per_tok", "experts_per_token"]), None)?,
+            _ => settings
+                .size(("expert_used_count", &["num_experts_per_tok", "experts_per_token", "top_k_experts"]), None)?,
         };
         let router = Router::read(settings)?;
         let eligible_experts = experts / router.groups * router.kept_groups.min(router.groups);
@@ -149,7 +168,7 @@ impl Config {
         let rope = Rope::read(settings, family, rotated_dims, trained_context)?;
         let kv_heads =
             settings.size_in_every_layer(("attention.head_count_kv", &["num_key_value_heads"]), Some(heads))?;
-        let delta_net = DeltaNet::read(settings)?;
+        let delta_net = DeltaNet::read(settings, family)?;
         let windows = windows::read(settings, family, layers)?;
         let norm_epsilon = settings.factor(("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]), None)? as f32;
         let expert_activation = (family.expert_activation)(all_settings)?;
@@ -157,15 +176,25 @@ impl Config {
         let usual_scale = if latent.is_some() { rope.latent_scale } else { 1.0 } / (head_dim as f64).sqrt();
         let attention_scale = factor(("attention.scale", &["attention_multiplier"]), usual_scale)?;
 
-        let shape_with = |window| LayerShape { heads, kv_heads, head_dim, window, attention_scale, rope: rope.clone() };
+        let shape_with = |window| LayerShape {
+            heads,
+            kv_heads,
+            head_dim,
+            window,
+            attention_scale,
+            rope: rope.clone(),
+            indexer: None,
+        };
         let mut layer_shapes: Vec<LayerShape> = windows.into_iter().map(shape_with).collect();
         (family.shape_layers)(all_settings, &mut layer_shapes)?;
-        for shape in &layer_shapes {
-            check_rotation(2 * shape.rope.frequencies.len(), shape.head_dim)?;
+        if family.has_rope {
+            for shape in &layer_shapes {
+                check_rotation(2 * shape.rope.frequencies.len(), shape.head_dim)?;
+            }
         }
 
         let first_layer = layer_shapes[0].clone();
-        Ok(Self {
+        let mut config = Self {
             layers,
             prediction_layers,
             hidden,
@@ -188,7 +217,14 @@ impl Config {
             residual_scale: factor(("residual_scale", &["residual_multiplier"]), 1.0)?,
             logit_divisor: factor(("logit_scale", &["logits_scaling"]), 1.0)?,
             layer_shapes,
-        })
+            dense_activation: Activation::Silu,
+            logit_cap: None,
+            least_log_decay: None,
+            streams: None,
+            ngrams: None,
+        };
+        (family.finish)(all_settings, &mut config)?;
+        Ok(config)
     }
 }
 

@@ -3,7 +3,8 @@
 use hotseat_backend_api::op::DeltaHeads;
 
 use super::Parsed;
-use super::settings::Settings;
+use super::families::Family;
+use super::settings::{Names, Settings};
 
 /// The sizes of latent attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +22,7 @@ pub struct Latent {
 
 impl Latent {
     /// Also returns the length of a query.
-    pub(super) fn read(settings: &Settings) -> Parsed<Option<(Self, usize)>> {
+    pub(super) fn read(settings: &Settings, family: &Family) -> Parsed<Option<(Self, usize)>> {
         let rank = settings.count(("attention.kv_lora_rank", &["kv_lora_rank"]))?;
         if rank == 0 {
             return Ok(None);
@@ -31,7 +32,13 @@ impl Latent {
             0 => settings.size(older, None),
             size => Ok(size),
         };
-        let rotated_dims = settings.size(("rope.dimension_count", &["qk_rope_head_dim"]), None)?;
+        const ROTATED: Names = ("rope.dimension_count", &["qk_rope_head_dim"]);
+        let rotated_dims = if family.has_rope {
+            settings.size(ROTATED, None)?
+        } else {
+            settings.choice(ROTATED, &["0"])?;
+            0
+        };
         let head_dim = either(("attention.key_length_mla", &[]), ("attention.key_length", &["qk_nope_head_dim"]))?;
         let value_dim = either(("attention.value_length_mla", &[]), ("attention.value_length", &["v_head_dim"]))?;
         let interleaved = settings.flag(("", &["rope_interleave"]))?.unwrap_or(true);
@@ -48,10 +55,12 @@ pub struct DeltaNet {
     pub heads: DeltaHeads,
     /// The tokens that its convolution spans.
     pub taps: usize,
+    /// Whether its result is gated by a sigmoid, and not by SiLU.
+    pub sigmoid_gate: bool,
 }
 
 impl DeltaNet {
-    pub(super) fn read(settings: &Settings) -> Parsed<Option<Self>> {
+    pub(super) fn read(settings: &Settings, family: &Family) -> Parsed<Option<Self>> {
         let taps = settings.count(("ssm.conv_kernel", &["linear_conv_kernel_dim"]))?;
         if taps == 0 {
             return Ok(None);
@@ -64,12 +73,23 @@ impl DeltaNet {
             settings.size(("ssm.state_size", &["linear_key_head_dim"]), None)?,
             if settings.is_gguf() { values / value_heads } else { values },
         );
-        // llama.cpp's converter always reorders the value heads, and Ollama's may say whether it did.
-        heads.in_turns = settings.flag(("ssm.v_head_reordered", &[]))?.unwrap_or(settings.is_gguf());
-        if !heads.divide() || taps < 2 || settings.is_gguf() && !values.is_multiple_of(value_heads) {
+        if settings.is_gguf() && !values.is_multiple_of(value_heads) {
+            return Err(format!(
+                "its linear attention has {values} values in {value_heads} heads, which do not divide"
+            ));
+        }
+        // Ollama's converter may say whether it has reordered the value heads. llama.cpp's goes by the family.
+        let is_usually_reordered = settings.is_gguf() && family.reorders_value_heads;
+        heads.in_turns = settings.flag(("ssm.v_head_reordered", &[]))?.unwrap_or(is_usually_reordered);
+        Self { heads, taps, sigmoid_gate: false }.checked().map(Some)
+    }
+
+    pub(super) fn checked(self) -> Parsed<Self> {
+        let Self { heads, taps, .. } = self;
+        if !heads.divide() || taps < 2 {
             return Err(format!("its linear attention has {taps} taps and {heads:?}, which is not supported"));
         }
-        Ok(Some(Self { heads, taps }))
+        Ok(self)
     }
 }
 

@@ -6,13 +6,12 @@ use super::Parsed;
 use super::families::Family;
 use super::settings::Settings;
 
-const BASE: f64 = 10_000.0;
-
 /// How queries and keys are turned by their position.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rope {
-    /// For each pair of rotated dimensions, its angle per position. They are the first of a head.
+    /// For each pair of rotated dimensions, its angle per position. They are the first of a head, and there are none
+    /// in a model without rope.
     pub frequencies: Vec<f64>,
     /// A factor on the rotated dimensions.
     pub magnitude: f64,
@@ -28,7 +27,9 @@ impl Rope {
     }
 
     pub(super) fn read(settings: &Settings, family: &Family, dims: usize, trained_context: usize) -> Parsed<Self> {
-        let base = settings.factor(("rope.freq_base", &["rope_parameters.rope_theta", "rope_theta"]), Some(BASE))?;
+        let base_in_ollama = settings.factor(("rope.global.freq_base", &[]), Some(family.rope_base))?;
+        let base =
+            settings.factor(("rope.freq_base", &["rope_parameters.rope_theta", "rope_theta"]), Some(base_in_ollama))?;
         let mut rope = Self::with_base(base, dims);
 
         let kind = settings.choice(
@@ -56,6 +57,18 @@ impl Rope {
             _ => {}
         }
         rope.magnitude *= settings.factor(("rope.scaling.attn_factor", &[]), Some(1.0))?;
+        Ok(rope)
+    }
+
+    /// A rotation of only the first share of a whole head's pairs, at the frequencies that they have in the whole head.
+    pub(super) fn read_proportional(settings: &Settings, dims: usize) -> Parsed<Self> {
+        let mut rope = Self::with_base(settings.factor(("", &["rope_parameters.rope_theta"]), None)?, dims);
+        rope.stretch(settings.factor(("", &["rope_parameters.factor"]), Some(1.0))?, |_, _| 1.0);
+        let share = settings.factor(("", &["rope_parameters.partial_rotary_factor"]), Some(1.0))?;
+        let turned = (share * dims as f64) as usize / 2;
+        for frequency in rope.frequencies.iter_mut().skip(turned) {
+            *frequency = 0.0;
+        }
         Ok(rope)
     }
 

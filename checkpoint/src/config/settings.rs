@@ -1,6 +1,7 @@
 //! Looking a setting up under either format's names.
 
 use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 
 use serde_json::Value as Json;
 
@@ -9,9 +10,6 @@ use crate::gguf::{Metadata, Value};
 
 /// A setting's key in GGUF (after the architecture's prefix), and its spellings in `config.json`.
 pub(super) type Names = (&'static str, &'static [&'static str]);
-
-/// Above any real width, context or count of experts.
-const LARGEST_SIZE: u64 = 1 << 24;
 
 /// The file that settings are looked up in.
 #[derive(Clone, Copy)]
@@ -62,6 +60,11 @@ impl<'a> Settings<'a> {
         matches!(self.source, Source::Gguf { .. })
     }
 
+    /// The whole of `config.json`, for settings that have more structure than a path of keys reaches.
+    pub(super) fn json(&self) -> Option<&'a Json> {
+        if let Source::Json(json) = self.source { Some(json) } else { None }
+    }
+
     /// A setting, and the name under which it was found or is missing.
     fn find(&self, (key, spellings): Names) -> (String, Option<Value>) {
         match self.source {
@@ -99,19 +102,55 @@ impl<'a> Settings<'a> {
         value.map(|value| convert(&value).ok_or_else(|| wrong(&value))).transpose()
     }
 
-    fn required<T>(&self, names: Names, default: Option<T>, convert: impl Fn(&Value) -> Option<T>) -> Parsed<T> {
+    pub(super) fn required<T>(
+        &self,
+        names: Names,
+        default: Option<T>,
+        convert: impl Fn(&Value) -> Option<T>,
+    ) -> Parsed<T> {
         self.optional(names, convert)?.or(default).ok_or_else(|| format!("it has no {}", self.find(names).0))
     }
 
     /// A number of things that is 0 where it is absent.
     pub(super) fn count(&self, names: Names) -> Parsed<usize> {
-        self.required(names, Some(0), |value| value.integer().filter(|&n| n <= LARGEST_SIZE).map(|n| n as usize))
+        self.required(names, Some(0), Value::count)
     }
 
     pub(super) fn size(&self, names: Names, default: Option<usize>) -> Parsed<usize> {
-        self.required(names, default, |value| {
-            value.integer().filter(|n| (1..=LARGEST_SIZE).contains(n)).map(|n| n as usize)
-        })
+        self.required(names, default, Value::size)
+    }
+
+    /// A size of which only some are supported.
+    pub(super) fn size_within(&self, names: Names, supported: RangeInclusive<usize>) -> Parsed<usize> {
+        let size = self.size(names, None)?;
+        if !supported.contains(&size) {
+            let name = self.find(names).0;
+            return Err(format!(
+                "{name} is {size}, and only {} to {} is supported",
+                supported.start(),
+                supported.end()
+            ));
+        }
+        Ok(size)
+    }
+
+    pub(super) fn is_list(&self, names: Names) -> bool {
+        matches!(self.find(names), (_, Some(Value::Array(_))))
+    }
+
+    /// The entries of a list. A single value counts as a list of one.
+    pub(super) fn list<T>(&self, names: Names, convert: impl Fn(&Value) -> Option<T>) -> Parsed<Option<Vec<T>>> {
+        let (name, Some(Value::Array(entries))) = self.find(names) else {
+            return Ok(self.optional(names, convert)?.map(|single| vec![single]));
+        };
+        let entry = |entry| convert(entry).ok_or_else(|| format!("{name} cannot have the entry {entry}"));
+        entries.iter().map(entry).collect::<Parsed<_>>().map(Some)
+    }
+
+    /// A [`list`](Self::list) with at least one entry.
+    pub(super) fn required_list<T>(&self, names: Names, convert: impl Fn(&Value) -> Option<T>) -> Parsed<Vec<T>> {
+        let entries = self.list(names, convert)?.filter(|entries| !entries.is_empty());
+        entries.ok_or_else(|| format!("it has no {}", self.find(names).0))
     }
 
     /// A size that GGUF may also give as a list, with an entry for each layer and 0 where a layer has no such part.
@@ -119,8 +158,7 @@ impl<'a> Settings<'a> {
         let (name, Some(Value::Array(entries))) = self.find(names) else { return self.size(names, default) };
         let mut sizes = BTreeSet::new();
         for entry in &entries {
-            let size = entry.integer().filter(|&size| size <= LARGEST_SIZE);
-            sizes.insert(size.ok_or_else(|| format!("{name} cannot be {entry} in a layer"))? as usize);
+            sizes.insert(entry.count().ok_or_else(|| format!("{name} cannot be {entry} in a layer"))?);
         }
         sizes.remove(&0);
         match Vec::from_iter(sizes)[..] {

@@ -94,6 +94,7 @@ fn layers_repeat_the_model_wide_shape_with_their_own_windows() {
         window,
         attention_scale: 0.125,
         rope: config.rope.clone(),
+        indexer: None,
     };
     assert_eq!(config.layer_shapes, [shape(Some(5)), shape(None)]);
 }
@@ -151,10 +152,24 @@ fn local_and_global_gguf(family: &Family) -> Parsed<Config> {
 fn a_family_shapes_its_own_layers() {
     // Of two pairs, the second turns at the inverse root of the base.
     let rope = |second| Rope { frequencies: vec![1.0, second], magnitude: 1.0, latent_scale: 1.0 };
-    let local =
-        LayerShape { heads: 4, kv_heads: 4, head_dim: 4, window: Some(5), attention_scale: 0.5, rope: rope(0.5) };
-    let global =
-        LayerShape { heads: 4, kv_heads: 1, head_dim: 8, window: None, attention_scale: 1.0, rope: rope(0.25) };
+    let local = LayerShape {
+        heads: 4,
+        kv_heads: 4,
+        head_dim: 4,
+        window: Some(5),
+        attention_scale: 0.5,
+        rope: rope(0.5),
+        indexer: None,
+    };
+    let global = LayerShape {
+        heads: 4,
+        kv_heads: 1,
+        head_dim: 8,
+        window: None,
+        attention_scale: 1.0,
+        rope: rope(0.25),
+        indexer: None,
+    };
 
     let config = local_and_global_json(8, &LOCAL_AND_GLOBAL).unwrap();
     assert_eq!(config.layer_shapes, [local.clone(), local.clone(), global]);

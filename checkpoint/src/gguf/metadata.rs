@@ -30,6 +30,18 @@ impl Value {
         if let Self::Integer(value) = self { u64::try_from(*value).ok() } else { None }
     }
 
+    /// A number of things in a model.
+    pub(crate) fn count(&self) -> Option<usize> {
+        /// Above any real width, context or count of experts.
+        const LARGEST: u64 = 1 << 24;
+        self.integer().filter(|&count| count <= LARGEST).map(|count| count as usize)
+    }
+
+    /// A [`count`](Self::count) that is not zero.
+    pub(crate) fn size(&self) -> Option<usize> {
+        self.count().filter(|&count| count > 0)
+    }
+
     pub(crate) fn float(&self) -> Option<f64> {
         match *self {
             Self::Float(value) => Some(value),

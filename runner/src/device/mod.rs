@@ -19,6 +19,8 @@ pub(crate) struct Device {
     pub(crate) backend: Box<dyn Backend>,
     residual: View,
     host_sum: View,
+    carried: Vec<View>,
+    ngram_rows: Option<View>,
     scratch: Vec<BufferId>,
     rotations: Vec<View>,
     /// Every layer has rows of its own, so that a whole step's routing can be read back at its end. Those of
@@ -44,6 +46,8 @@ impl Device {
         let rows = sizes.micro_batch;
         let residual = create(rows, sizes.hidden)?;
         let host_sum = create(rows, sizes.hidden)?;
+        let carried = sizes.carried.iter().map(|&width| create(rows, width)).collect::<Result<_>>()?;
+        let ngram_rows = (sizes.ngram_rows > 0).then(|| create(rows, sizes.ngram_rows)).transpose()?;
         let scratch = sizes.scratch.iter().map(|&width| Ok(create(rows, width)?.buffer)).collect::<Result<_>>()?;
         let rotations = sizes.rotations.iter().map(|&width| create(rows, width)).collect::<Result<_>>()?;
         let routing = create((sizes.layers + 1) * rows, sizes.routing_width())?;
@@ -52,6 +56,8 @@ impl Device {
             backend,
             residual,
             host_sum,
+            carried,
+            ngram_rows,
             scratch,
             rotations,
             routing,
@@ -70,6 +76,24 @@ impl Device {
     /// What the host's experts add to the residual stream of a layer that is on a GPU.
     pub(crate) fn host_sum(&self, rows: &Range<usize>) -> View {
         self.host_sum.slice_rows(rows.clone())
+    }
+
+    /// Whether the model keeps its streams apart from [`residual`](Self::residual).
+    pub(crate) fn carries(&self) -> bool {
+        !self.carried.is_empty()
+    }
+
+    pub(crate) fn carried(&self, index: usize, rows: &Range<usize>) -> View {
+        self.carried[index].slice_rows(rows.clone())
+    }
+
+    /// All that passes from one layer to the next.
+    pub(crate) fn between_layers(&self, rows: &Range<usize>) -> Vec<View> {
+        [self.residual].iter().chain(&self.carried).map(|view| view.slice_rows(rows.clone())).collect()
+    }
+
+    pub(crate) fn ngram_rows(&self, rows: &Range<usize>) -> View {
+        self.ngram_rows.expect("a model that reads n-gram rows has a buffer for them").slice_rows(rows.clone())
     }
 
     pub(crate) fn scratch(&self, piece: Scratch, rows: &Range<usize>) -> View {
@@ -118,7 +142,7 @@ impl Device {
         }
         let name = match op {
             Op::Experts(_) => "experts",
-            Op::Attention(_) => "attention",
+            Op::Attention(_) | Op::ChoosePools(_) | Op::SparseAttention(_) => "attention",
             Op::Matmul(_) => "matmul",
             _ => "other",
         };

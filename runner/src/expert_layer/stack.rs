@@ -162,6 +162,7 @@ fn outline(weights: &[ExpertWeights], top_k: usize) -> Result<Outline> {
         experts,
         top_k,
         embedding_bytes: 0,
+        ngram_table_bytes: 0,
         is_tied: false,
         is_in_ram: true,
         trained_context: usize::MAX,

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use hotseat_backend_api::op::{Activation, DeltaHeads, RopePairs};
+use hotseat_backend_api::op::{Activation, DeltaHeads, RopePairs, Sinkhorn};
+
+use super::Indexer;
 
 /// An index into [`Layer::vectors`](super::Layer::vectors).
 pub(crate) type VectorIndex = usize;
@@ -10,10 +12,22 @@ pub(crate) type VectorIndex = usize;
 /// Activations with a row for each token of a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Activations {
-    /// The residual stream, which alone passes from one layer to the next.
+    /// What every block and its experts add their result to. In most families it is the residual stream, and all that
+    /// passes from one layer to the next. In the others it is cleared after each block.
     Residual,
+    /// What those others pass on beside it: their [`STREAMS`](Self::STREAMS), and a [`NOTE`](Self::NOTE).
+    Carried(usize),
+    /// What the host has looked up in the n-gram table.
+    NgramRows,
     /// The nth piece of scratch that the layer's blocks asked for.
     Scratch(usize),
+}
+
+impl Activations {
+    /// The residual streams, side by side. Each starts as the token's embedding.
+    pub(crate) const STREAMS: usize = 0;
+    /// What the instruction that takes a block's result needs from before that block.
+    pub(crate) const NOTE: usize = 1;
 }
 
 /// Some columns of activations, which an instruction reads or writes.
@@ -54,6 +68,40 @@ pub(crate) struct SigmoidRouter {
     pub(crate) kept_groups: usize,
 }
 
+/// A norm of what an instruction has just updated.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct NextNorm {
+    pub(crate) weight: VectorIndex,
+    pub(crate) span: usize,
+    pub(crate) epsilon: f32,
+    pub(crate) output: Operand,
+}
+
+/// Logits for residual streams, and a factor and a bias for each.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StreamLogits {
+    pub(crate) raw: Operand,
+    pub(crate) affine: VectorIndex,
+}
+
+/// How an indexer makes a pool's key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Pooling {
+    Mean { rope: usize },
+    Gated { biases: VectorIndex },
+}
+
+/// How an indexer chooses what attention sees, once a sequence has outgrown its budget.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Choice {
+    pub(crate) indexer: Indexer,
+    pub(crate) queries: Operand,
+    pub(crate) rope: Option<usize>,
+    pub(crate) head_weights: Option<Operand>,
+    /// Room for the numbers of the chosen pools.
+    pub(crate) chosen: Operand,
+}
+
 /// The operations in [`hotseat_backend_api::op`] define the maths of each.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Instruction {
@@ -76,6 +124,44 @@ pub(crate) enum Instruction {
     /// Adds a vector to every row.
     Bias {
         bias: VectorIndex,
+        output: Operand,
+    },
+    Add {
+        input: Operand,
+        output: Operand,
+    },
+    NormAdd {
+        addend: Operand,
+        weight: VectorIndex,
+        epsilon: f32,
+        sum: Operand,
+        scale: f32,
+        next: Option<NextNorm>,
+    },
+    GateStreams {
+        streams: Operand,
+        gates: Operand,
+        output: Operand,
+    },
+    WeighStreams {
+        streams: Operand,
+        logits: StreamLogits,
+        floor: f32,
+        weight: VectorIndex,
+        epsilon: f32,
+        output: Operand,
+    },
+    WriteStreams {
+        addend: Operand,
+        logits: StreamLogits,
+        mixing: Option<Sinkhorn>,
+        streams: Operand,
+        next: Option<NextNorm>,
+    },
+    GateByMatch {
+        queries: Operand,
+        keys: Operand,
+        value: Operand,
         output: Operand,
     },
     Gate {
@@ -107,13 +193,23 @@ pub(crate) enum Instruction {
     Attend {
         qkv: Operand,
         /// An index into [`Model::ropes`](super::Model::ropes).
-        rope: usize,
+        rope: Option<usize>,
         pairs: RopePairs,
         scale: f32,
         sinks: Option<VectorIndex>,
         /// An index into the layer's [`Memory::kv_caches`](super::Memory::kv_caches).
         kv_cache: usize,
+        choice: Option<Choice>,
         output: Operand,
+    },
+    /// Extends the keys of the layer's indexer.
+    PoolKeys {
+        input: Operand,
+        pooling: Pooling,
+        norm: VectorIndex,
+        epsilon: f32,
+        /// An index into the layer's [`Memory::recurrent`](super::Memory::recurrent).
+        state: usize,
     },
     Convolve {
         input: Operand,
@@ -131,6 +227,17 @@ pub(crate) enum Instruction {
         state: usize,
         output: Operand,
     },
+    ChannelDeltaRule {
+        heads: DeltaHeads,
+        qkv: Operand,
+        write_gates: Operand,
+        forget_gates: Operand,
+        decay: VectorIndex,
+        least_log: f32,
+        /// An index into the layer's [`Memory::recurrent`](super::Memory::recurrent).
+        state: usize,
+        output: Operand,
+    },
     /// Chooses each token's experts, and writes them to the layer's rows of the routing buffer.
     Route {
         logits: Operand,
@@ -143,7 +250,28 @@ pub(crate) enum Instruction {
 impl Instruction {
     /// Whether it reads what earlier tokens of a sequence left, and leaves something for later ones.
     pub(crate) fn mixes_tokens(&self) -> bool {
-        matches!(self, Self::Attend { .. } | Self::Convolve { .. } | Self::DeltaRule { .. })
+        matches!(
+            self,
+            Self::Attend { .. }
+                | Self::PoolKeys { .. }
+                | Self::Convolve { .. }
+                | Self::DeltaRule { .. }
+                | Self::ChannelDeltaRule { .. }
+        )
+    }
+
+    /// The same instruction with a norm of `input` after it, if it updates that and can do the norm too.
+    pub(super) fn with_next_norm(mut self, input: Operand, norm: NextNorm) -> Option<Self> {
+        match &mut self {
+            Self::NormAdd { sum: updated, next: next @ None, .. }
+            | Self::WriteStreams { streams: updated, next: next @ None, .. }
+                if *updated == input =>
+            {
+                *next = Some(norm);
+                Some(self)
+            }
+            _ => None,
+        }
     }
 
     /// The two instructions that this one fuses, for a back end that declines it.
@@ -163,15 +291,30 @@ impl Instruction {
 
     /// All that it reads and writes.
     pub(super) fn operands(&self) -> Vec<Operand> {
+        let with_next =
+            |own: &[Operand], next: Option<NextNorm>| [own, next.map(|next| next.output).as_slice()].concat();
         match *self {
             Self::Norm { input, output, .. }
+            | Self::Add { input, output }
             | Self::Product { input, output, .. }
             | Self::Convolve { input, output, .. } => vec![input, output],
             Self::Bias { output, .. } => vec![output],
             Self::Gate { gate, up, output, .. } => vec![gate, up, output],
             Self::GatedNorm { input, gate, output, .. } => vec![input, gate, output],
             Self::ScaledGate { gate, up, overall, unscaled, output, .. } => vec![gate, up, overall, unscaled, output],
-            Self::Attend { qkv, output, .. } => vec![qkv, output],
+            Self::NormAdd { addend, sum, next, .. } => with_next(&[addend, sum], next),
+            Self::GateStreams { streams, gates, output } => vec![streams, gates, output],
+            Self::WeighStreams { streams, logits, output, .. } => vec![streams, logits.raw, output],
+            Self::WriteStreams { addend, logits, streams, next, .. } => with_next(&[addend, logits.raw, streams], next),
+            Self::GateByMatch { queries, keys, value, output } => vec![queries, keys, value, output],
+            Self::Attend { qkv, choice: None, output, .. } => vec![qkv, output],
+            Self::Attend { qkv, choice: Some(Choice { queries, head_weights, chosen, .. }), output, .. } => {
+                [&[qkv, queries, chosen, output], head_weights.as_slice()].concat()
+            }
+            Self::PoolKeys { input, .. } => vec![input],
+            Self::ChannelDeltaRule { qkv, write_gates, forget_gates, output, .. } => {
+                vec![qkv, write_gates, forget_gates, output]
+            }
             Self::DeltaRule { qkv, gates, output, .. } => vec![qkv, gates, output],
             Self::Route { logits, .. } => vec![logits],
         }

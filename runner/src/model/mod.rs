@@ -7,14 +7,16 @@ mod blocks;
 mod families;
 mod instruction;
 mod memory;
+mod ngram_weights;
 mod reader;
 mod scope;
 mod scratch;
 mod weight;
 
 use hotseat_checkpoint::{Checkpoint, Config, Rope};
-pub(crate) use instruction::{Activations, Instruction, Operand};
+pub(crate) use instruction::{Activations, Choice, Instruction, NextNorm, Operand, Pooling, StreamLogits};
 pub(crate) use memory::{Indexer, Memory, with_context};
+pub(crate) use ngram_weights::NgramWeights;
 use reader::Reader;
 pub(crate) use scratch::Scratch;
 pub(crate) use weight::{Experts, Weight};
@@ -26,10 +28,24 @@ pub(crate) struct Model {
     pub(crate) embedding: Weight,
     pub(crate) layers: Vec<Layer>,
     /// The different ways in which its layers rotate queries and keys.
-    pub(crate) ropes: Vec<Rope>,
-    pub(crate) output_norm: Vec<f32>,
+    pub(crate) ropes: Vec<Rotation>,
+    /// The width of each of [`Activations::Carried`]. Most families have none.
+    pub(crate) carried: Vec<usize>,
+    pub(crate) ngrams: Option<NgramWeights>,
+    /// What comes between the last layer and the output matrix: in most families a norm.
+    pub(crate) head: Layer,
+    /// Where the head leaves its result.
+    pub(crate) head_result: Operand,
     /// Absent where the embedding serves.
     pub(crate) output: Option<Weight>,
+}
+
+/// A rope, at the position of each token or of one before it.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Rotation {
+    pub(crate) rope: Rope,
+    /// How many positions before the token's own.
+    pub(crate) lag: usize,
 }
 
 /// The instructions that add to the residual stream, and what they refer to.
@@ -79,11 +95,6 @@ impl Model {
 
     pub(crate) fn output(&self) -> &Weight {
         self.output.as_ref().unwrap_or(&self.embedding)
-    }
-
-    /// Where the residual stream goes when it is normalised for the output. No layer's scratch is in use by then.
-    pub(crate) fn output_scratch(&self) -> Scratch {
-        Scratch { buffer: 0, width: self.config.hidden }
     }
 }
 

@@ -1,10 +1,10 @@
 //! Reading a whole model: its layers, one scope each, and the tensors around them.
 
-use hotseat_checkpoint::{Checkpoint, Config, Format, Rope, Weights};
+use hotseat_checkpoint::{Checkpoint, Config, Format, LayerShape, Weights};
 
 use super::families::Family;
-use super::scope::{Names, Scope};
-use super::{Layer, Model};
+use super::scope::{Deferred, Names, Scope};
+use super::{Layer, Model, NgramWeights, Rotation};
 use crate::{Error, Result};
 
 pub(super) struct Reader {
@@ -14,39 +14,62 @@ pub(super) struct Reader {
     /// The tensors that no block has taken yet.
     pub(super) weights: Weights,
     /// The different ropes of the layers so far.
-    pub(super) ropes: Vec<Rope>,
+    pub(super) ropes: Vec<Rotation>,
+    /// The widths of what the layers so far carry to the next.
+    pub(super) carried: Vec<usize>,
+    /// What the layer before has left for the start of the next.
+    pub(super) deferred: Vec<Deferred>,
+    pub(super) ngrams: Option<NgramWeights>,
     /// What the language model's names start with in safetensors.
     root: &'static str,
 }
 
 impl Reader {
     pub(super) fn new(checkpoint: &Checkpoint, family: &'static Family) -> Result<Self> {
-        const MULTIMODAL_ROOT: &str = "model.language_model.";
+        const MULTIMODAL_ROOTS: [&str; 2] = ["model.language_model.", "language_model.model."];
         let config = checkpoint.config()?;
         let weights = checkpoint.weights()?;
-        let is_multimodal = weights.names().any(|name| name.starts_with(MULTIMODAL_ROOT));
-        let root = if is_multimodal { MULTIMODAL_ROOT } else { "model." };
-        Ok(Self { family, config, is_gguf: checkpoint.format() == Format::Gguf, weights, ropes: Vec::new(), root })
+        let is_used = |root: &&str| weights.names().any(|name| name.starts_with(root));
+        let root = MULTIMODAL_ROOTS.into_iter().find(is_used).unwrap_or("model.");
+        Ok(Self {
+            family,
+            config,
+            is_gguf: checkpoint.format() == Format::Gguf,
+            weights,
+            ropes: Vec::new(),
+            carried: Vec::new(),
+            deferred: Vec::new(),
+            ngrams: None,
+            root,
+        })
     }
 
     pub(super) fn read(mut self) -> Result<Model> {
-        const OUTPUT: Names = ("output", "lm_head");
+        self.apply_rope_divisors()?;
         let layers = (0..self.config.layers).map(|index| self.read_layer(index)).collect::<Result<_>>()?;
+
+        let build_head = self.family.output;
+        let head_prefix = if self.is_gguf { "" } else { self.root };
+        let mut head = Scope::new(&mut self, head_prefix.into(), 0);
+        head.run_deferred();
+        build_head(&mut head)?;
+        let head_result = head.block_input();
+        let head = head.finish();
 
         let hidden = self.config.hidden;
         let embedding_name = format!("{}embed_tokens", self.root);
         let embedding_names = ("token_embd", embedding_name.as_str());
-        let norm_name = format!("{}norm", self.root);
+        let is_nested = self.root.starts_with("language_model.");
+        let output_names = ("output", if is_nested { "language_model.lm_head" } else { "lm_head" });
         let mut top = Scope::new(&mut self, String::new(), 0);
         let shape = [top.dimension(embedding_names, 0), hidden];
         let embedding = top.weight(embedding_names, &shape)?;
-        let has_own_output = top.has(OUTPUT) || top.config().tied == Some(false);
-        let output = if has_own_output { Some(top.weight(OUTPUT, &shape)?) } else { None };
-        let output_norm = top.norm_weight(("output_norm", &norm_name), hidden)?;
+        let has_own_output = top.has(output_names) || top.config().tied == Some(false);
+        let output = if has_own_output { Some(top.weight(output_names, &shape)?) } else { None };
 
-        self.apply_rope_divisors()?;
         self.refuse_left_over_tensors()?;
-        Ok(Model { config: self.config, embedding, layers, ropes: self.ropes, output_norm, output })
+        let Self { config, ropes, carried, ngrams, .. } = self;
+        Ok(Model { config, embedding, layers, ropes, carried, ngrams, head, head_result, output })
     }
 
     fn layer_prefix(&self) -> String {
@@ -57,22 +80,26 @@ impl Reader {
         let build = self.family.layer;
         let prefix = format!("{}{index}.", self.layer_prefix());
         let mut scope = Scope::new(self, prefix, index);
+        scope.run_deferred();
         build(&mut scope)?;
         Ok(scope.finish())
     }
 
     /// GGUF stores some kinds of rope scaling as a tensor with a divisor for each frequency. They belong to the model's
-    /// own rope, and not to one that some of its layers have in its place.
+    /// own rope, which is that of its first global layer, and not to one that other layers have in its place.
     fn apply_rope_divisors(&mut self) -> Result<()> {
         const DIVISORS: Names = ("rope_freqs", "rope_freqs");
-        let pairs = self.config.rope.frequencies.len();
+        let has_sliding_rope = self.family.has_sliding_rope;
+        let is_global = |shape: &LayerShape| !has_sliding_rope || shape.window.is_none();
+        let Some(first_global) = self.config.layer_shapes.iter().find(|shape| is_global(shape)) else { return Ok(()) };
+        let own_rope = first_global.rope.clone();
         let mut top = Scope::new(self, String::new(), 0);
         if !top.has(DIVISORS) {
             return Ok(());
         }
-        let divisors = top.values(DIVISORS, &[pairs])?;
-        if let Some(rope) = self.ropes.iter_mut().find(|rope| **rope == self.config.rope) {
-            for (frequency, divisor) in rope.frequencies.iter_mut().zip(divisors) {
+        let divisors = top.values(DIVISORS, &[own_rope.frequencies.len()])?;
+        for shape in self.config.layer_shapes.iter_mut().filter(|shape| is_global(shape) && shape.rope == own_rope) {
+            for (frequency, &divisor) in shape.rope.frequencies.iter_mut().zip(&divisors) {
                 *frequency /= f64::from(divisor);
             }
         }
@@ -89,10 +116,22 @@ impl Reader {
         }
     }
 
-    /// Whether a tensor belongs to a vision tower or a block for multi-token prediction, or is computed anyway.
+    /// Whether a tensor belongs to a vision or an audio tower or a block for multi-token prediction, or is computed anyway.
     fn is_skipped(&self, name: &str) -> bool {
-        const OTHER_MODELS: [&str; 6] = ["model.visual.", "visual.", "v.", "mm.", "mtp.", "model.mtp."];
-        OTHER_MODELS.iter().any(|start| name.starts_with(start))
+        const OTHER_MODELS: [&str; 10] = [
+            "visual",
+            "vision_tower",
+            "embed_vision",
+            "multi_modal_projector",
+            "audio_tower",
+            "embed_audio",
+            "v",
+            "a",
+            "mm",
+            "mtp",
+        ];
+        let owner = name.strip_prefix("model.").unwrap_or(name).split('.').next().unwrap_or_default();
+        OTHER_MODELS.contains(&owner)
             || name.ends_with("rotary_emb.inv_freq")
             || self.layer_of(name).is_some_and(|layer| self.is_prediction_block(layer))
     }

@@ -1,9 +1,9 @@
 //! Weights whose sizes are known, and that are read only when they are loaded.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::rc::Rc;
 
-use hotseat_backend_api::{DType, ExpertShape, ExpertStore, HostMemory, Layout, Matrix, tiling};
+use hotseat_backend_api::{DType, ExpertShape, ExpertStore, HostBytes, HostMemory, Layout, Matrix, tiling};
 use hotseat_checkpoint::Tensor;
 
 use crate::{Error, Result};
@@ -15,7 +15,9 @@ pub(crate) struct Weight {
     pub(crate) cols: usize,
     /// Whether its rows are gathered into RAM of their own, which unlike a file's pages cannot be let go.
     pub(crate) is_gathered: bool,
-    make: Arc<dyn Fn() -> Result<Matrix>>,
+    /// A factor on its product, which is not part of the matrix that is read.
+    pub(crate) scale: f32,
+    make: Rc<dyn Fn() -> Result<Matrix>>,
 }
 
 /// A layer's routed experts.
@@ -42,7 +44,14 @@ impl Weight {
             )));
         }
         let rows = outer.iter().product();
-        Ok(Self { dtype, rows, cols, is_gathered: false, make: Arc::new(move || Ok(tensor.matrix(&shape)?)) })
+        Ok(Self {
+            dtype,
+            rows,
+            cols,
+            is_gathered: false,
+            scale: 1.0,
+            make: Rc::new(move || Ok(tensor.matrix(&shape)?)),
+        })
     }
 
     pub(crate) fn read(&self) -> Result<Matrix> {
@@ -56,7 +65,25 @@ impl Weight {
 
     fn then(&self, change: impl Fn(Matrix) -> hotseat_backend_api::Result<Matrix> + 'static) -> Self {
         let source = self.clone();
-        Self { make: Arc::new(move || Ok(change(source.read()?)?)), ..*self }
+        Self { make: Rc::new(move || Ok(change(source.read()?)?)), ..*self }
+    }
+
+    pub(super) fn scaled(&self, factor: f32) -> Self {
+        Self { scale: self.scale * factor, ..self.clone() }
+    }
+
+    /// A copy of its rows and then another's, if the two are stored alike.
+    pub(super) fn above(&self, below: &Self) -> Option<Self> {
+        if self.dtype != below.dtype || self.cols != below.cols || self.scale != below.scale {
+            return None;
+        }
+        let rows = self.rows + below.rows;
+        let parts = [self.clone(), below.clone()];
+        let join = move || {
+            let bytes = [parts[0].read()?.to_row_bytes(), parts[1].read()?.to_row_bytes()].concat();
+            Ok(Matrix::new(parts[0].dtype, rows, parts[0].cols, Layout::Rows, HostBytes::copy_of(&bytes)?)?)
+        };
+        Some(Self { rows, is_gathered: true, make: Rc::new(join), ..*self })
     }
 
     /// Some of its rows, without a copy.
@@ -79,12 +106,13 @@ impl Weight {
     }
 
     /// For rows that come in repeating parts of these lengths, one weight for each part.
-    pub(super) fn deinterleave(&self, [first, second]: [usize; 2]) -> [Self; 2] {
-        let period = first + second;
-        let part = |(start, len): (usize, usize)| {
+    pub(super) fn deinterleave<const N: usize>(&self, lengths: [usize; N]) -> [Self; N] {
+        let period: usize = lengths.iter().sum();
+        std::array::from_fn(|part| {
+            let start: usize = lengths[..part].iter().sum();
+            let len = lengths[part];
             self.gather(self.rows / period * len, move |row| row / len * period + start + row % len)
-        };
-        [(0, first), (first, second)].map(part)
+        })
     }
 
     /// Makes it block-diagonal.

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use hotseat_checkpoint::Ngrams;
+
 use crate::sequence::SequenceMemory;
 
 /// The most earlier tokens whose ids a layer may depend on.
-const LOOK_BACK: usize = 7;
+const LOOK_BACK: usize = Ngrams::LONGEST - 1;
 
 /// Neighbouring rows that belong to one sequence and to one [group](crate::groups).
 pub(crate) struct Span<'a> {
@@ -23,6 +25,11 @@ impl<'a> Span<'a> {
         let mut before: Vec<u32> = settled.iter().chain(pending).rev().take(LOOK_BACK).copied().collect();
         before.reverse();
         Self { rows, position: settled.len() + pending.len(), before, memory }
+    }
+
+    /// The position of one of its rows.
+    pub(super) fn position_of(&self, row: usize) -> usize {
+        self.position + row - self.rows.start
     }
 }
 

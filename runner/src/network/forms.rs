@@ -58,7 +58,10 @@ fn tile_all_but_codebook_matrices(store: &ExpertStore) -> Result<ExpertStore> {
             expert[part] = Matrix::new(first.dtype(), first.rows(), first.cols(), Layout::Tiled, bytes)?;
         }
     }
-    let tiled = ExpertStore::new(experts)?.with_activation(store.shape().activation);
+    let mut tiled = ExpertStore::new(experts)?.with_activation(store.shape().activation);
+    if store.shape().scaled {
+        tiled = tiled.with_scales((0..store.experts()).map(|expert| store.scales(expert)).collect())?;
+    }
     if !store.shape().biased {
         return Ok(tiled);
     }
@@ -73,11 +76,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn experts_held_wide_have_one_copy_of_each_matrix_and_keep_their_biases() {
+    fn experts_held_wide_have_one_copy_of_each_matrix_and_keep_their_biases_and_scales() {
         let dtypes = [DType::IQ2_XS, DType::IQ1_M, DType::Q5_K];
         let expert = |seed| dtypes.map(|dtype| Matrix::random(dtype, 256, 256, seed).unwrap());
         let stored = ExpertStore::new((0..3).map(expert).collect()).unwrap().with_activation(Activation::Sigmoid);
         let stored = stored.with_biases((0..3 * 3 * 256).map(|at| at as f32).collect()).unwrap();
+        let stored = stored.with_scales(vec![[1.0, 2.0, 3.0], [4.0, 5.0, 6.0], [7.0, 8.0, 9.0]]).unwrap();
         let held = experts(stored.clone(), Held::Wide).unwrap();
         assert_eq!(held.shape(), stored.shape());
         for expert in 0..3 {

@@ -1,13 +1,13 @@
-//! A loaded layer, and the operations that its instructions become.
+//! A loaded layer, and queueing its instructions.
 
 use std::ops::Range;
 
 use hotseat_backend_api::{ExpertShape, MatrixId, Op, PoolId, View, op};
 
-use super::{Batch, Span};
+use super::Batch;
 use crate::Result;
 use crate::device::Device;
-use crate::model::{Activations, Instruction, Operand, Scratch};
+use crate::model::{Activations, Instruction, Scratch};
 use crate::plan::Place;
 
 pub(super) struct Layer {
@@ -47,26 +47,37 @@ impl Layer {
         for instruction in instructions {
             if instruction.mixes_tokens() {
                 for span in &batch.spans {
-                    device.run(self.mixing_operation(instruction, device, span))?;
+                    self.mix(instruction, device, span)?;
                 }
                 continue;
             }
             for rows in &groups {
-                let operation = self.rowwise_operation(instruction, device, rows, batch);
-                if let Some(parts) = instruction.parts() {
-                    if !device.run_unless_declined(operation)? {
-                        self.run(&parts, device, rows, batch)?;
-                    }
-                } else {
-                    device.run(operation)?;
-                }
+                self.run_rowwise(instruction, device, rows, batch.is_forced)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues an instruction that treats each row on its own, in parts if the device declines it whole.
+    pub(super) fn run_rowwise(
+        &self,
+        instruction: &Instruction,
+        device: &mut Device,
+        rows: &Range<usize>,
+        is_forced: bool,
+    ) -> Result<()> {
+        let operation = self.rowwise_operation(instruction, device, rows, is_forced);
+        let Some(parts) = instruction.parts() else { return device.run(operation) };
+        if !device.run_unless_declined(operation)? {
+            for part in &parts {
+                self.run_rowwise(part, device, rows, is_forced)?;
             }
         }
         Ok(())
     }
 
     /// Adds the sum of the CPU's experts in the layer before to the residual stream. If the device can do that together
-    /// with this layer's first norm, it does. Returns the instructions for all rows that are still to run.
+    /// with this layer's first instruction, it does. Returns the instructions for all rows that are still to run.
     pub(super) fn add_host_sum(&self, device: &mut Device, rows: &Range<usize>) -> Result<&[Instruction]> {
         let host_sum = device.host_sum(rows);
         let residual = device.residual(rows);
@@ -81,85 +92,20 @@ impl Layer {
                 return Ok(rest);
             }
         }
+        if let [first @ (Instruction::NormAdd { addend, .. } | Instruction::WriteStreams { addend, .. }), rest @ ..] =
+            &self.for_all_rows[..]
+            && addend.of == Activations::Residual
+        {
+            let mut operation = self.rowwise_operation(first, device, rows, false);
+            if let Op::NormAdd(op::NormAdd { extra, .. }) | Op::WriteStreams(op::WriteStreams { extra, .. }) =
+                &mut operation
+            {
+                *extra = Some(host_sum);
+            }
+            device.run(operation)?;
+            return Ok(rest);
+        }
         device.run(Op::Add(op::Add::new(host_sum, residual)))?;
         Ok(&self.for_all_rows)
-    }
-
-    fn view(&self, operand: Operand, device: &Device, rows: &Range<usize>) -> View {
-        let whole = match operand.of {
-            Activations::Residual => device.residual(rows),
-            Activations::Scratch(piece) => device.scratch(self.scratch[piece], rows),
-        };
-        whole.slice_columns(operand.columns())
-    }
-
-    /// For an instruction that treats each row on its own.
-    fn rowwise_operation(
-        &self,
-        instruction: &Instruction,
-        device: &Device,
-        rows: &Range<usize>,
-        batch: &Batch,
-    ) -> Op<'_> {
-        let view = |operand| self.view(operand, device, rows);
-        match *instruction {
-            Instruction::Norm { input, weight, span, epsilon, output } => {
-                Op::RmsNorm(op::RmsNorm::new(view(input), self.vectors[weight], view(output), span, epsilon))
-            }
-            Instruction::Product { input, weights, scale, output } => {
-                let product = op::Matmul::new(view(input), &self.products[weights], view(output)).scaled(scale);
-                Op::Matmul(if output.of == Activations::Residual { product.accumulating() } else { product })
-            }
-            Instruction::Bias { bias, output } => Op::Add(op::Add::new(self.vectors[bias], view(output))),
-            Instruction::Gate { gate, up, activation, output } => {
-                Op::Gate(op::Gate::new(view(gate), view(up), activation, view(output)))
-            }
-            Instruction::GatedNorm { input, weight, span, epsilon, gate, activation, output } => {
-                let norm = op::RmsNorm::new(view(input), self.vectors[weight], view(input), span, epsilon);
-                Op::GatedNorm(op::GatedNorm::new(norm, view(gate), activation, view(output)))
-            }
-            Instruction::ScaledGate { gate, up, activation, overall, output, .. } => {
-                Op::ScaledGate(op::ScaledGate::new(view(gate), view(up), activation, view(overall), view(output)))
-            }
-            Instruction::Route { logits, normalise, sigmoid } => {
-                // It runs even if it is overruled, so that a forced routing takes as long as a real one.
-                let routing =
-                    if batch.is_forced { device.spare_routing(rows) } else { device.routing(self.index, rows) };
-                let mut route = op::Route::new(view(logits), routing, normalise);
-                if let Some(router) = sigmoid {
-                    route = route.by_sigmoid(self.vectors[router.bias], router.groups, router.kept_groups);
-                }
-                Op::Route(route)
-            }
-            Instruction::Attend { .. } | Instruction::Convolve { .. } | Instruction::DeltaRule { .. } => {
-                unreachable!("{instruction:?} mixes tokens")
-            }
-        }
-    }
-
-    /// For an instruction that reads and extends the memory of a span's sequence.
-    fn mixing_operation(&self, instruction: &Instruction, device: &Device, span: &Span) -> Op<'static> {
-        let view = |operand| self.view(operand, device, &span.rows);
-        let memory = span.memory.layer(self.index);
-        let is_fresh = span.position == 0;
-        match *instruction {
-            Instruction::Attend { qkv, rope, pairs, scale, sinks, kv_cache, output } => {
-                let rotation = device.rotation(rope, &span.rows);
-                let cache = memory.kv_caches[kv_cache].id;
-                let mut attention =
-                    op::Attention::new(view(qkv), rotation, pairs, cache, span.position, scale, view(output));
-                attention.sinks = sinks.map(|sinks| self.vectors[sinks]);
-                Op::Attention(attention)
-            }
-            Instruction::Convolve { input, weight, state, output } => {
-                let state = memory.recurrent[state];
-                Op::Convolve(op::Convolve::new(view(input), self.vectors[weight], state, is_fresh, view(output)))
-            }
-            Instruction::DeltaRule { heads, qkv, gates, decay, state, output } => {
-                let inputs = [view(qkv), view(gates), self.vectors[decay]];
-                Op::DeltaRule(op::DeltaRule::new(heads, inputs, memory.recurrent[state], is_fresh, view(output)))
-            }
-            _ => unreachable!("{instruction:?} does not mix tokens"),
-        }
     }
 }

@@ -1,11 +1,13 @@
 //! Putting a model's weights where the plan says.
 
+use std::sync::Arc;
+
 use hotseat_backend_api::{ExpertStore, HostBytes, Matrix, MatrixId};
 
-use super::{Layer, Network, Output, Routed, Stage, forms};
+use super::{Layer, Network, NgramTable, Output, Routed, Stage, extensions, forms};
 use crate::device::Device;
-use crate::model::{self, Model, Weight};
-use crate::plan::{HOST, Held, Locking, Part, Plan};
+use crate::model::{self, Model, NgramWeights, Weight};
+use crate::plan::{HOST, Held, Locking, Part, Place, Plan};
 use crate::tier::HostExperts;
 use crate::{Error, Interrupt, Result};
 
@@ -49,14 +51,26 @@ impl Network {
         };
         let output = Output {
             device: output_device,
-            norm: loader.devices[output_device].load_vector(&model.output_norm)?,
-            normed: model.output_scratch(),
+            head: loader.dense_part(Part::Output, model.layers.len(), &model.head)?,
+            input: model.head_result,
+            scale: model.output().scale / model.config.logit_divisor,
             matrix: loader.devices[output_device].load_matrix(&output_matrix)?,
         };
 
+        let embedding_scale = model.config.embedding_scale * model.embedding.scale;
+        let ngrams = model.ngrams.as_ref().map(|weights| loader.ngram_table(weights)).transpose()?;
+
         let warning = loader.lock_warning();
-        let network =
-            Self { stages: stages(&layers), config: model.config, ropes: model.ropes, embedding, layers, output };
+        let network = Self {
+            stages: stages(&layers),
+            config: model.config,
+            ropes: model.ropes,
+            embedding,
+            embedding_scale,
+            ngrams,
+            layers,
+            output,
+        };
         Ok(Loaded { network, host_experts: HostExperts::new(loader.host_stores), warning })
     }
 }
@@ -72,15 +86,16 @@ fn stages(layers: &[Layer]) -> Vec<Stage> {
 impl Loader<'_> {
     fn layer(&mut self, index: usize, layer: &model::Layer) -> Result<Layer> {
         let place = self.plan.layout.placement.layers[index];
-        let mut instructions = layer.instructions.clone();
-        let mut routed = None;
+        let mut loaded = self.dense_part(Part::Dense(index), index, layer)?;
+        let mut instructions = std::mem::take(&mut loaded.for_needed_rows);
         if let Some(model::Routed { experts, input, scale, instructions_before }) = &layer.routed {
+            extensions::check_experts(&experts.shape, self.devices[place.experts].backend.device())?;
             let borrowed = self.plan.lenders[index].and_then(|lender| self.host_stores[lender].clone());
             let store = match borrowed {
                 Some(store) => store,
                 None => self.prepare_experts(Part::Experts(index), experts.read()?)?,
             };
-            routed = Some(Routed {
+            loaded.routed = Some(Routed {
                 input: layer.scratch[*input],
                 shape: store.shape(),
                 home_pool: self.devices[place.experts].backend.load_experts(&store)?,
@@ -92,16 +107,36 @@ impl Loader<'_> {
             }
         }
         let for_needed_rows = instructions.split_off(layer.mixing_instructions());
+        Ok(Layer { place, for_all_rows: instructions, for_needed_rows, ..loaded })
+    }
 
-        let products = layer
-            .products
-            .iter()
-            .map(|weights| self.load_product(Part::Dense(index), weights))
-            .collect::<Result<_>>()?;
-        let device = &mut self.devices[place.device];
-        let vectors = layer.vectors.iter().map(|vector| device.load_vector(vector)).collect::<Result<_>>()?;
-        let scratch = layer.scratch.clone();
-        Ok(Layer { index, place, for_all_rows: instructions, for_needed_rows, routed, products, vectors, scratch })
+    /// A layer without its routed experts, and with all its instructions for the needed rows.
+    fn dense_part(&mut self, part: Part, index: usize, layer: &model::Layer) -> Result<Layer> {
+        let device = self.plan.layout.placement.device_of(part);
+        extensions::check_layer(layer, self.devices[device].backend.device())?;
+        let products = layer.products.iter().map(|weights| self.load_product(part, weights)).collect::<Result<_>>()?;
+        let vectors =
+            layer.vectors.iter().map(|vector| self.devices[device].load_vector(vector)).collect::<Result<_>>()?;
+        Ok(Layer {
+            index,
+            place: Place { device, experts: device },
+            for_all_rows: Vec::new(),
+            for_needed_rows: layer.instructions.clone(),
+            routed: None,
+            products,
+            vectors,
+            scratch: layer.scratch.clone(),
+        })
+    }
+
+    fn ngram_table(&mut self, weights: &NgramWeights) -> Result<Arc<NgramTable>> {
+        let table = NgramTable::load(weights, self.plan.ngram_table_in_ram)?;
+        if !table.is_on_disk() {
+            for matrix in table.matrices() {
+                self.lock(HOST, matrix.bytes());
+            }
+        }
+        Ok(Arc::new(table))
     }
 
     /// What goes to a GPU always passes through a tiled copy, which lets go of the file's pages.

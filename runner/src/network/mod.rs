@@ -4,37 +4,40 @@
 //! comes with the [`Batch`].
 
 mod batch;
+pub(crate) mod extensions;
 mod forms;
 mod front;
+mod inputs;
 mod layer;
 mod load;
+mod ngram_table;
+mod operations;
 mod pipeline;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 pub(crate) use batch::{Batch, Span};
 use hotseat_backend_api::{Matrix, MatrixId, Op, View, op};
-use hotseat_checkpoint::{Config, Rope};
+use hotseat_checkpoint::Config;
 use layer::{Layer, Routed};
 pub(crate) use load::Loaded;
-use rayon::prelude::*;
+use ngram_table::NgramTable;
 
 use crate::device::Device;
 use crate::executor::Executor;
-use crate::model::Scratch;
+use crate::model::{Operand, Rotation};
 use crate::offload::NextLayer;
-use crate::plan::HOST;
 use crate::routing::Routing;
 use crate::{Error, Result};
-
-/// Fewer embeddings are looked up in less time than it is worth waking threads for.
-const LEAST_ROWS_FOR_THREADS: usize = 256;
 
 pub(crate) struct Network {
     config: Config,
     /// It stays on the host, which looks rows up in it.
     embedding: Matrix,
-    ropes: Vec<Rope>,
+    embedding_scale: f32,
+    ngrams: Option<Arc<NgramTable>>,
+    ropes: Vec<Rotation>,
     layers: Vec<Layer>,
     stages: Vec<Stage>,
     output: Output,
@@ -49,9 +52,12 @@ struct Stage {
 /// What turns the residual stream into logits.
 struct Output {
     device: usize,
-    norm: View,
-    normed: Scratch,
+    /// Its instructions make the matrix's `input`.
+    head: Layer,
+    input: Operand,
     matrix: MatrixId,
+    /// A factor on the matrix's product.
+    scale: f32,
 }
 
 impl Network {
@@ -82,6 +88,7 @@ impl Network {
             Some(before) => move_residual(self.layers[before].place.device, stage.device, &batch.rows(), executor)?,
         }
         self.write_rotations(batch, stage.device, executor)?;
+        self.write_ngram_rows(batch, stage, executor)?;
         executor.on_device(stage.device, |executor| self.run_layers(stage, batch, executor))?;
         // If any row is needed, it is soon read, for the next device or as logits, and a read submits by itself.
         if batch.needed_rows.is_empty() {
@@ -111,58 +118,19 @@ impl Network {
         Ok(())
     }
 
-    /// Starts the residual stream with the tokens' embeddings.
-    fn embed(&self, batch: &Batch, device: usize, executor: &mut Executor) -> Result<()> {
-        let Config { hidden, embedding_scale, .. } = self.config;
-        executor.staged.resize(batch.tokens.len() * hidden, 0.0);
-        let look_up = |(&token, row): (&u32, &mut [f32])| {
-            self.embedding.dequantize_row(token as usize, row);
-            for value in row {
-                *value *= embedding_scale;
-            }
-        };
-        // A GPU and its link idle meanwhile, for as long as one of its layers would take.
-        if device != HOST && batch.tokens.len() >= LEAST_ROWS_FOR_THREADS {
-            batch.tokens.par_iter().zip(executor.staged.par_chunks_exact_mut(hidden)).for_each(look_up);
-        } else {
-            batch.tokens.iter().zip(executor.staged.chunks_exact_mut(hidden)).for_each(look_up);
-        }
-        let device = &mut executor.devices[device];
-        device.write(device.residual(&batch.rows()), &executor.staged)
-    }
-
-    /// Gives a device the cosines and sines of each row's position, for each rope. They are worked out here, in double
-    /// precision, since a GPU's sine is poor far from zero.
-    fn write_rotations(&self, batch: &Batch, device: usize, executor: &mut Executor) -> Result<()> {
-        let device = &mut executor.devices[device];
-        for (index, Rope { frequencies, magnitude, .. }) in self.ropes.iter().enumerate() {
-            let pairs = frequencies.len();
-            executor.staged.resize(batch.tokens.len() * 2 * pairs, 0.0);
-            let positions = batch.spans.iter().flat_map(|span| span.position..span.position + span.rows.len());
-            for (position, row) in positions.zip(executor.staged.chunks_exact_mut(2 * pairs)) {
-                let (cosines, sines) = row.split_at_mut(pairs);
-                for (pair, frequency) in frequencies.iter().enumerate() {
-                    let (sin, cos) = (position as f64 * frequency).sin_cos();
-                    cosines[pair] = (magnitude * cos) as f32;
-                    sines[pair] = (magnitude * sin) as f32;
-                }
-            }
-            device.write(device.rotation(index, &batch.rows()), &executor.staged)?;
-        }
-        Ok(())
-    }
-
-    /// Waits for the logits of some needed rows, at most as many as the logits' buffer has room for.
+    /// Waits for the logits of some needed rows, at most as many as the logits' buffer has room for. It may change
+    /// their streams, so it can be asked for a row only once.
     pub(crate) fn logits(&self, rows: &Range<usize>, executor: &mut Executor) -> Result<Vec<f32>> {
-        let Config { hidden, norm_epsilon, logit_divisor, .. } = self.config;
-        let device = &mut executor.devices[self.output.device];
-        let normed = device.scratch(self.output.normed, rows);
-        let norm = op::RmsNorm::new(device.residual(rows), self.output.norm, normed, hidden, norm_epsilon);
-        device.run(Op::RmsNorm(norm))?;
-
+        let Output { device, head, input, matrix, scale } = &self.output;
+        let device = &mut executor.devices[*device];
+        for instruction in &head.for_needed_rows {
+            head.run_rowwise(instruction, device, rows, false)?;
+        }
         let output = device.logits(rows.len());
-        let weights = [self.output.matrix];
-        device.run(Op::Matmul(op::Matmul::new(normed, &weights, output).scaled(logit_divisor.recip())))?;
+        device.run(Op::Matmul(op::Matmul::new(head.view(*input, device, rows), &[*matrix], output).scaled(*scale)))?;
+        if let Some(cap) = self.config.logit_cap {
+            device.run(Op::SoftCap(op::SoftCap::new(output, cap)))?;
+        }
 
         let mut logits = Vec::new();
         device.read(&[output], &mut logits)?;
@@ -190,13 +158,19 @@ impl Network {
     }
 }
 
-/// Carries rows of the residual stream from one device to another, through the host.
+/// Carries rows of all that passes between layers from one device to another, through the host.
 fn move_residual(from: usize, to: usize, rows: &Range<usize>, executor: &mut Executor) -> Result<()> {
     if from == to {
         return Ok(());
     }
     let source = &mut executor.devices[from];
-    source.read(&[source.residual(rows)], &mut executor.staged)?;
+    source.read(&source.between_layers(rows), &mut executor.staged)?;
     let target = &mut executor.devices[to];
-    target.write(target.residual(rows), &executor.staged)
+    let mut left = executor.staged.as_slice();
+    for view in target.between_layers(rows) {
+        let (own, rest) = left.split_at(view.floats());
+        target.write(view, own)?;
+        left = rest;
+    }
+    Ok(())
 }

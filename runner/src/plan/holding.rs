@@ -223,13 +223,17 @@ impl Planner<'_> {
     }
 
     /// The RAM that is left with the context full.
+    fn spare_ram(&self, layout: &Layout) -> u64 {
+        self.available_ram().saturating_sub(layout.ram_when_full(self.outline))
+    }
+
     fn room_to_widen(&self, layout: &Layout) -> u64 {
-        let available = self.available_ram();
-        let spare = available.saturating_sub(layout.ram_when_full(self.outline));
-        if self.options.widen != Widen::Auto {
-            return spare;
-        }
-        let room = spare.saturating_sub(LEAST_MARGIN.max(available / 10));
+        if self.options.widen == Widen::Auto { self.room_for_extras(layout) } else { self.spare_ram(layout) }
+    }
+
+    /// What may be taken of the spare RAM without being asked for.
+    pub(super) fn room_for_extras(&self, layout: &Layout) -> u64 {
+        let room = self.spare_ram(layout).saturating_sub(LEAST_MARGIN.max(self.available_ram() / 10));
         // Weights that can be locked stay so.
         let lock_limit = self.devices[HOST].lock_limit.filter(|_| self.options.lock_memory);
         let lockable = lock_limit.and_then(|limit| limit.checked_sub(layout.footprints[HOST].weights));

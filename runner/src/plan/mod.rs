@@ -10,6 +10,7 @@ mod given;
 mod holding;
 mod layout;
 mod lending;
+mod ngram_table;
 mod outline;
 mod overrides;
 mod placement;
@@ -84,6 +85,8 @@ pub struct Plan {
     /// Whether the host's weights are copied, tiled or wide, so that the file is never read again.
     pub(crate) repack: bool,
     pub(crate) locking: Locking,
+    /// Whether an n-gram table is copied into RAM, where it counts among the host's weights.
+    pub(crate) ngram_table_in_ram: bool,
     /// For each layer, the earlier one whose experts it borrows. Only benchmarks ask for that.
     pub(crate) lenders: Vec<Option<usize>>,
     alternatives: Vec<Alternative>,
@@ -237,11 +240,13 @@ impl Plan {
         }
 
         planner.check_ram(&layout)?;
+        let ngram_table_in_ram = planner.place_ngram_table(&mut layout);
         let host_expert_cost = |layer| planner.cost(&layout, Part::Experts(layer), HOST);
         Ok(Self {
             host_expert_costs: (0..outline.layers.len()).map(host_expert_cost).collect(),
             repack: planner.copies_weights(&layout),
             locking: planner.locking(&layout),
+            ngram_table_in_ram,
             lenders: planner.lenders(&layout.placement),
             warnings: planner.warnings(&layout).into_iter().chain(remark).collect(),
             devices: planner.devices.iter().map(|device| device.info.clone()).collect(),

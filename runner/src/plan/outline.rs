@@ -4,7 +4,7 @@ use hotseat_backend_api::wide::WideForm;
 use hotseat_backend_api::{DType, ExpertShape, tiling};
 
 use crate::buffers::BufferSizes;
-use crate::model::{Layer, Memory, Model, Weight};
+use crate::model::{Layer, Memory, Model, NgramWeights, Weight};
 
 /// Weights that are placed and held as one. The numbers are layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,6 +111,8 @@ pub(crate) struct Outline {
     pub(crate) output: Load,
     /// The size of the embeddings, which are looked up on the host.
     pub(crate) embedding_bytes: u64,
+    /// The size of the n-gram table, or 0. It is looked up on the host too, but need not be in RAM.
+    pub(crate) ngram_table_bytes: u64,
     /// Whether the embeddings serve as the output too.
     pub(crate) is_tied: bool,
     /// Whether the weights are in RAM already, so that they take no more of it wherever they are placed.
@@ -145,8 +147,9 @@ impl Outline {
         Self {
             name: name.into(),
             layers: model.layers.iter().map(layer).collect(),
-            output: Load::new([MatrixOutline::of(model.output())]),
+            output: Load::new(model.head.products.iter().flatten().chain([model.output()]).map(MatrixOutline::of)),
             embedding_bytes: model.embedding.bytes(),
+            ngram_table_bytes: model.ngrams.as_ref().map_or(0, NgramWeights::bytes),
             is_tied: model.output.is_none(),
             is_in_ram: false,
             experts: model.config.experts,

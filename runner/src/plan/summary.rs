@@ -48,6 +48,9 @@ impl fmt::Display for Plan {
                 mib(footprint.kv)
             )?;
         }
+        if let Some(table) = self.describe_ngram_table() {
+            write!(f, "\nn-grams {table}")?;
+        }
         let widening = self.widening();
         if widening.codebook_mib > 0.0 {
             write!(f, "\nwiden   {widening}")?;

@@ -32,6 +32,7 @@ fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_k
         layers: vec![layer; layers],
         output,
         embedding_bytes: of_vocabulary(DType::Q4_K).bytes,
+        ngram_table_bytes: 0,
         is_tied: false,
         is_in_ram: false,
         experts,

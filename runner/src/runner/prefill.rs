@@ -22,8 +22,9 @@ impl Runner {
         if self.may_pipeline() && !whole_batches.is_empty() {
             self.pipeline(sequence, whole_batches)?;
         } else {
-            for tokens in whole_batches.chunks(micro_batch) {
-                self.step([Segment { sequence, tokens: tokens.into(), phase: Phase::Prefill, logits: Logits::None }])?;
+            for (own, next) in whole_batches.chunks(micro_batch).zip(tokens.chunks(micro_batch).skip(1)) {
+                self.network.expect_tokens(own, next);
+                self.step([Segment { sequence, tokens: own.into(), phase: Phase::Prefill, logits: Logits::None }])?;
             }
         }
         self.last_logits(sequence, Phase::Prefill, last_batch)
@@ -49,7 +50,12 @@ impl Runner {
         let batches = tokens
             .chunks(micro_batch)
             .zip((0..).step_by(micro_batch))
-            .map(|(own, start)| Batch::of_prompt(own, sequence.tokens(), &tokens[..start], sequence.memory()))
+            .map(|(own, start)| {
+                if let Some(next) = tokens[start..].chunks(micro_batch).nth(1) {
+                    self.network.expect_tokens(own, next);
+                }
+                Batch::of_prompt(own, sequence.tokens(), &tokens[..start], sequence.memory())
+            })
             .take_while(|_| !self.interrupt.is_raised());
         let batches_done = self.poison.guard(|| self.network.pipeline(batches, &mut self.executor))?;
 

@@ -1,7 +1,12 @@
 //! Each family's rules for its settings, one file a family. Nothing else in `config` names one.
 
 mod deepseek_v3;
+mod gemma;
+mod gemma3;
+mod gemma4;
+mod glm4_moe;
 mod glm4_moe_lite;
+mod glm5_next;
 mod gpt_oss;
 mod llama;
 mod mixtral;
@@ -10,17 +15,24 @@ mod qwen2_moe;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
+mod qwen3_vl;
+mod qwen4_exp;
 
 use hotseat_backend_api::op::Activation;
 use serde_json::{Value as Json, json};
 
 use super::settings::Settings;
 use super::windows::Sliding;
-use super::{LayerShape, Parsed};
+use super::{Config, LayerShape, Parsed};
 
 const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    glm4_moe::FAMILY,
     glm4_moe_lite::FAMILY,
+    glm5_next::FAMILY,
     gpt_oss::FAMILY,
     gpt_oss::IN_GGUF,
     llama::FAMILY,
@@ -30,6 +42,10 @@ const FAMILIES: &[Family] = &[
     qwen3::FAMILY,
     qwen3_5::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
+    qwen3_vl::DENSE,
+    qwen3_vl::MOE,
+    qwen4_exp::FAMILY,
 ];
 
 /// How a family's settings are read. Each family states only where it differs from [`Family::PLAIN`].
@@ -46,10 +62,18 @@ pub(super) struct Family {
     pub(super) slides: fn(layer: usize, &Sliding) -> bool,
     /// What joins an expert's gate and up.
     pub(super) expert_activation: fn(&Settings) -> Parsed<Activation>,
+    /// Whether attention rotates queries and keys at all.
+    pub(super) has_rope: bool,
+    /// The rope's base, where the file does not say.
+    pub(super) rope_base: f64,
+    /// Whether GGUF has a delta net's value heads take the key heads in turns, where the file does not say.
+    pub(super) reorders_value_heads: bool,
     /// Whether YaRN's ramp starts and ends at whole pairs of dimensions, where the file does not say.
     pub(super) truncates_yarn: bool,
     /// Changes the layers' heads, windows, scales and ropes from the model-wide values that they start with.
     pub(super) shape_layers: fn(&Settings, &mut [LayerShape]) -> Parsed<()>,
+    /// Sets what the shared rules know nothing of, after they have read the rest.
+    pub(super) finish: fn(&Settings, &mut Config) -> Parsed<()>,
 }
 
 impl Family {
@@ -61,8 +85,12 @@ impl Family {
         // GGUF gives a window only to a model that uses it, where `config.json` may have one that is ignored.
         slides: |layer, sliding| sliding.as_listed(layer).unwrap_or(sliding.is_gguf),
         expert_activation: unclamped_silu,
+        has_rope: true,
+        rope_base: 1e4,
+        reorders_value_heads: true,
         truncates_yarn: true,
         shape_layers: |_, _| Ok(()),
+        finish: |_, _| Ok(()),
     };
 
     pub(super) fn named(name: &str) -> &'static Self {

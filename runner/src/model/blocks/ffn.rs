@@ -1,19 +1,17 @@
 //! Gated feed-forward networks that every token passes through.
 
-use hotseat_backend_api::op::Activation;
-
 use crate::Result;
 use crate::model::scope::{Names, Projection, Scope};
 use crate::model::{Instruction, Operand};
 
-/// The tensors of `down(silu(gate(x)) × up(x))`.
-struct FfnNames<'a> {
+/// The tensors of `down(activation(gate(x), up(x)))`.
+pub(super) struct FfnNames<'a> {
     gate: Names<'a>,
     up: Names<'a>,
     down: Names<'a>,
 }
 
-const DENSE: FfnNames = FfnNames {
+pub(super) const DENSE: FfnNames = FfnNames {
     gate: ("ffn_gate", "mlp.gate_proj"),
     up: ("ffn_up", "mlp.up_proj"),
     down: ("ffn_down", "mlp.down_proj"),
@@ -28,7 +26,7 @@ impl Scope<'_> {
     }
 
     pub(super) fn dense_ffn(&mut self) -> Result<()> {
-        self.gated_ffn(&DENSE, None)
+        self.gated_ffn(&DENSE, None, self.residual())
     }
 
     /// The expert that every token uses, if the layer has one under this prefix. `overall_gate` is the product with
@@ -40,23 +38,27 @@ impl Scope<'_> {
             down: ("ffn_down_shexp", &format!("{prefix}.down_proj")),
         };
         // With only the overall gate, reading the expert fails and names what is missing.
-        if self.has(names.gate) || overall_gate.is_some() { self.gated_ffn(&names, overall_gate) } else { Ok(()) }
+        if self.has(names.gate) || overall_gate.is_some() {
+            self.gated_ffn(&names, overall_gate, self.residual())
+        } else {
+            Ok(())
+        }
     }
 
-    fn gated_ffn(&mut self, names: &FfnNames, overall_gate: Option<Operand>) -> Result<()> {
+    pub(super) fn gated_ffn(&mut self, names: &FfnNames, overall_gate: Option<Operand>, output: Operand) -> Result<()> {
+        let activation = self.config().dense_activation;
         let width = self.dimension(names.gate, 0);
         let projections = [Projection { names: names.gate, rows: width }, Projection { names: names.up, rows: width }];
         let [gate, up] = self.linear(self.block_input(), &projections)?.split([width, width]);
         let result = match overall_gate {
-            None => self.gate(gate, up, Activation::Silu),
+            None => self.gate(gate, up, activation),
             Some(overall) => {
                 let unscaled = self.scratch(width);
                 let output = self.scratch(width);
-                let activation = Activation::Silu;
                 self.push(Instruction::ScaledGate { gate, up, activation, overall, unscaled, output });
                 output
             }
         };
-        self.add_to_residual(result, names.down)
+        self.linear_into(result, &[Projection { names: names.down, rows: output.width }], output)
     }
 }

@@ -9,9 +9,6 @@ use crate::model::scope::{Names, Projection, Scope};
 use crate::model::{Instruction, Operand, Weight};
 use crate::{Error, Result};
 
-/// The epsilon of the two norms on compressed vectors. transformers does not give them the model's own.
-const EPSILON: f32 = 1e-6;
-
 /// Each head's matrices between its own dimensions and the latent space.
 struct Expansions {
     /// The key expansion, transposed, which carries a query into the latent space.
@@ -21,7 +18,8 @@ struct Expansions {
 }
 
 impl Scope<'_> {
-    pub(in crate::model) fn latent_attention(&mut self) -> Result<()> {
+    /// `epsilon` is for the two norms on compressed vectors.
+    pub(in crate::model) fn latent_attention(&mut self, epsilon: f32) -> Result<()> {
         let &LayerShape { heads, head_dim, attention_scale: scale, .. } = self.shape();
         let Some(latent) = self.config().latent else {
             return Err(Error::Unsupported(
@@ -33,41 +31,51 @@ impl Scope<'_> {
         cache.latent = Some(rank);
         let qkv = self.scratch(cache.qkv_width());
         let [latent_queries, rotated_queries, key] = qkv.split([heads * rank, heads * rotated_dims, cache.head_dim]);
-        self.compress_key(latent, key)?;
+        self.compress_key(latent, key, epsilon)?;
 
-        let (source, names) = self.query_source()?;
+        let (source, names) = self.query_source(epsilon)?;
         let query_weight = self.weight(names, &[heads * head_dim, source.width])?;
-        let [to_plain, to_rotated] = query_weight.deinterleave([head_dim - rotated_dims, rotated_dims]);
         let expansions = self.expansions(latent)?;
-        let plain_queries = self.product(source, vec![to_plain]);
-        self.product_into(source, vec![to_rotated], rotated_queries);
+        let plain_queries = if rotated_dims == 0 {
+            self.product(source, vec![query_weight])
+        } else {
+            let [to_plain, to_rotated] = query_weight.deinterleave([head_dim - rotated_dims, rotated_dims]);
+            self.product_into(source, vec![to_rotated], rotated_queries);
+            self.product(source, vec![to_plain])
+        };
         self.product_into(plain_queries, vec![expansions.into_latent.in_heads(heads)], latent_queries);
 
+        let choice = self.index_by_gates(source)?;
+        cache.sparse = choice.is_some();
         let kv_cache = self.kv_cache(cache);
         let rope = self.rope();
         let pairs = if interleaved { RopePairs::Adjacent } else { RopePairs::Halves };
         let attended = self.scratch(heads * rank);
-        self.push(Instruction::Attend { qkv, rope, pairs, scale, sinks: None, kv_cache, output: attended });
+        self.push(Instruction::Attend { qkv, rope, pairs, scale, sinks: None, kv_cache, choice, output: attended });
         let values = self.product(attended, vec![expansions.out_of_latent.in_heads(heads)]);
         self.add_to_residual(values, ATTENTION_OUTPUT)
     }
 
     /// Writes the one key that all heads share: its rotated dimensions, and then the latent vector, which is its value too.
-    fn compress_key(&mut self, Latent { rank, rotated_dims, .. }: Latent, key: Operand) -> Result<()> {
+    fn compress_key(&mut self, Latent { rank, rotated_dims, .. }: Latent, key: Operand, epsilon: f32) -> Result<()> {
         let hidden = self.config().hidden;
         let as_stored = self.weight(("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"), &[key.width, hidden])?;
         // The file has the rotated dimensions last.
-        let rotated_first = as_stored.gather(key.width, move |row| (row + rank) % key.width);
+        let rotated_first = if rotated_dims == 0 {
+            as_stored
+        } else {
+            as_stored.gather(key.width, move |row| (row + rank) % key.width)
+        };
         self.product_into(self.block_input(), vec![rotated_first], key);
 
         let [_, latent_vector] = key.split([rotated_dims, rank]);
         let norm = self.norm_weight(("attn_kv_a_norm", "self_attn.kv_a_layernorm"), rank)?;
-        self.norm_in_place(latent_vector, norm, rank, EPSILON);
+        self.norm_in_place(latent_vector, norm, rank, epsilon);
         Ok(())
     }
 
     /// What queries are made from, which in most models is compressed too, and the weight that makes them.
-    fn query_source(&mut self) -> Result<(Operand, Names<'static>)> {
+    fn query_source(&mut self, epsilon: f32) -> Result<(Operand, Names<'static>)> {
         const COMPRESS: Names = ("attn_q_a", "self_attn.q_a_proj");
         if !self.has(COMPRESS) {
             return Ok((self.block_input(), ("attn_q", "self_attn.q_proj")));
@@ -75,7 +83,7 @@ impl Scope<'_> {
         let rank = self.dimension(COMPRESS, 0);
         let source = self.linear(self.block_input(), &[Projection { names: COMPRESS, rows: rank }])?;
         let norm = self.norm_weight(("attn_q_a_norm", "self_attn.q_a_layernorm"), rank)?;
-        self.norm_in_place(source, norm, rank, EPSILON);
+        self.norm_in_place(source, norm, rank, epsilon);
         Ok((source, ("attn_q_b", "self_attn.q_b_proj")))
     }
 

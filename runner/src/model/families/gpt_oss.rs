@@ -5,7 +5,7 @@ use crate::Result;
 use crate::model::blocks::{Attention, MIXER_NORM, Mixture, POST_ATTENTION_NORM};
 use crate::model::scope::Scope;
 
-pub(super) const FAMILY: Family = Family { names: &["gpt_oss"], gguf_names: &["gpt-oss"], centred_norms: false, layer };
+pub(super) const FAMILY: Family = Family { names: &["gpt_oss"], gguf_names: &["gpt-oss"], layer, ..Family::PLAIN };
 
 fn layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;

@@ -6,7 +6,7 @@ use crate::model::blocks::{Attention, FFN_NORM, FusedNames, MIXER_NORM, Mixture}
 use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family =
-    Family { names: &["granitemoe"], gguf_names: &["granitemoe"], centred_norms: false, layer };
+    Family { names: &["granitemoe"], gguf_names: &["granitemoe"], layer, ..Family::PLAIN };
 
 fn layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;

@@ -6,7 +6,7 @@ use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture, SeparateNam
 use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family =
-    Family { names: &["llama", "mixtral"], gguf_names: &["llama"], centred_norms: false, layer };
+    Family { names: &["llama", "mixtral"], gguf_names: &["llama"], layer, ..Family::PLAIN };
 
 fn layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;

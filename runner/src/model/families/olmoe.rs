@@ -5,7 +5,7 @@ use crate::Result;
 use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture, QkNorm};
 use crate::model::scope::Scope;
 
-pub(super) const FAMILY: Family = Family { names: &["olmoe"], gguf_names: &["olmoe"], centred_norms: false, layer };
+pub(super) const FAMILY: Family = Family { names: &["olmoe"], gguf_names: &["olmoe"], layer, ..Family::PLAIN };
 
 fn layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;

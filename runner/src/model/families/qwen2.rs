@@ -6,7 +6,7 @@ use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture};
 use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family =
-    Family { names: &["qwen2", "qwen2_moe"], gguf_names: &["qwen2", "qwen2moe"], centred_norms: false, layer };
+    Family { names: &["qwen2", "qwen2_moe"], gguf_names: &["qwen2", "qwen2moe"], layer, ..Family::PLAIN };
 
 fn layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;

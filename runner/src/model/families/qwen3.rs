@@ -1,12 +1,16 @@
-//! Qwen3: each head's queries and keys are normalised.
+//! Qwen3, and the text of Qwen3-VL: each head's queries and keys are normalised.
 
 use super::Family;
 use crate::Result;
 use crate::model::blocks::{Attention, FFN_NORM, MIXER_NORM, Mixture, QkNorm};
 use crate::model::scope::Scope;
 
-pub(super) const FAMILY: Family =
-    Family { names: &["qwen3", "qwen3_moe"], gguf_names: &["qwen3", "qwen3moe"], centred_norms: false, layer };
+pub(super) const FAMILY: Family = Family {
+    names: &["qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_vl_text", "qwen3_vl_moe_text"],
+    gguf_names: &["qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"],
+    layer,
+    ..Family::PLAIN
+};
 
 fn layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;

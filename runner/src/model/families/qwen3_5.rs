@@ -1,4 +1,4 @@
-//! Qwen3.5: gated delta nets, with gated attention in every few layers.
+//! Qwen3.5 and Qwen3-Next: gated delta nets, with gated attention in every few layers.
 
 use super::Family;
 use crate::Result;
@@ -6,10 +6,11 @@ use crate::model::blocks::{Attention, MIXER_NORM, Mixture, POST_ATTENTION_NORM, 
 use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family = Family {
-    names: &["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"],
-    gguf_names: &["qwen35", "qwen35moe"],
+    names: &["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"],
+    gguf_names: &["qwen35", "qwen35moe", "qwen3next"],
     centred_norms: true,
     layer,
+    ..Family::PLAIN
 };
 
 fn layer(scope: &mut Scope) -> Result<()> {

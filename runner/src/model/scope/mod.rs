@@ -1,16 +1,18 @@
 //! What a block builds its part of a layer with: tensors, scratch, memory and instructions.
 
+mod streams;
 mod tensors;
 
 use hotseat_backend_api::op::{Activation, KvCache};
 use hotseat_checkpoint::{Config, LayerShape};
+pub(super) use streams::Deferred;
 pub(super) use tensors::Names;
 
 use super::instruction::VectorIndex;
 use super::memory::RecurrentState;
 use super::reader::Reader;
 use super::scratch::{self, Request};
-use super::{Activations, Experts, Instruction, Layer, Operand, Routed, Weight};
+use super::{Activations, Experts, Indexer, Instruction, Layer, NgramWeights, Operand, Rotation, Routed, Weight};
 use crate::{Error, Result};
 
 /// One of several matrices that multiply the same input, and whose products stand side by side.
@@ -64,7 +66,12 @@ impl<'a> Scope<'a> {
         self.block_input
     }
 
-    fn residual(&self) -> Operand {
+    pub(super) fn set_block_input(&mut self, input: Operand) {
+        self.block_input = input;
+    }
+
+    /// What a block adds its result to.
+    pub(super) fn residual(&self) -> Operand {
         Operand { of: Activations::Residual, start: 0, width: self.config().hidden }
     }
 
@@ -86,15 +93,35 @@ impl<'a> Scope<'a> {
         self.layer.memory.recurrent.len() - 1
     }
 
-    /// The index of this layer's rope. Layers that rotate alike share one, so that a step works its angles out once.
-    pub(super) fn rope(&mut self) -> usize {
-        let rope = self.shape().rope.clone();
-        let ropes = &mut self.reader.ropes;
-        if let Some(index) = ropes.iter().position(|known| *known == rope) {
-            return index;
+    /// Gives each sequence room for an indexer's keys in this layer.
+    pub(super) fn keep_index_keys(&mut self, indexer: Indexer) {
+        self.layer.memory.indexer = Some(indexer);
+    }
+
+    /// Has the host look each token's n-grams up in a table, and returns their rows.
+    pub(super) fn look_up(&mut self, table: NgramWeights) -> Operand {
+        let rows = Operand { of: Activations::NgramRows, start: 0, width: table.width() };
+        self.reader.ngrams = Some(table);
+        rows
+    }
+
+    /// The index of this layer's rope, if it has one.
+    pub(super) fn rope(&mut self) -> Option<usize> {
+        self.rope_lagging_by(0)
+    }
+
+    /// The same for the position `lag` before each token's. Layers that rotate alike share one, so that a step works its
+    /// angles out once.
+    pub(super) fn rope_lagging_by(&mut self, lag: usize) -> Option<usize> {
+        let rotation = Rotation { rope: self.shape().rope.clone(), lag };
+        if rotation.rope.frequencies.is_empty() {
+            return None;
         }
-        ropes.push(rope);
-        ropes.len() - 1
+        let ropes = &mut self.reader.ropes;
+        if !ropes.contains(&rotation) {
+            ropes.push(rotation.clone());
+        }
+        ropes.iter().position(|known| *known == rotation)
     }
 
     pub(super) fn vector(&mut self, values: Vec<f32>) -> VectorIndex {
@@ -123,12 +150,9 @@ impl<'a> Scope<'a> {
 
     /// Normalises the residual stream for the block that comes next.
     pub(super) fn norm(&mut self, names: Names) -> Result<()> {
-        let &Config { hidden, norm_epsilon: epsilon, .. } = self.config();
+        let hidden = self.config().hidden;
         let weight = self.norm_weight(names, hidden)?;
-        let weight = self.vector(weight);
-        let output = self.scratch(hidden);
-        self.push(Instruction::Norm { input: self.residual(), weight, span: hidden, epsilon, output });
-        self.block_input = output;
+        self.block_input = self.norm_of_streams(weight, hidden);
         Ok(())
     }
 
@@ -151,10 +175,16 @@ impl<'a> Scope<'a> {
         output
     }
 
+    /// An instruction has one scale, so it takes another wherever the weights' scales change.
     pub(super) fn product_into(&mut self, input: Operand, weights: Vec<Weight>, output: Operand) {
-        let scale = self.scale_into(output);
-        self.push(Instruction::Product { input, weights: self.layer.products.len(), scale, output });
-        self.layer.products.push(weights);
+        let mut start = output.start;
+        for alike in weights.chunk_by(|above, below| above.scale == below.scale) {
+            let output = Operand { start, width: alike.iter().map(|weight| weight.rows).sum(), ..output };
+            let scale = alike[0].scale * self.scale_into(output);
+            self.push(Instruction::Product { input, weights: self.layer.products.len(), scale, output });
+            self.layer.products.push(alike.to_vec());
+            start += output.width;
+        }
     }
 
     /// Some families scale all that a block adds to the residual stream.
@@ -175,7 +205,7 @@ impl<'a> Scope<'a> {
         self.linear_into(input, &[projection], self.residual())
     }
 
-    fn linear_into(&mut self, input: Operand, projections: &[Projection], output: Operand) -> Result<()> {
+    pub(super) fn linear_into(&mut self, input: Operand, projections: &[Projection], output: Operand) -> Result<()> {
         let mut weights = Vec::new();
         for projection in projections {
             weights.push(self.weight(projection.names, &[projection.rows, input.width])?);

@@ -2,7 +2,7 @@
 
 use hotseat_checkpoint::Tensor;
 
-use super::Scope;
+use super::{Projection, Scope};
 use crate::Result;
 use crate::model::Weight;
 
@@ -54,15 +54,47 @@ impl Scope<'_> {
 
     /// A matrix that every token reads.
     pub(in crate::model) fn weight(&mut self, names: Names, shape: &[usize]) -> Result<Weight> {
-        let weight = Weight::new(self.take(names)?, shape)?;
+        let mut weight = self.weight_apart(names, shape)?;
+        if let Some(scales) = self.scales(names, 1)? {
+            weight.scale = scales[0];
+        }
         let (gguf_name, _) = names;
         self.layer.tensors.push((gguf_name.into(), weight.bytes()));
         Ok(weight)
     }
 
-    /// A matrix of routed experts, which are placed apart from the rest of their layer.
-    pub(in crate::model) fn expert_weight(&mut self, names: Names, shape: &[usize]) -> Result<Weight> {
+    /// The matrices that multiply the block's input.
+    pub(in crate::model) fn weights_of(&mut self, projections: &[Projection]) -> Result<Vec<Weight>> {
+        let cols = self.block_input().width;
+        projections.iter().map(|projection| self.weight(projection.names, &[projection.rows, cols])).collect()
+    }
+
+    /// A matrix that is placed apart from the rest of its layer, as routed experts are.
+    pub(in crate::model) fn weight_apart(&mut self, names: Names, shape: &[usize]) -> Result<Weight> {
         Weight::new(self.take(names)?, shape)
+    }
+
+    /// A table of any size that belongs to this layer, but is named without the layer's prefix.
+    pub(in crate::model) fn table_of_model(&mut self, name: &str) -> Result<Weight> {
+        let tensor = self.reader.weights.take(&format!("{name}{}", WEIGHT.usual))?;
+        let shape = tensor.shape().to_vec();
+        Weight::new(tensor, &shape)
+    }
+
+    /// The factors that GGUF may give a matrix, or each of a stack of `count`. `NVFP4`'s own scales reach too short
+    /// without them.
+    pub(in crate::model) fn scales(&mut self, (gguf_name, _): Names, count: usize) -> Result<Option<Vec<f32>>> {
+        if !self.is_gguf() {
+            return Ok(None);
+        }
+        // This one is for rounding activations to four bits, which no back end here does.
+        self.discard((&format!("{gguf_name}.input_scale"), ""));
+        let names = (&*format!("{gguf_name}.scale"), "");
+        self.has(names).then(|| self.values(names, &[count])).transpose()
+    }
+
+    pub(in crate::model) fn integers(&mut self, name: &str) -> Result<Vec<u64>> {
+        Ok(self.reader.weights.take_integers(&format!("{}{name}", self.prefix))?)
     }
 
     /// Passes over a tensor, if it is there, whose contents the file also has in another form.

@@ -30,6 +30,8 @@ pub(in crate::model) struct Mixture {
     pub(in crate::model) fused: FusedNames,
     /// Whether the rows of gate and up alternate in the fused tensor, where usually all of the gate's come first.
     pub(in crate::model) interleaved: bool,
+    /// A tensor with a factor on each expert's result, if the family has one.
+    pub(in crate::model) result_scales: Option<&'static str>,
     /// The prefix of the expert that every token uses.
     pub(in crate::model) shared: &'static str,
     /// Whether the chosen weights are scaled to sum to 1, unless the file says.
@@ -43,6 +45,7 @@ impl Default for Mixture {
             separate: SeparateNames { prefix: "mlp.experts", gate: "gate_proj", up: "up_proj", down: "down_proj" },
             fused: FusedNames { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" },
             interleaved: false,
+            result_scales: None,
             shared: "mlp.shared_expert",
             normalise: true,
         }
@@ -55,11 +58,15 @@ impl Scope<'_> {
         if self.is_dense() {
             return self.dense_ffn();
         }
-        let shared_gate = self.route(&mixture)?;
-        let experts = self.routed_experts(&mixture)?;
-        let scale = self.config().router.scale * self.config().residual_scale;
-        self.push_experts(experts, scale)?;
+        let shared_gate = self.route(&mixture, self.block_input())?;
+        self.run_routed_experts(&mixture)?;
         self.shared_expert(mixture.shared, shared_gate)
+    }
+
+    /// Gives the block's input to the experts that the router has chosen. What follows in the layer runs beside them.
+    pub(super) fn run_routed_experts(&mut self, mixture: &Mixture) -> Result<()> {
+        let experts = self.routed_experts(mixture)?;
+        self.push_experts(experts, self.config().router.scale * self.config().residual_scale)
     }
 
     fn routed_experts(&mut self, mixture: &Mixture) -> Result<Experts> {
@@ -76,14 +83,14 @@ impl Scope<'_> {
 
     /// Also returns the gate of the shared expert, if it has one. That is one more row of the router's matrix: files keep
     /// both as floats beside quantised experts, so anywhere else it would be a product of its own.
-    fn route(&mut self, mixture: &Mixture) -> Result<Option<Operand>> {
+    pub(super) fn route(&mut self, mixture: &Mixture, input: Operand) -> Result<Option<Operand>> {
         let experts = self.config().experts;
         let mut projections = vec![Projection { names: ("ffn_gate_inp", mixture.router), rows: experts }];
         let has_shared_gate = self.has(SHARED_EXPERT_GATE);
         if has_shared_gate {
             projections.push(Projection { names: SHARED_EXPERT_GATE, rows: 1 });
         }
-        let [logits, shared_gate] = self.linear(self.block_input(), &projections)?.split([experts, 1]);
+        let [logits, shared_gate] = self.linear(input, &projections)?.split([experts, 1]);
         let normalise = self.config().router.normalise.unwrap_or(mixture.normalise);
         let sigmoid = self.sigmoid_router()?;
         self.push(Instruction::Route { logits, normalise, sigmoid });

@@ -54,9 +54,9 @@ impl Scope<'_> {
         for expert in 0..self.config().experts {
             let Expert { gate, up, down } = names_of(expert);
             experts.push(Expert {
-                gate: self.expert_weight((&gate, &gate), &[width, hidden])?,
-                up: self.expert_weight((&up, &up), &[width, hidden])?,
-                down: self.expert_weight((&down, &down), &[hidden, width])?,
+                gate: self.weight_apart((&gate, &gate), &[width, hidden])?,
+                up: self.weight_apart((&up, &up), &[width, hidden])?,
+                down: self.weight_apart((&down, &down), &[hidden, width])?,
             });
         }
         self.refuse_mixed_types(&experts)?;

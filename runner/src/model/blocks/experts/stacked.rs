@@ -28,6 +28,8 @@ struct Stack {
     rows_per_expert: usize,
     /// One for each row.
     biases: Option<Vec<f32>>,
+    /// For each expert a factor on its product.
+    scales: Option<Vec<f32>>,
 }
 
 impl Stack {
@@ -43,6 +45,10 @@ impl Stack {
             Some(biases) => &biases[expert * self.rows_per_expert..][..self.rows_per_expert],
             None => &[],
         }
+    }
+
+    fn scale_of(&self, expert: usize) -> f32 {
+        self.scales.as_ref().map_or(1.0, |scales| scales[expert])
     }
 
     /// Reorders each expert's rows from `gate, up, gate, up, …` to all of the gate's and then all of the up's.
@@ -95,8 +101,20 @@ impl Stacks {
         Ok(experts)
     }
 
+    fn scales_of(&self, expert: usize) -> [f32; 3] {
+        let gate_up_down = match self {
+            Self::Apart { gate, up, down } => [gate, up, down],
+            Self::Fused { gate_up, down } => [gate_up, gate_up, down],
+        };
+        gate_up_down.map(|stack| stack.scale_of(expert))
+    }
+
     fn read(&self, shape: ExpertShape) -> Result<ExpertStore> {
-        let store = ExpertStore::new(self.read_matrices(shape.width)?)?.with_activation(shape.activation);
+        let mut store = ExpertStore::new(self.read_matrices(shape.width)?)?.with_activation(shape.activation);
+        if shape.scaled {
+            let scales = (0..store.experts()).map(|expert| self.scales_of(expert)).collect();
+            store = store.with_scales(scales)?;
+        }
         if !shape.biased {
             return Ok(store);
         }
@@ -111,6 +129,7 @@ impl Stacks {
 
     fn into_experts(self, mut shape: ExpertShape) -> Experts {
         shape.biased = self.in_order().iter().any(|stack| stack.biases.is_some());
+        shape.scaled = self.in_order().iter().any(|stack| stack.scales.is_some());
         Experts { shape, make: Box::new(move || self.read(shape)) }
     }
 }
@@ -135,7 +154,12 @@ impl Scope<'_> {
         let hidden = self.config().hidden;
         let down_names = (DOWN_IN_GGUF, mixture.fused.down);
         let width = self.dimension(down_names, 2);
-        let down = self.stack(down_names, hidden, width)?;
+        let mut down = self.stack(down_names, hidden, width)?;
+        if let Some(name) = mixture.result_scales
+            && !self.is_gguf()
+        {
+            down.scales = Some(self.values(("", name), &[self.config().experts])?);
+        }
         let mut gate_up = self.stack((GATE_UP_IN_GGUF, mixture.fused.gate_up), 2 * width, hidden)?;
         if mixture.interleaved && !self.is_gguf() {
             gate_up.separate_gate_from_up();
@@ -146,8 +170,9 @@ impl Scope<'_> {
 
     fn stack(&mut self, names: Names, rows_per_expert: usize, columns: usize) -> Result<Stack> {
         let experts = self.config().experts;
-        let weight = self.expert_weight(names, &[experts, rows_per_expert, columns])?;
+        let weight = self.weight_apart(names, &[experts, rows_per_expert, columns])?;
         let biases = self.bias(names, &[experts, rows_per_expert])?;
-        Ok(Stack { weight, rows_per_expert, biases })
+        let scales = self.scales(names, experts)?;
+        Ok(Stack { weight, rows_per_expert, biases, scales })
     }
 }
