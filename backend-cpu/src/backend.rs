@@ -3,20 +3,21 @@
 #[cfg(test)]
 mod tests;
 
-use std::cell::{Ref, RefCell, RefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use hotseat_backend_api::op::State;
 use hotseat_backend_api::{
-    Backend, BufferId, DeviceInfo, Error, ExpertStore, HostMemory, IdTable, Matrix, MatrixId, Op, Plugin, PoolId,
-    Result, StateId, Usage, View,
+    Backend, BufferId, DeviceInfo, Error, ExpertStore, IdTable, Matrix, MatrixId, Op, Plugin, PoolId, Result, StateId,
+    Usage, View,
 };
 
 use crate::activations::Activations;
+use crate::buffers::Buffers;
 use crate::machine::{CallerSeat, Placer, Seating, start_pool};
-use crate::ops::attention::KvMemory;
+use crate::ops::attention::{Choice, KvMemory};
 use crate::ops::experts::ExpertScratch;
-use crate::ops::{Executor, bandwidth, matmul, recurrent, rowwise};
+use crate::ops::indexer::{self, ChoiceScratch};
+use crate::ops::{Executor, bandwidth, channel_decay, handover, matmul, recurrent, rowwise, streams};
 use crate::pool::{Grid, GridMut, Relay};
 use crate::{CpuPlugin, KernelLevel};
 
@@ -35,29 +36,9 @@ pub struct CpuBackend {
     pools: Vec<ExpertStore>,
     activations: Activations,
     experts: ExpertScratch,
+    choice: ChoiceScratch,
     /// Tens of megabytes with many threads, so all layers and sequences share it.
     attention_partials: Vec<f32>,
-}
-
-/// [`Op::check`] keeps an output's buffer apart from the inputs', so the borrows never clash.
-struct Buffers(IdTable<RefCell<HostMemory>>);
-
-impl Buffers {
-    fn floats(&self, id: BufferId) -> usize {
-        self.0.get(id.0).map_or(0, |buffer| buffer.borrow().len() / size_of::<f32>())
-    }
-
-    fn read(&self, view: View) -> Ref<'_, [f32]> {
-        Ref::map(self.0[view.buffer.0].borrow(), |bytes| bytemuck::cast_slice(bytes))
-    }
-
-    fn read_row(&self, view: View) -> Ref<'_, [f32]> {
-        Ref::map(self.read(view), |floats| &floats[view.row(0)])
-    }
-
-    fn write(&self, view: View) -> RefMut<'_, [f32]> {
-        RefMut::map(self.0[view.buffer.0].borrow_mut(), |bytes| bytemuck::cast_slice_mut(bytes))
-    }
 }
 
 impl CpuBackend {
@@ -85,12 +66,13 @@ impl CpuBackend {
             placer: Placer::new(seating.nodes()),
             warnings,
             executor: Executor { pool, kernels },
-            buffers: Buffers(IdTable::new("buffer")),
+            buffers: Buffers::new(),
             matrices: Vec::new(),
             states: IdTable::new("state"),
             pools: Vec::new(),
             activations: Activations::default(),
             experts: ExpertScratch::default(),
+            choice: ChoiceScratch::default(),
             attention_partials: Vec::new(),
         })
     }
@@ -99,6 +81,22 @@ impl CpuBackend {
     fn run(&mut self, op: &Op) -> Result<()> {
         let Self { executor, buffers, .. } = self;
         let output = op.check(|id| buffers.floats(id))?;
+        match op {
+            Op::NormAdd(op) => handover::norm_add(executor, buffers, op),
+            Op::GateStreams(op) => streams::gate(executor, buffers, op),
+            Op::WeighStreams(op) => streams::weigh(executor, buffers, op),
+            Op::WriteStreams(op) => streams::write(executor, buffers, op),
+            Op::GateByMatch(op) => streams::gate_by_match(executor, buffers, op),
+            Op::ChannelDeltaRule(op) => channel_decay::delta_rule(executor, buffers, op),
+            Op::PoolKeys(op) => indexer::pool_keys(executor, buffers, &self.device, op),
+            Op::ChoosePools(op) => self.choice.choose(executor, buffers, op),
+            _ => self.run_into(op, output),
+        }
+    }
+
+    /// Runs a checked operation whose code is handed its `output`, and does not borrow it for itself.
+    fn run_into(&mut self, op: &Op, output: View) -> Result<()> {
+        let Self { executor, buffers, .. } = self;
         let (kernels, mut written) = (executor.kernels, buffers.write(output));
         let output = GridMut::of(&mut written, output);
         match op {
@@ -116,7 +114,7 @@ impl CpuBackend {
                     if let Some(input) = input {
                         out.copy_from_slice(&input[op.input.row(row)]);
                     }
-                    rowwise::rms_norm(op, weight, out);
+                    rowwise::rms_norm(out, weight, op.span, op.epsilon);
                 })
             }
             Op::Gate(op) => {
@@ -129,6 +127,7 @@ impl CpuBackend {
                     kernels.gate(op.activation.into(), out, &ups[op.up.row(row)]);
                 })
             }
+            Op::SoftCap(op) => rowwise::soft_cap(executor, op, output),
             Op::Route(op) => {
                 let (logits, bias) = (&*buffers.read(op.logits), op.sigmoid.map(|how| buffers.read_row(how.bias)));
                 let bias = bias.as_deref().unwrap_or_default();
@@ -161,16 +160,14 @@ impl CpuBackend {
             Op::Attention(op) => {
                 let state = self.states.get_mut(op.state.0)?;
                 state.shape.check_use(op)?;
-                let (qkv, rotation) = (buffers.read(op.qkv), buffers.read(op.rotation));
-                let sinks = op.sinks.map(|sinks| buffers.read_row(sinks));
-                state.attend(
-                    executor,
-                    op,
-                    [Grid::of(&qkv, op.qkv), Grid::of(&rotation, op.rotation)],
-                    sinks.as_deref(),
-                    &mut self.attention_partials,
-                    output,
-                )
+                state.attend(executor, buffers, op, None, &mut self.attention_partials, output)
+            }
+            Op::SparseAttention(op) => {
+                let state = self.states.get_mut(op.attention.state.0)?;
+                state.shape.check_sparse_use(op)?;
+                let chosen = buffers.rows(op.chosen);
+                let choice = Choice { op, pools: chosen.grid() };
+                state.attend(executor, buffers, &op.attention, Some(choice), &mut self.attention_partials, output)
             }
             Op::Experts(op) => {
                 let store = self.pools.get(op.pool.0).filter(|store| store.shape() == op.shape);
@@ -216,12 +213,21 @@ impl Backend for CpuBackend {
                 | Gate(_)
                 | Route(_)
                 | Experts(_)
+                | NormAdd(_)
+                | SoftCap(_)
+                | GateStreams(_)
+                | WeighStreams(_)
+                | WriteStreams(_)
+                | GateByMatch(_)
+                | ChannelDeltaRule(_)
+                | PoolKeys(_)
+                | ChoosePools(_)
+                | SparseAttention(_)
         )
     }
 
     fn create_buffer(&mut self, floats: usize) -> Result<BufferId> {
-        let memory = HostMemory::new(floats.saturating_mul(size_of::<f32>()))?;
-        Ok(BufferId(self.buffers.0.insert(RefCell::new(memory))))
+        self.buffers.create(floats)
     }
 
     fn create_state(&mut self, state: &State) -> Result<StateId> {
@@ -231,7 +237,7 @@ impl Backend for CpuBackend {
     }
 
     fn free_buffer(&mut self, buffer: BufferId) -> Result<()> {
-        self.buffers.0.remove(buffer.0).map(drop)
+        self.buffers.free(buffer)
     }
 
     fn free_state(&mut self, state: StateId) -> Result<()> {

@@ -20,6 +20,7 @@
 
 mod activations;
 mod backend;
+mod buffers;
 mod fitted;
 mod kernels;
 mod machine;
@@ -31,7 +32,7 @@ pub use backend::CpuBackend;
 pub use fitted::FittedCpuPlugin;
 pub use kernels::KernelLevel;
 
-use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, OpenOptions, Plugin, Result};
+use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Extensions, OpenOptions, Plugin, Result};
 
 use crate::machine::Machine;
 
@@ -47,6 +48,7 @@ impl Plugin for CpuPlugin {
 
     fn devices(&self) -> Vec<DeviceInfo> {
         let mut device = DeviceInfo::new("cpu", processor_name(), DeviceKind::Cpu);
+        device.extensions = Extensions::ALL;
         if let Some(ram) = ram::Ram::now() {
             device.memory = Some(ram.total);
             device.free_memory = Some(ram.available);
@@ -108,6 +110,17 @@ mod tests {
             for threads in [1, 5] {
                 let mut backend = CpuBackend::new(threads, level).unwrap();
                 hotseat_backend_api::conformance::run_with_sequences(&mut backend)
+                    .unwrap_or_else(|e| panic!("{level}, {threads} threads: {e}"));
+            }
+        }
+    }
+
+    #[test]
+    fn conforms_in_what_only_some_families_need() {
+        for level in KernelLevel::available() {
+            for threads in [1, 5] {
+                let mut backend = CpuBackend::new(threads, level).unwrap();
+                hotseat_backend_api::conformance::run_extended(&mut backend, "")
                     .unwrap_or_else(|e| panic!("{level}, {threads} threads: {e}"));
             }
         }

@@ -4,8 +4,8 @@ use std::f32::consts::LOG2_E;
 
 use hotseat_backend_api::op::{Gating, RopePairs};
 
-use super::format::{Block32, Block256, Format, Order};
-use super::{KV_BLOCK, Softmax};
+use super::format::{Block16, Block32, Block256, Format, Order};
+use super::{ChannelDecay, KV_BLOCK, Softmax};
 
 /// Adding 1.5 × 2²³ rounds a small float to the nearest integer and leaves it in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
@@ -56,10 +56,19 @@ fn sum<const N: usize>(quants: &[i8; N]) -> i16 {
 pub(super) fn encode(format: Format, input: &[f32], out: &mut [u32]) {
     match format {
         Format::Float => out.copy_from_slice(bytemuck::cast_slice(input)),
-        Format::Blocks32 => {
-            for (input, block) in input.as_chunks().0.iter().zip(bytemuck::cast_slice_mut::<_, Block32>(out)) {
+        Format::Blocks16 => {
+            for (input, block) in input.as_chunks().0.iter().zip(bytemuck::cast_slice_mut::<_, Block16>(out)) {
                 block.scale = round_block(input, &mut block.quants);
-                block.correction = -128 * i32::from(sum(&block.quants));
+                block.correction = -i32::from(Block16::OFFSET) * i32::from(sum(&block.quants));
+            }
+        }
+        Format::Blocks32 => encode_32(input, out),
+        Format::ForCrumbs => {
+            encode_32(input, out);
+            for block in bytemuck::cast_slice_mut::<_, Block32>(out) {
+                for sixteen in block.quants.as_chunks_mut().0 {
+                    reorder(sixteen, Format::CRUMBS);
+                }
             }
         }
         Format::Blocks256 => encode_256(input, Format::NATURAL, out),
@@ -69,15 +78,28 @@ pub(super) fn encode(format: Format, input: &[f32], out: &mut [u32]) {
 }
 
 #[inline(always)]
+fn encode_32(input: &[f32], out: &mut [u32]) {
+    for (input, block) in input.as_chunks().0.iter().zip(bytemuck::cast_slice_mut::<_, Block32>(out)) {
+        block.scale = round_block(input, &mut block.quants);
+        block.correction = -128 * i32::from(sum(&block.quants));
+    }
+}
+
+#[inline(always)]
+fn reorder(sixteen: &mut [i8; 16], order: Order) {
+    let natural = *sixteen;
+    for (quant, from) in sixteen.iter_mut().zip(order) {
+        *quant = natural[from];
+    }
+}
+
+#[inline(always)]
 fn encode_256(input: &[f32], order: Order, out: &mut [u32]) {
     for (input, block) in input.as_chunks().0.iter().zip(bytemuck::cast_slice_mut::<_, Block256>(out)) {
         block.scale = round_block(input, &mut block.quants);
         for (total, sixteen) in block.sums_of_16.iter_mut().zip(block.quants.as_chunks_mut::<16>().0) {
             *total = sum(sixteen);
-            let natural = *sixteen;
-            for (quant, from) in sixteen.iter_mut().zip(order) {
-                *quant = natural[from];
-            }
+            reorder(sixteen, order);
         }
         block.sums_of_32 = std::array::from_fn(|at| block.sums_of_16[2 * at] + block.sums_of_16[2 * at + 1]);
     }
@@ -96,20 +118,65 @@ fn sigmoid<const FUSED: bool>(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn gate<const FUSED: bool>(gating: Gating, gate: &mut [f32], up: &[f32]) {
-    let Gating { slope, limit, shift, times_gate, .. } = gating;
+    let Gating { slope, limit, shift, times_gate, cubic, .. } = gating;
     // Comparisons, unlike `min`, let a NaN through to where it is reported.
     let at_most = |value: f32| if value > limit { limit } else { value };
     for (gate, &up) in gate.iter_mut().zip(up) {
         let (held, up) = (at_most(*gate), -at_most(-at_most(up)) + shift);
-        *gate = sigmoid::<FUSED>(slope * held) * up * if times_gate { held } else { 1.0 };
+        let steepening = if cubic == 0.0 { 1.0 } else { mul_add::<FUSED>(cubic * held, held, 1.0) };
+        *gate = sigmoid::<FUSED>(slope * held * steepening) * up * if times_gate { held } else { 1.0 };
     }
 }
 
 #[inline(always)]
-pub(super) fn convolve<const FUSED: bool>(inputs: &[&[f32]], weight: &[f32], out: &mut [f32]) {
+pub(super) fn add_gated<const FUSED: bool>(sum: &mut [f32], scale: f32, gates: &[f32], term: &[f32]) {
+    for ((sum, &gate), &term) in sum.iter_mut().zip(gates).zip(term) {
+        *sum = mul_add::<FUSED>(sigmoid::<FUSED>(gate), scale * term, *sum);
+    }
+}
+
+/// `tanh(x)` is `(1 − e⁻²ˣ) / (1 + e⁻²ˣ)`, and odd.
+#[inline(always)]
+pub(super) fn soft_cap<const FUSED: bool>(values: &mut [f32], cap: f32) {
+    let factor = -2.0 / cap;
+    for value in values {
+        let decayed = exp::<FUSED>(factor * value.abs());
+        *value = (cap * ((1.0 - decayed) / (1.0 + decayed))).copysign(*value);
+    }
+}
+
+#[inline(always)]
+pub(super) fn channels_kept<const FUSED: bool>(decay: &ChannelDecay, kept: &mut [f32]) {
+    let ChannelDecay { gates, biases, rate, least_log } = *decay;
+    for ((kept, gate), bias) in kept.iter_mut().zip(gates).zip(biases) {
+        *kept = exp::<FUSED>(least_log * sigmoid::<FUSED>(rate * (gate + bias)));
+    }
+}
+
+#[inline(always)]
+pub(super) fn rank<const FUSED: bool>(
+    matches: &[[f32; KV_BLOCK]],
+    weights: Option<&[f32]>,
+    ranks: &mut [i32; KV_BLOCK],
+) {
+    let mut scores = [0.0; KV_BLOCK];
+    for (head, matches) in matches.iter().enumerate() {
+        let weight = weights.map_or(1.0, |weights| weights[head]);
+        for (score, &matched) in scores.iter_mut().zip(matches) {
+            *score = mul_add::<FUSED>(weight, if matched > 0.0 { matched } else { 0.0 }, *score);
+        }
+    }
+    for (rank, score) in ranks.iter_mut().zip(&scores) {
+        // Adding zero turns −0 into 0, so that the two tie.
+        *rank = ordered(score + 0.0);
+    }
+}
+
+#[inline(always)]
+pub(super) fn convolve<'a, const FUSED: bool>(input_of: &dyn Fn(usize) -> &'a [f32], weight: &[f32], out: &mut [f32]) {
     out.fill(0.0);
-    for (input, weight) in inputs.iter().zip(weight.chunks_exact(out.len())) {
-        for ((sum, &input), &weight) in out.iter_mut().zip(*input).zip(weight) {
+    for (tap, weight) in weight.chunks_exact(out.len()).enumerate() {
+        for ((sum, &input), &weight) in out.iter_mut().zip(input_of(tap)).zip(weight) {
             *sum = mul_add::<FUSED>(input, weight, *sum);
         }
     }
@@ -131,6 +198,20 @@ pub(super) fn add_scaled(sum: &mut [f32], scale: f32, term: &[f32]) {
 #[inline(always)]
 pub(super) fn fade_and_add_outer<const FUSED: bool>(matrix: &mut [f32], kept: f32, column: &[f32], row: &[f32]) {
     for (values, &factor) in matrix.chunks_exact_mut(row.len()).zip(column) {
+        for (value, &term) in values.iter_mut().zip(row) {
+            *value = mul_add::<FUSED>(factor, term, kept * *value);
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn fade_rows_and_add_outer<const FUSED: bool>(
+    matrix: &mut [f32],
+    kept: &[f32],
+    column: &[f32],
+    row: &[f32],
+) {
+    for ((values, &kept), &factor) in matrix.chunks_exact_mut(row.len()).zip(kept).zip(column) {
         for (value, &term) in values.iter_mut().zip(row) {
             *value = mul_add::<FUSED>(factor, term, kept * *value);
         }
@@ -209,6 +290,32 @@ pub(super) fn widen(quants: &[i8], scales: &[f32], by_column: bool, out: &mut [f
     } else {
         for ((quants, out), scale) in quants.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<32>().0).zip(scales) {
             *out = std::array::from_fn(|at| scale * f32::from(quants[at]));
+        }
+    }
+}
+
+/// The same for quants of four bits, offset by 8. Of 32 neighbours, the first 16 are low nibbles and the rest high ones.
+#[inline(always)]
+pub(super) fn widen_nibbles(quants: &[u8], scales: &[f32], by_column: bool, out: &mut [f32]) {
+    let level = |nibble: u8| (i32::from(nibble) - 8) as f32;
+    if by_column {
+        let groups = quants.as_chunks::<KV_BLOCK>().0.as_chunks::<16>().0;
+        let outs = out.as_chunks_mut::<KV_BLOCK>().0.as_chunks_mut::<16>().0.as_chunks_mut::<2>().0;
+        for ((rows, [lows, highs]), scales) in groups.iter().zip(outs).zip(scales.as_chunks::<KV_BLOCK>().0) {
+            for ((bytes, lows), highs) in rows.iter().zip(lows).zip(highs) {
+                for at in 0..KV_BLOCK {
+                    lows[at] = scales[at] * level(bytes[at] & 15);
+                    highs[at] = scales[at] * level(bytes[at] >> 4);
+                }
+            }
+        }
+    } else {
+        let outs = out.as_chunks_mut::<16>().0.as_chunks_mut::<2>().0;
+        for ((&bytes, [lows, highs]), &scale) in quants.as_chunks::<16>().0.iter().zip(outs).zip(scales) {
+            for at in 0..16 {
+                lows[at] = scale * level(bytes[at] & 15);
+                highs[at] = scale * level(bytes[at] >> 4);
+            }
         }
     }
 }

@@ -75,11 +75,36 @@ pub(crate) struct BlockProduct<'a> {
     pub(crate) factor_stride: usize,
     /// Rows of `width` halves or floats; as many as there are factors to use.
     pub(crate) block: &'a [u8],
+    /// The elements from the start of one of those rows to the next. The last row may end after `width`.
+    pub(crate) block_stride: usize,
     pub(crate) dtype: DType,
     /// A multiple of 8.
     pub(crate) width: usize,
     /// If not, `sums` is overwritten.
     pub(crate) accumulate: bool,
+}
+
+/// `scores[query][key] = queries[query] · keys[key]`, for keys that each lie in one piece.
+pub(crate) struct Dots<'a> {
+    /// A row of `width` for each row of scores.
+    pub(crate) queries: &'a [f32],
+    /// Halves or floats.
+    pub(crate) keys: &'a [u8],
+    pub(crate) dtype: DType,
+    /// The keys, from 1 to [`KV_BLOCK`]. The scores beyond them are left with any contents.
+    pub(crate) count: usize,
+    /// The elements from the start of one key to the next.
+    pub(crate) key_stride: usize,
+    /// A multiple of 8.
+    pub(crate) width: usize,
+}
+
+/// A token keeps `exp(least_log × sigmoid(rate × (gate + bias)))` of each channel of one head's state.
+pub(crate) struct ChannelDecay<'a> {
+    pub(crate) gates: &'a [f32],
+    pub(crate) biases: &'a [f32],
+    pub(crate) rate: f32,
+    pub(crate) least_log: f32,
 }
 
 pub(crate) trait Kernels: Sync {
@@ -97,8 +122,14 @@ pub(crate) trait Kernels: Sync {
     /// `gate = activation(gate, up)`.
     fn gate(&self, gating: Gating, gate: &mut [f32], up: &[f32]);
 
-    /// `out = silu(Σ input × its row of weight)`.
-    fn convolve(&self, inputs: &[&[f32]], weight: &[f32], out: &mut [f32]);
+    /// `sum += scale × sigmoid(gates) × term`.
+    fn add_gated(&self, sum: &mut [f32], scale: f32, gates: &[f32], term: &[f32]);
+
+    /// `values = cap × tanh(values / cap)`.
+    fn soft_cap(&self, values: &mut [f32], cap: f32);
+
+    /// `out = silu(Σ input_of(tap) × that row of weight)`.
+    fn convolve<'a>(&self, input_of: &dyn Fn(usize) -> &'a [f32], weight: &[f32], out: &mut [f32]);
 
     /// `row ×= factor`.
     fn scale_row(&self, row: &mut [f32], factor: f32);
@@ -109,13 +140,28 @@ pub(crate) trait Kernels: Sync {
     /// `matrix = kept × matrix + column ⊗ row`.
     fn fade_and_add_outer(&self, matrix: &mut [f32], kept: f32, column: &[f32], row: &[f32]);
 
+    /// The same with a share that is `kept` for each of the matrix's rows.
+    fn fade_rows_and_add_outer(&self, matrix: &mut [f32], kept: &[f32], column: &[f32], row: &[f32]);
+
+    /// Writes the share of each channel that is kept.
+    fn channels_kept(&self, decay: &ChannelDecay, kept: &mut [f32]);
+
     /// Writes `scale ×` one head, rotated.
     fn rotate(&self, head: &[f32], rotation: &[f32], pairs: RopePairs, scale: f32, out: &mut [f32]);
 
     /// Decodes a quantised block of the KV cache.
     fn widen(&self, quants: &[i8], scales: &[f32], by_column: bool, out: &mut [f32]);
 
+    /// The same for a block of `Q4_0`.
+    fn widen_nibbles(&self, quants: &[u8], scales: &[f32], by_column: bool, out: &mut [f32]);
+
     fn block_product(&self, product: &BlockProduct, sums: &mut [f32]);
+
+    /// A score is the same, bit for bit, whatever the other queries and keys.
+    fn dots(&self, dots: &Dots, scores: &mut [[f32; KV_BLOCK]]);
+
+    /// Writes integers that order as `Σ weights[head] × max(matches[head], 0)` does. Without weights all are 1.
+    fn rank(&self, matches: &[[f32; KV_BLOCK]], weights: Option<&[f32]>, ranks: &mut [i32; KV_BLOCK]);
 
     /// Turns each row's scores into unnormalised weights, and rescales its `sums` if its reference is raised.
     fn softmax_step(&self, scores: &mut [[f32; KV_BLOCK]], running: &mut [Softmax], sums: &mut [f32]);

@@ -100,6 +100,7 @@ fn the_largest_quants_do_not_overflow() {
                 DType::Q2_K => 80..84,
                 DType::Q4_K | DType::Q5_K | DType::Q4_1 | DType::Q5_1 => 0..4,
                 DType::MXFP4 => 0..1,
+                DType::NVFP4 => 0..4,
                 _ => 0..2,
             };
             block[scales].fill(if dtype == DType::MXFP4 { 0x70 } else { 0x20 });
@@ -108,6 +109,46 @@ fn the_largest_quants_do_not_overflow() {
             if matrix.to_f32().iter().sum::<f32>() != 0.0 {
                 assert_matmul_agrees(&matrix, &[vec![1.0; 256]]);
                 assert_matmul_agrees(&matrix, &[vec![1.0; 256], vec![-1.0; 256]]);
+            }
+        }
+    }
+}
+
+/// Random matrices have only a few of the codes.
+#[test]
+fn every_scale_of_nvfp4_is_read_exactly() {
+    let block = |code: u8, part: usize| {
+        let mut block = [0x52; 36];
+        block[..4].fill(0);
+        block[part] = code;
+        block
+    };
+    for code in 0..=u8::MAX {
+        // The last rows have a scale that is not zero, for the codes that are.
+        let rows: Vec<_> = (0..8).map(|row| block(if row < 7 { code } else { code & 0x78 | 1 }, row % 4)).collect();
+        let bytes = HostBytes::copy_of(rows.as_flattened()).unwrap();
+        assert_matmul_agrees(&Matrix::new(DType::NVFP4, 8, 64, Layout::Rows, bytes).unwrap(), &[vec![1.0; 64]]);
+    }
+}
+
+#[test]
+fn dots_agree_and_do_not_depend_on_their_company() {
+    const QUERIES: usize = 13;
+    for (dtype, width, key_stride, count) in
+        [(DType::F16, 576, 576, 64), (DType::F16, 40, 48, 5), (DType::F32, 128, 136, 39)]
+    {
+        let keys = Matrix::random(dtype, count, key_stride, 1).unwrap();
+        let queries = floats(QUERIES * width, 2);
+        let scores = |kernels: &dyn Kernels, rows: usize| {
+            let mut scores = vec![[f32::NAN; KV_BLOCK]; rows];
+            kernels.dots(&Dots { queries: &queries, keys: keys.bytes(), dtype, count, key_stride, width }, &mut scores);
+            Vec::from_iter(scores.iter().flat_map(|row| &row[..count]).copied())
+        };
+        for (level, kernels) in simd() {
+            let all = scores(kernels, QUERIES);
+            assert_close(&all, &scores(&Portable, QUERIES), format_args!("{level}, {dtype}, {width} wide"));
+            for rows in 1..QUERIES {
+                assert_eq!(scores(kernels, rows), all[..rows * count], "{level}, {dtype}, {rows} × {width}");
             }
         }
     }
@@ -123,6 +164,7 @@ fn block_products_agree() {
                 factors: &factors,
                 factor_stride: 72,
                 block: block.bytes(),
+                block_stride: width,
                 dtype,
                 width,
                 accumulate: rows % 2 == 0,
@@ -143,7 +185,8 @@ fn block_products_agree() {
 fn element_wise_kernels_agree() {
     let results = |kernels: &dyn Kernels| {
         let (mut values, mut sums, mut running) = (floats(512, 1), floats(64, 2), [Softmax::EMPTY; 8]);
-        kernels.convolve(&[&floats(512, 5), &floats(512, 6)], &floats(1024, 7), &mut values);
+        let taps = [floats(512, 5), floats(512, 6)];
+        kernels.convolve(&|tap| &taps[tap], &floats(1024, 7), &mut values);
         kernels.scale_row(&mut values[..509], 3.0);
         kernels.gate(hotseat_backend_api::op::Activation::Silu.into(), &mut values[..509], &floats(512, 3));
         kernels.add_scaled(&mut values[..509], 0.3, &floats(512, 4));

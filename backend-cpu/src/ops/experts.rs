@@ -139,8 +139,8 @@ impl ExpertScratch {
             for panel in panels(cell.rows.clone()) {
                 let gated = strips[0].multiply(kernels, panel.clone(), tokens_for(gate.dtype()), gate_out);
                 let ups = strips[1].multiply(kernels, panel.clone(), tokens_for(up.dtype()), up_out);
-                add_bias(kernels, store, expert, 0, &rows, gated);
-                add_bias(kernels, store, expert, 1, &rows, ups);
+                scale_and_bias(kernels, store, expert, 0, &rows, gated);
+                scale_and_bias(kernels, store, expert, 1, &rows, ups);
                 kernels.gate(store.shape().activation.into(), gated, ups);
                 for (at, gated) in panel.zip(gated.chunks_exact(rows.len())) {
                     kernels.encode(format, gated, cell.row(at));
@@ -150,8 +150,9 @@ impl ExpertScratch {
     }
 }
 
-/// Adds the bias of gate, up or down, if there is one, to some tokens' products with some of its rows.
-fn add_bias(
+/// Applies the factor and then the bias of gate, up or down, where there are any, to some tokens' products with some of
+/// its rows.
+fn scale_and_bias(
     kernels: &dyn Kernels,
     store: &ExpertStore,
     expert: usize,
@@ -159,6 +160,9 @@ fn add_bias(
     rows: &Range<usize>,
     products: &mut [f32],
 ) {
+    if store.shape().scaled {
+        kernels.scale_row(products, store.scales(expert)[part]);
+    }
     if let Some(parts) = store.shape().biases() {
         let bias = &store.biases(expert)[parts[part].start + rows.start..];
         products.chunks_exact_mut(rows.len()).for_each(|products| kernels.add_scaled(products, 1.0, bias));
@@ -186,7 +190,7 @@ impl Groups {
                 let strip = Strip::new(down, &rows, &mut scratch.tiles[0]);
                 for panel in panels(uses) {
                     let products = strip.multiply(kernels, panel.clone(), |at| gated.row(at), products);
-                    add_bias(kernels, store, expert, 2, &rows, products);
+                    scale_and_bias(kernels, store, expert, 2, &rows, products);
                     for (used, products) in self.uses[panel].iter().zip(products.chunks_exact(strip.width)) {
                         let sum = &mut sums[(used.token as usize - tokens.start) * rows.len()..][..rows.len()];
                         kernels.add_scaled(sum, used.weight, products);

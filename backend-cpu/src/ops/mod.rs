@@ -2,18 +2,22 @@
 
 pub(crate) mod attention;
 pub(crate) mod bandwidth;
+pub(crate) mod channel_decay;
 mod cuts;
 pub(crate) mod experts;
+pub(crate) mod handover;
+pub(crate) mod indexer;
 mod kv;
 pub(crate) mod matmul;
 pub(crate) mod recurrent;
 pub(crate) mod rowwise;
+pub(crate) mod streams;
 mod strip;
 
 use hotseat_backend_api::Result;
 
 use crate::kernels::Kernels;
-use crate::pool::{Bands, GridMut, Pool};
+use crate::pool::{Bands, Cells, GridMut, Pool};
 
 /// Rows in a task of light work.
 const LIGHT_BAND: usize = 16;
@@ -34,6 +38,23 @@ impl Executor {
         let width = output.width();
         self.pool.for_each_cell(output, Bands::Every(LIGHT_BAND), width, |mut cell, _| {
             cell.rows.clone().for_each(|row| work(row, cell.row(row)));
+        })
+    }
+
+    /// The same for two outputs that have the same number of rows.
+    pub(crate) fn for_each_row_of_both(
+        &mut self,
+        first: GridMut<f32>,
+        second: GridMut<f32>,
+        work: impl Fn(usize, &mut [f32], &mut [f32]) + Sync,
+    ) -> Result<()> {
+        let bands = Bands::Every(LIGHT_BAND);
+        let first = Cells { columns: first.width(), output: first, bands };
+        let second = Cells { columns: second.width(), output: second, bands };
+        self.pool.for_each_cell_of_both(first, second, |mut first, mut second, _| {
+            for row in first.rows.clone() {
+                work(row, first.row(row), second.row(row));
+            }
         })
     }
 }

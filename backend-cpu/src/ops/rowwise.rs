@@ -1,13 +1,28 @@
 //! Operations that treat each token by itself.
 
-use hotseat_backend_api::op::{RmsNorm, Route, SigmoidRouting};
+use hotseat_backend_api::Result;
+use hotseat_backend_api::op::{Route, SigmoidRouting, SoftCap};
 
-/// Normalises one row in place.
-pub(crate) fn rms_norm(op: &RmsNorm, weight: &[f32], row: &mut [f32]) {
-    for (span, weight) in row.chunks_exact_mut(op.span).zip(weight.chunks_exact(op.span)) {
-        let scale = (sum_of_squares(span) / op.span as f32 + op.epsilon).sqrt().recip();
-        span.iter_mut().zip(weight).for_each(|(value, weight)| *value *= scale * weight);
+use super::{Executor, LIGHT_BAND};
+use crate::pool::{Bands, GridMut};
+
+/// Normalises each `span` columns of one row, in place.
+pub(crate) fn rms_norm(row: &mut [f32], weight: &[f32], span: usize, epsilon: f32) {
+    for (values, weight) in row.chunks_exact_mut(span).zip(weight.chunks_exact(span)) {
+        let scale = (sum_of_squares(values) / span as f32 + epsilon).sqrt().recip();
+        values.iter_mut().zip(weight).for_each(|(value, weight)| *value *= scale * weight);
     }
+}
+
+/// A vocabulary's worth of values is enough to share among threads, even for one token.
+pub(crate) fn soft_cap(executor: &mut Executor, op: &SoftCap, values: GridMut<f32>) -> Result<()> {
+    const STRIP_COLUMNS: usize = 16 << 10;
+    let kernels = executor.kernels;
+    executor.pool.for_each_cell(values, Bands::Every(LIGHT_BAND), STRIP_COLUMNS, |mut cell, _| {
+        for row in cell.rows.clone() {
+            kernels.soft_cap(cell.row(row), op.cap);
+        }
+    })
 }
 
 #[inline(always)]

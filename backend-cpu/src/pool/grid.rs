@@ -128,6 +128,33 @@ impl<T> GridMut<'_, T> {
     }
 }
 
+/// An output, cut into bands of rows and strips of `columns`. Its cells are numbered band by band.
+pub(crate) struct Cells<'a, T> {
+    pub(crate) output: GridMut<'a, T>,
+    pub(crate) bands: Bands<'a>,
+    pub(crate) columns: usize,
+}
+
+impl<T> Cells<'_, T> {
+    fn strips(&self) -> usize {
+        self.output.width.div_ceil(self.columns)
+    }
+
+    fn count(&self) -> usize {
+        self.bands.count(self.output.rows) * self.strips()
+    }
+
+    /// # Safety
+    /// The number is below [`count`](Self::count), and no other cell that is in use has it.
+    unsafe fn get(&self, number: usize) -> Cell<'_, T> {
+        let strip = number % self.strips();
+        // SAFETY: bands and strips do not overlap.
+        unsafe {
+            self.output.cell(self.bands, number / self.strips(), strip * self.columns..(strip + 1) * self.columns)
+        }
+    }
+}
+
 impl Pool {
     /// Cuts `output` into bands of rows and strips of `columns`, and runs one task for each cell, band by band.
     pub(crate) fn for_each_cell<T: Send>(
@@ -137,13 +164,26 @@ impl Pool {
         columns: usize,
         work: impl Fn(Cell<T>, &mut Scratch) + Sync,
     ) -> Result<()> {
-        let output = &output;
-        let strips = output.width.div_ceil(columns);
-        self.run(bands.count(output.rows) * strips, &|task, scratch| {
-            let strip = task % strips;
-            // SAFETY: bands and strips do not overlap, and each task runs once.
-            let cell = unsafe { output.cell(bands, task / strips, strip * columns..(strip + 1) * columns) };
+        let cells = Cells { output, bands, columns };
+        self.run(cells.count(), &|task, scratch| {
+            // SAFETY: there is a cell for each task, and each task runs once.
+            let cell = unsafe { cells.get(task) };
             work(cell, scratch);
+        })
+    }
+
+    /// Runs one task for each cell of the `first` output, with the cell of the `second` that has the same number.
+    pub(crate) fn for_each_cell_of_both<T: Send>(
+        &mut self,
+        first: Cells<T>,
+        second: Cells<T>,
+        work: impl Fn(Cell<T>, Cell<T>, &mut Scratch) + Sync,
+    ) -> Result<()> {
+        assert_eq!(first.count(), second.count());
+        self.run(first.count(), &|task, scratch| {
+            // SAFETY: both have a cell for each task, and each task runs once.
+            let [first, second] = unsafe { [first.get(task), second.get(task)] };
+            work(first, second, scratch);
         })
     }
 

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 use board::{Board, Job};
 use crossbeam::queue::ArrayQueue;
 use crossbeam::sync::WaitGroup;
-pub(crate) use grid::{Bands, Grid, GridMut};
+pub(crate) use grid::{Bands, Cell, Cells, Grid, GridMut};
 use hotseat_backend_api::{Error, Result};
 pub(crate) use relay::Relay;
 pub(crate) use seats::{Seats, TILE_PAIR};
@@ -44,6 +44,15 @@ const FIRST_WORKER: usize = 1;
 pub(crate) struct Scratch {
     pub(crate) tiles: [Vec<u8>; 2],
     pub(crate) floats: [Vec<f32>; 4],
+    pub(crate) words: Vec<u32>,
+    pub(crate) ranked: Vec<Ranked>,
+}
+
+/// One of the things among which a task chooses the best.
+#[derive(Clone, Copy)]
+pub(crate) struct Ranked {
+    pub(crate) rank: i32,
+    pub(crate) index: u32,
 }
 
 type Work<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;

@@ -184,5 +184,11 @@ impl<const VNNI: bool> Simd for Avx<VNNI> {
         fn to_floats(self, ints: __m256i) -> __m256 { _mm256_cvtepi32_ps(ints) }
         fn mul(self, a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+
+        fn totals(self, vectors: [__m256; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
+        }
     }
 }

@@ -141,5 +141,10 @@ impl Simd for Avx512 {
         fn to_floats(self, ints: __m512i) -> __m512 { _mm512_cvtepi32_ps(ints) }
         fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+
+        fn totals(self, vectors: [__m512; 4]) -> [f32; 4] {
+            let halves: [[__m256; 2]; 4] = bytemuck::cast(vectors);
+            self.0.totals(array!(4, at => _mm256_add_ps(halves[at][0], halves[at][1])))
+        }
     }
 }

@@ -154,5 +154,10 @@ impl Simd for Neon {
         fn to_floats(self, ints: Ints) -> Floats { both!(vcvtq_f32_s32(ints)) }
         fn mul(self, a: Floats, b: Floats) -> Floats { both!(vmulq_f32(a, b)) }
         fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats { both!(vfmaq_f32(c, a, b)) }
+
+        fn totals(self, vectors: [Floats; 4]) -> [f32; 4] {
+            let [a, b, c, d]: [float32x4_t; 4] = array!(4, at => vaddq_f32(vectors[at][0], vectors[at][1]));
+            cast(vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)))
+        }
     }
 }

@@ -15,7 +15,7 @@ fn patch<S: Simd, const SIZE: usize, const R: usize, const V: usize>(
     column: usize,
 ) {
     let (lanes, width) = (8 * S::TILES, product.width);
-    let depth = product.block.len() / (width * SIZE);
+    let depth = product.block.len().div_ceil(product.block_stride * SIZE);
     let (mut factors, mut held) = ([&[][..]; R], [[S::Floats::zeroed(); V]; R]);
     for (r, (factors, held)) in factors.iter_mut().zip(&mut held).enumerate() {
         *factors = &product.factors[(row + r) * product.factor_stride..][..depth];
@@ -25,7 +25,7 @@ fn patch<S: Simd, const SIZE: usize, const R: usize, const V: usize>(
         }
     }
     for k in 0..depth {
-        let stored = &product.block[(k * width + column) * SIZE..][..V * lanes * SIZE];
+        let stored = &product.block[(k * product.block_stride + column) * SIZE..][..V * lanes * SIZE];
         if row == 0 {
             for line in 0..stored.len().div_ceil(64) {
                 simd.prefetch(stored.as_ptr().wrapping_add(product.block.len() + 64 * line));

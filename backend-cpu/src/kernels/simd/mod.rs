@@ -8,9 +8,11 @@
 
 mod attention;
 mod coded;
+mod dots;
 mod eight_rows;
 mod float;
 mod k_quants;
+mod long_blocks;
 mod product;
 mod small_blocks;
 mod super_blocks;
@@ -22,7 +24,8 @@ use hotseat_backend_api::codebook::Codebook;
 use hotseat_backend_api::op::{Gating, RopePairs};
 
 use super::{
-    BlockProduct, Form, Format, KV_BLOCK, Kernels, PANEL, Softmax, TileSums, Weights, lanes, portable::Portable,
+    BlockProduct, ChannelDecay, Dots, Form, Format, KV_BLOCK, Kernels, PANEL, Softmax, TileSums, Weights, lanes,
+    portable::Portable,
 };
 pub(super) use eight_rows::EightRows;
 use product::{LEAD, Product};
@@ -189,6 +192,8 @@ pub(super) trait Simd: Copy + Sync {
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `a × b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The sum of each vector's lanes, taken in the same order for all four.
+    fn totals(self, vectors: [Self::Floats; 4]) -> [f32; 4];
 
     #[inline(always)]
     fn splat_float(self, value: f32) -> Self::Floats {
@@ -285,6 +290,8 @@ impl<S: Simd> Kernels for S {
             DType::Q5_1 => small_blocks::matmul::<S, small_blocks::Q5_1>,
             DType::IQ4_NL => small_blocks::matmul::<S, small_blocks::Iq4Nl>,
             DType::MXFP4 => small_blocks::matmul::<S, small_blocks::Mxfp4>,
+            DType::Q2_0 => long_blocks::matmul::<S, long_blocks::Q2_0>,
+            DType::NVFP4 => long_blocks::matmul::<S, long_blocks::Nvfp4>,
             DType::Q2_K => super_blocks::matmul::<S, k_quants::Q2K>,
             DType::Q3_K => super_blocks::matmul::<S, k_quants::Q3K>,
             DType::Q4_K => super_blocks::matmul::<S, k_quants::Q4K>,
@@ -332,8 +339,16 @@ impl<S: Simd> Kernels for S {
         run!(self, lanes::gate::<true>(gating, gate, up));
     }
 
-    fn convolve(&self, inputs: &[&[f32]], weight: &[f32], out: &mut [f32]) {
-        run!(self, lanes::convolve::<true>(inputs, weight, out));
+    fn add_gated(&self, sum: &mut [f32], scale: f32, gates: &[f32], term: &[f32]) {
+        run!(self, lanes::add_gated::<true>(sum, scale, gates, term));
+    }
+
+    fn soft_cap(&self, values: &mut [f32], cap: f32) {
+        run!(self, lanes::soft_cap::<true>(values, cap));
+    }
+
+    fn convolve<'a>(&self, input_of: &dyn Fn(usize) -> &'a [f32], weight: &[f32], out: &mut [f32]) {
+        run!(self, lanes::convolve::<true>(input_of, weight, out));
     }
 
     fn scale_row(&self, row: &mut [f32], factor: f32) {
@@ -348,6 +363,14 @@ impl<S: Simd> Kernels for S {
         run!(self, lanes::fade_and_add_outer::<true>(matrix, kept, column, row));
     }
 
+    fn fade_rows_and_add_outer(&self, matrix: &mut [f32], kept: &[f32], column: &[f32], row: &[f32]) {
+        run!(self, lanes::fade_rows_and_add_outer::<true>(matrix, kept, column, row));
+    }
+
+    fn channels_kept(&self, decay: &ChannelDecay, kept: &mut [f32]) {
+        run!(self, lanes::channels_kept::<true>(decay, kept));
+    }
+
     fn rotate(&self, head: &[f32], rotation: &[f32], pairs: RopePairs, scale: f32, out: &mut [f32]) {
         run!(self, lanes::rotate(head, rotation, pairs, scale, out));
     }
@@ -356,12 +379,28 @@ impl<S: Simd> Kernels for S {
         run!(self, lanes::widen(quants, scales, by_column, out));
     }
 
+    fn widen_nibbles(&self, quants: &[u8], scales: &[f32], by_column: bool, out: &mut [f32]) {
+        run!(self, lanes::widen_nibbles(quants, scales, by_column, out));
+    }
+
     fn block_product(&self, product: &BlockProduct, sums: &mut [f32]) {
         match product.dtype {
             _ if !product.width.is_multiple_of(8 * S::TILES) => self.narrower().block_product(product, sums),
             DType::F16 => attention::block_product::<S, 2>(*self, product, sums),
             _ => attention::block_product::<S, 4>(*self, product, sums),
         }
+    }
+
+    fn dots(&self, dots: &Dots, scores: &mut [[f32; KV_BLOCK]]) {
+        match dots.dtype {
+            _ if !dots.width.is_multiple_of(8 * S::TILES) => self.narrower().dots(dots, scores),
+            DType::F16 => dots::dots::<S, 2>(*self, dots, scores),
+            _ => dots::dots::<S, 4>(*self, dots, scores),
+        }
+    }
+
+    fn rank(&self, matches: &[[f32; KV_BLOCK]], weights: Option<&[f32]>, ranks: &mut [i32; KV_BLOCK]) {
+        run!(self, lanes::rank::<true>(matches, weights, ranks));
     }
 
     fn softmax_step(&self, scores: &mut [[f32; KV_BLOCK]], running: &mut [Softmax], sums: &mut [f32]) {

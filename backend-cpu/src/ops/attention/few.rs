@@ -18,6 +18,8 @@ use crate::pool::{Bands, Grid, GridMut, Pool, Scratch};
 const CHUNK_BLOCKS: usize = 4;
 /// The most query rows in a task: eight tokens of eight heads then read the cache once.
 const MOST_ROWS: usize = 64;
+/// The fewest query rows for which sparse attention gathers its positions once more.
+const LEAST_SPARSE_ROWS: usize = 16;
 /// With several tasks for each thread, a slow thread holds the others up only briefly.
 const TASKS_PER_THREAD: usize = 4;
 /// Partials of up to this many floats in all are joined by the calling thread, which spares a barrier.
@@ -42,6 +44,13 @@ impl Division {
         Self { rows, band_rows: rows.div_ceil(bands), chunks, branch_chunks }
     }
 
+    /// Cuts the rows finer, if there are fewer tasks than threads. Sparse attention has few chunks at any depth.
+    fn spread(self, kv_heads: usize, threads: usize) -> Self {
+        let wanted_bands = threads.div_ceil(kv_heads * self.branches().len());
+        let band_rows = self.rows.div_ceil(wanted_bands).max(LEAST_SPARSE_ROWS).min(self.band_rows);
+        Self { band_rows, ..self }
+    }
+
     fn branches(&self) -> Range<usize> {
         self.chunks.start / self.branch_chunks..self.chunks.end.div_ceil(self.branch_chunks)
     }
@@ -63,7 +72,10 @@ impl Division {
 pub(super) fn attend(pool: &mut Pool, pass: &Pass, partials: &mut Vec<f32>, output: GridMut<f32>) -> Result<()> {
     let tokens = pass.qkv.rows;
     let rows = tokens * pass.group();
-    let division = Division::new(pass.shape.kv_heads, rows, pass.blocks_seen(&(0..rows)), pool.threads());
+    let mut division = Division::new(pass.shape.kv_heads, rows, pass.blocks_seen(&(0..rows)), pool.threads());
+    if pass.choice.is_some() {
+        division = division.spread(pass.shape.kv_heads, pool.threads());
+    }
     let tasks = pass.shape.kv_heads * division.tasks_per_kv_head();
     let width = partials_for(pass, division.band_rows).floats();
     let partials = at_least(partials, tasks * width);
@@ -98,7 +110,7 @@ fn run_branch(pass: &Pass, division: &Division, task: usize, out: &mut [f32], sc
 
     let partials = partials_for(pass, rows.len());
     let [floats, scores, widened, results] = &mut scratch.floats;
-    let mut queries = pass.queries(kv_head, rows, [floats, scores, widened]);
+    let mut queries = pass.queries(kv_head, rows, [floats, scores, widened], &mut scratch.words);
     let spare_floats = partials.spare_floats(chunks.len());
     let (spare, running) = at_least(results, spare_floats + partials.rows * Softmax::FLOATS).split_at_mut(spare_floats);
     let running: &mut [Softmax] = bytemuck::cast_slice_mut(running);

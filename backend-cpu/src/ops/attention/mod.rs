@@ -4,14 +4,17 @@
 mod few;
 mod partial;
 mod pass;
+mod sparse;
 
 use hotseat_backend_api::op::{Attention, GROUP_TOKENS, KvCache};
 use hotseat_backend_api::{HostMemory, Result};
 use pass::Pass;
+pub(crate) use sparse::Choice;
 
 use super::Executor;
-use super::kv::{self, Part};
+use super::kv::{self, HeadLayout};
 use crate::activations::at_least;
+use crate::buffers::Buffers;
 use crate::kernels::Softmax;
 use crate::pool::{Bands, Grid, GridMut, Pool};
 
@@ -27,11 +30,11 @@ pub(crate) struct KvMemory {
 
 impl KvMemory {
     pub(crate) fn new(shape: KvCache) -> Result<Self> {
-        let memory = HostMemory::new(shape.kv_heads.saturating_mul(Part::head_bytes(&shape)))?;
+        let memory = HostMemory::new(shape.kv_heads.saturating_mul(HeadLayout::of(&shape).bytes()))?;
         Ok(Self { shape, memory })
     }
 
-    /// The first `tokens` positions, in the order of [`kv::spans`].
+    /// What is saved of the first `tokens` positions, in the order of [`kv::spans`].
     pub(crate) fn save(&self, tokens: usize) -> Result<Vec<u8>> {
         let mut saved = Vec::with_capacity(self.shape.saved_bytes(tokens)?);
         for span in kv::spans(&self.shape, tokens) {
@@ -51,19 +54,32 @@ impl KvMemory {
         Ok(())
     }
 
-    /// `partials` is scratch memory, for each task's result where a head's positions are shared among threads.
+    /// With a `choice` the attention is sparse. `partials` is scratch memory, for each task's result where a head's
+    /// positions are shared among threads.
     pub(crate) fn attend(
         &mut self,
         executor: &mut Executor,
+        buffers: &Buffers,
         op: &Attention,
-        [qkv, rotation]: [Grid<f32>; 2],
-        sinks: Option<&[f32]>,
+        choice: Option<Choice>,
         partials: &mut Vec<f32>,
         output: GridMut<f32>,
     ) -> Result<()> {
+        let inputs = [op.qkv, op.rotation].map(|view| buffers.rows(view));
+        let [qkv, rotation] = inputs.each_ref().map(|rows| rows.grid());
+        let sinks = op.sinks.map(|sinks| buffers.read_row(sinks));
         self.store(executor, op, qkv, rotation)?;
-        let pass =
-            Pass { kernels: executor.kernels, shape: self.shape, memory: &self.memory, op, qkv, rotation, sinks };
+        let pass = Pass {
+            kernels: executor.kernels,
+            shape: self.shape,
+            layout: HeadLayout::of(&self.shape),
+            memory: &self.memory,
+            op,
+            qkv,
+            rotation,
+            sinks: sinks.as_deref(),
+            choice,
+        };
         let band_tokens = (QUERY_ROWS / pass.group()).max(1);
         if qkv.rows <= band_tokens.max(GROUP_TOKENS) {
             few::attend(&mut executor.pool, &pass, partials, output)
@@ -75,8 +91,8 @@ impl KvMemory {
     fn store(&mut self, executor: &mut Executor, op: &Attention, qkv: Grid<f32>, rotation: Grid<f32>) -> Result<()> {
         let shape = self.shape;
         let kernels = executor.kernels;
-        let [keys, values] = Part::both(&shape);
-        let head_bytes = Part::head_bytes(&shape);
+        let layout = HeadLayout::of(&shape);
+        let head_bytes = layout.bytes();
         let is_small = qkv.rows * shape.kv_heads * shape.head_dim <= MOST_FLOATS_STORED_ALONE;
         let bands = Bands::Every(if is_small { shape.kv_heads } else { 1 });
         let heads = GridMut::dense(&mut self.memory, shape.kv_heads, head_bytes);
@@ -88,8 +104,11 @@ impl KvMemory {
                 for (token, position) in (0..qkv.rows).zip(op.position..) {
                     let row = qkv.row(token);
                     kernels.rotate(&row[shape.key_columns(kv_head)], rotation.row(token), op.pairs, 1.0, key);
-                    keys.store(kernels, memory, position, key, converted);
-                    values.store(kernels, memory, position, &row[shape.value_columns(kv_head)], converted);
+                    let pair = &mut memory[layout.pair_of(position)];
+                    layout.keys.store(kernels, pair, position, key, converted);
+                    if let Some(values) = layout.values {
+                        values.store(kernels, pair, position, &row[shape.value_columns(kv_head)], converted);
+                    }
                 }
             }
         })
@@ -104,7 +123,7 @@ fn attend_in_bands(pool: &mut Pool, pass: &Pass, band_tokens: usize, output: Gri
         let kv_head = cell.columns.start / (group * dim);
         let rows = cell.rows.start * group..cell.rows.end * group;
         let [floats, scores, widened, results] = &mut scratch.floats;
-        let mut queries = pass.queries(kv_head, rows.clone(), [floats, scores, widened]);
+        let mut queries = pass.queries(kv_head, rows.clone(), [floats, scores, widened], &mut scratch.words);
         let (sums, running) = at_least(results, rows.len() * (dim + Softmax::FLOATS)).split_at_mut(rows.len() * dim);
         let running: &mut [Softmax] = bytemuck::cast_slice_mut(running);
         for (row, running) in rows.clone().zip(&mut *running) {
