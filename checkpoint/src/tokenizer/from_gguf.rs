@@ -1,6 +1,6 @@
 //! Rebuilding a tokenizer from GGUF metadata, so that it splits text as llama.cpp does.
 
-use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{self, Prepend, Replace};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::sequence::Sequence;
@@ -8,7 +8,7 @@ use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, SplitDelimiterBehavior};
 
 use super::pre_tokenizer::PreTokenizer;
-use super::{Spelling, Tokenizer};
+use super::{Spelling, Tokenizer, ends};
 use crate::gguf::{Metadata, Value};
 
 type Built<T> = tokenizers::Result<T>;
@@ -20,48 +20,92 @@ const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 
+/// The algorithms that `tokenizer.ggml.model` can name.
+#[derive(Clone, Copy, PartialEq)]
+enum Model {
+    ByteLevel,
+    SentencePiece,
+    Gemma4,
+}
+
+impl Model {
+    fn of(metadata: &Metadata) -> Built<Self> {
+        match metadata.string("tokenizer.ggml.model").unwrap_or_default() {
+            "gpt2" => Ok(Self::ByteLevel),
+            "llama" => Ok(Self::SentencePiece),
+            "gemma4" => Ok(Self::Gemma4),
+            other => Err(format!("its tokenizer `{other}` is not supported, only `gpt2`, `llama` and `gemma4`").into()),
+        }
+    }
+
+    fn wants_bos(self, metadata: &Metadata) -> Built<bool> {
+        let declared = metadata.boolean("tokenizer.ggml.add_bos_token");
+        Ok(match self {
+            Self::ByteLevel => declared.unwrap_or(PreTokenizer::of(metadata)?.wants_bos),
+            Self::SentencePiece => declared.unwrap_or(true),
+            // It needs one, though its early files say otherwise.
+            Self::Gemma4 => true,
+        })
+    }
+}
+
 impl Tokenizer {
     pub(crate) fn from_gguf(metadata: &Metadata) -> Built<Self> {
         let tokens = metadata.strings("tokenizer.ggml.tokens").ok_or("it has no tokenizer")?;
         let vocabulary: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
-        let (mut inner, spelling) = match metadata.string("tokenizer.ggml.model").unwrap_or_default() {
-            "gpt2" => (byte_level(metadata, vocabulary)?, Spelling::ByteLevel),
-            "llama" => (sentence_piece(metadata, &tokens, vocabulary)?, Spelling::Pieces),
-            other => return Err(format!("its tokenizer `{other}` is not supported, only `gpt2` and `llama`").into()),
+        let model = Model::of(metadata)?;
+        let mut inner = match model {
+            Model::ByteLevel => byte_level(metadata, vocabulary)?,
+            Model::SentencePiece => sentence_piece(metadata, &tokens, vocabulary)?,
+            Model::Gemma4 => gemma4(metadata, vocabulary)?,
         };
         let kinds = metadata.array("tokenizer.ggml.token_type").unwrap_or_default().iter().map(Value::integer);
-        let added = tokens.iter().zip(kinds).filter_map(|(&token, kind)| match kind? {
-            kind @ (UNKNOWN | CONTROL | USER_DEFINED) => {
-                Some(AddedToken::from(token, kind != USER_DEFINED).normalized(false))
-            }
-            _ => None,
+        let added = tokens.iter().zip(kinds).filter_map(|(&token, kind)| {
+            // Converters give Gemma's end tokens any type, even that of ordinary text.
+            let kind = if ends::GEMMA.contains(&token) { CONTROL } else { kind? };
+            let is_added = matches!(kind, UNKNOWN | CONTROL | USER_DEFINED);
+            is_added.then(|| AddedToken::from(token, kind != USER_DEFINED).normalized(false))
         });
         inner.add_tokens(added)?;
 
         let id_of = |name: &str| u32::try_from(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?).ok();
-        let usual = spelling == Spelling::Pieces || PreTokenizer::of(metadata)?.wants_bos;
-        let wants_bos = metadata.boolean("tokenizer.ggml.add_bos_token").unwrap_or(usual);
+        let bos = if model.wants_bos(metadata)? { id_of("bos") } else { None };
         let listed = metadata.array("tokenizer.ggml.eos_token_ids").unwrap_or_default().iter();
         let listed = listed.filter_map(|id| u32::try_from(id.integer()?).ok());
         let ends = ["eos", "eot", "eom"].into_iter().filter_map(id_of).chain(listed).collect();
-        Ok(Self::new(inner, spelling, id_of("bos").filter(|_| wants_bos), ends))
+        let spelling = if model == Model::ByteLevel { Spelling::ByteLevel } else { Spelling::Pieces };
+        Ok(Self { takes_line_breaks_whole: model == Model::Gemma4, ..Self::new(inner, spelling, bos, ends) })
     }
+}
+
+/// Cuts a text before and after each match.
+fn split_by(pattern: &str) -> Built<Split> {
+    Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)
+}
+
+fn listed_merges(metadata: &Metadata) -> Built<Merges> {
+    let merges = metadata.strings("tokenizer.ggml.merges").ok_or("its tokenizer has no merges")?;
+    let halves = merges.iter().filter_map(|merge| merge.split_once(' '));
+    Ok(halves.map(|(left, right)| (left.into(), right.into())).collect())
 }
 
 fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Built<tokenizers::Tokenizer> {
     let PreTokenizer { patterns, whole_pieces, .. } = PreTokenizer::of(metadata)?;
-    let split =
-        |pattern: &&str| Split::new(SplitPattern::Regex((*pattern).into()), SplitDelimiterBehavior::Isolated, false);
-    let mut steps = patterns.iter().map(|pattern| Ok(split(pattern)?.into())).collect::<Built<Vec<_>>>()?;
+    let mut steps = patterns.iter().map(|pattern| Ok(split_by(pattern)?.into())).collect::<Built<Vec<_>>>()?;
     steps.push(ByteLevel::new(false, false, false).into());
 
-    let merges = metadata.strings("tokenizer.ggml.merges").ok_or("its tokenizer has no merges")?;
-    let merges =
-        merges.iter().filter_map(|merge| merge.split_once(' ')).map(|(left, right)| (left.into(), right.into()));
-    let mut tokenizer = tokenizers::Tokenizer::new(
-        BPE::builder().vocab_and_merges(vocabulary, merges.collect()).ignore_merges(*whole_pieces).build()?,
-    );
+    let model = BPE::builder().vocab_and_merges(vocabulary, listed_merges(metadata)?).ignore_merges(*whole_pieces);
+    let mut tokenizer = tokenizers::Tokenizer::new(model.build()?);
     tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+    Ok(tokenizer)
+}
+
+/// Gemma 4 spells text as SentencePiece does, but lists its merges, which run over whole lines.
+fn gemma4(metadata: &Metadata, vocabulary: Vocab) -> Built<tokenizers::Tokenizer> {
+    let model = BPE::builder().vocab_and_merges(vocabulary, listed_merges(metadata)?).byte_fallback(true);
+    let mut tokenizer = tokenizers::Tokenizer::new(model.build()?);
+    tokenizer.with_normalizer(Some(Replace::new(" ", "▁")?))?;
+    tokenizer.with_pre_tokenizer(Some(split_by(r"\n+")?));
     Ok(tokenizer)
 }
 
@@ -126,6 +170,22 @@ mod tests {
         assert_eq!(decode(&gpt2, &[3, 6, 7, 0]), "12 a\n");
         assert_eq!(gpt2.end_tokens(), [0]);
         assert!(build("novel").err().unwrap().to_string().contains("`novel`"));
+    }
+
+    /// GLM's files name `[gMASK]` as BOS, which its template writes. Phi-3 has a `<|user|>` too.
+    #[test]
+    fn only_glm_ends_a_reply_by_opening_the_user_s_turn() {
+        for pre in ["glm4", "glm5", "chatglm-bpe"] {
+            let build = |tokens: &[&str]| {
+                let more = vec![("pre", Value::String(pre.into())), ("merges", strings(&[]))];
+                Tokenizer::from_gguf(&metadata("gpt2", tokens, &[3, 3, 3], more)).unwrap()
+            };
+            let glm = build(&["[gMASK]", "<|user|>", "<|observation|>", "a"]);
+            assert_eq!(glm.end_tokens(), [1, 2]);
+            assert_eq!(glm.encode_prompt("[gMASK]<|user|>a").unwrap(), [0, 1, 3]);
+            assert_eq!(glm.encode_prompt("a").unwrap(), [3]);
+            assert!(build(&["<s>", "<|user|>", "<|assistant|>"]).end_tokens().is_empty());
+        }
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! Text to ids and back.
 
+mod ends;
 mod from_gguf;
+#[cfg(test)]
+pub(crate) mod gemma_tests;
 mod pre_tokenizer;
 mod stream;
 #[cfg(test)]
@@ -16,18 +19,8 @@ use self::windows::Encoder;
 use crate::folder::Folder;
 use crate::{Error, Result};
 
-/// Special tokens that end a turn, though many checkpoints declare only one of them.
-const TURN_ENDS: [&str; 9] = [
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|return|>",
-    "<|call|>",
-    "<|observation|>",
-    "<｜end▁of▁sentence｜>",
-];
+/// Opens a turn of Gemma 4's, and is in no other vocabulary.
+const GEMMA4_TURN: &str = "<|turn>";
 
 /// How a vocabulary spells bytes.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,11 +35,13 @@ enum Spelling {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     spelling: Spelling,
-    /// Tokens that are matched whole and spelt literally, and whether each is special.
+    /// Tokens that are matched whole, and whether each is special.
     added: HashMap<u32, bool>,
     /// What a sequence starts with.
     bos: Option<u32>,
     ends: Vec<u32>,
+    /// Whether a run of line breaks that is a token is taken whole, whatever the merges would make of it.
+    takes_line_breaks_whole: bool,
 }
 
 /// A token's text in `tokenizer_config.json`, where it is a string or an object.
@@ -58,12 +53,11 @@ impl Tokenizer {
     fn new(inner: tokenizers::Tokenizer, spelling: Spelling, bos: Option<u32>, mut ends: Vec<u32>) -> Self {
         let added: HashMap<_, _> =
             inner.get_added_tokens_decoder().iter().map(|(&id, token)| (id, token.special)).collect();
-        ends.extend(
-            TURN_ENDS.iter().filter_map(|text| inner.token_to_id(text)).filter(|id| added.get(id) == Some(&true)),
-        );
+        let special_id = |text: &str| inner.token_to_id(text).filter(|id| added.get(id) == Some(&true));
+        ends.extend(ends::undeclared(special_id));
         ends.sort_unstable();
         ends.dedup();
-        Self { inner, spelling, added, bos, ends }
+        Self { inner, spelling, added, bos, ends, takes_line_breaks_whole: false }
     }
 
     pub(crate) fn from_folder(folder: &Folder) -> Result<Self> {
@@ -77,6 +71,8 @@ impl Tokenizer {
         let settings = folder.json("tokenizer_config.json")?.unwrap_or_default();
         let id_of = |key: &str| inner.token_to_id(token_text(&settings[key])?);
         let bos = match settings["add_bos_token"].as_bool() {
+            // Gemma 4 needs BOS, but its files for chat leave that to the template.
+            _ if inner.token_to_id(GEMMA4_TURN).is_some() => id_of("bos_token"),
             Some(wanted) => id_of("bos_token").filter(|_| wanted),
             None => inner.encode("", true).map_err(invalid)?.get_ids().first().copied(),
         };
@@ -157,6 +153,8 @@ impl Tokenizer {
     pub fn spelling(&self, id: u32) -> Vec<u8> {
         let text = self.inner.id_to_token(id).unwrap_or_default();
         match (self.added.get(&id), self.spelling) {
+            // Gemma 3's `tokenizer.json` has runs of `▁` among its added tokens.
+            (Some(false), Spelling::Pieces) => text.replace('▁', " ").into_bytes(),
             (Some(_), _) => text.into_bytes(),
             (None, Spelling::ByteLevel) => {
                 text.chars().map(byte_spelt_as).collect::<Option<_>>().unwrap_or_else(|| text.into_bytes())

@@ -56,7 +56,7 @@ const KNOWN: &[PreTokenizer] = &[
     plain(&["refact", "starcoder", "smollm"], &[r"\p{N}", GPT2]),
     plain(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]),
     plain(&["qwen35"], &[QWEN35]),
-    plain(&["dbrx", "smaug-bpe"], &[LLAMA3]),
+    plain(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
     plain(&["deepseek-v3"], &DEEPSEEK3),
     plain(&["deepseek-coder"], &DEEPSEEK_CODER),
     plain(&["gpt-4o"], &[GPT4O]),

@@ -142,6 +142,12 @@ impl Encoder<'_> {
     /// Some vocabularies have merges that lead to a special token. Broken text must not reach one that way either.
     fn tokens_of_piece(&self, piece: &str) -> tokenizers::Result<Vec<Token>> {
         let model = self.tokenizer.inner.get_model();
+        if self.tokenizer.takes_line_breaks_whole
+            && piece.starts_with('\n')
+            && let Some(id) = model.token_to_id(piece)
+        {
+            return Ok(vec![Token::new(id, piece.into(), (0, piece.len()))]);
+        }
         let merged = model.tokenize(piece)?;
         if self.breaker.is_none() {
             return Ok(merged);
