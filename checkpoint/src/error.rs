@@ -55,6 +55,15 @@ pub enum Error {
     /// The chat template is malformed, or rejects the messages.
     #[error("chat template: {0}")]
     Template(String),
+    /// A request has an image, audio, a video or a file.
+    #[error("`{field}`: {problem}")]
+    #[non_exhaustive]
+    NotText {
+        /// Where it is, such as `messages[2]`.
+        field: String,
+        /// What it is, and the remedy.
+        problem: String,
+    },
     /// There is nowhere to keep quantised weights.
     #[error("this user has no cache folder; name one in HOTSEAT_CACHE")]
     NoCacheFolder,

@@ -20,6 +20,8 @@ pub mod files;
 mod folder;
 mod gguf;
 mod hub;
+#[doc(hidden)]
+pub mod media;
 mod progress;
 mod quantize;
 mod recommended;

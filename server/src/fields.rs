@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
+use hotseat_checkpoint::{Error, media};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -42,6 +43,14 @@ impl Fields {
             }
         }
         Ok(Self(fields))
+    }
+
+    /// Refuses an image, or anything else that is not text, wherever it is.
+    pub(crate) fn refuse_media(&self) -> Result<()> {
+        media::refuse_in_request(&self.0).map_err(|error| match error {
+            Error::NotText { field, problem, .. } => Refusal::field(&field, problem),
+            other => Refusal::failure(other),
+        })
     }
 
     /// A field that is `null` counts as absent.

@@ -28,7 +28,7 @@ pub(crate) struct Conversation {
 fn text_of_part(part: &Value) -> Result<&str, String> {
     match part["text"].as_str() {
         Some(text) if part["type"] == "text" => Ok(text),
-        _ => Err(format!("a part of type {} is not supported, only text", part["type"])),
+        _ => Err(format!("a part of type {} is not supported, since Hotseat reads text only", part["type"])),
     }
 }
 
@@ -155,7 +155,9 @@ impl Conversation {
             return Err(Refusal::field("messages", "the model has no chat template; use /v1/completions"));
         };
         if !self.tools.is_empty() && !template.source().contains("tool") {
-            return Err(Refusal::field("tools", "the model's chat template has no place for them"));
+            let problem =
+                "the model's chat template has no place for them; leave them out, or use --chat-template-file";
+            return Err(Refusal::field("tools", problem));
         }
         Ok(template)
     }

@@ -147,7 +147,11 @@ async fn with_model<T: Send + 'static>(
     body: Body,
     work: fn(&Status, &mut Fields) -> Result<T>,
 ) -> Result<Json<T>> {
-    let model = shared.catalogue.find(body.fields()?.get::<String>("model")?.as_deref())?;
+    let model = {
+        let fields = body.fields()?;
+        fields.refuse_media()?;
+        shared.catalogue.find(fields.get::<String>("model")?.as_deref())?
+    };
     let status = match shared.catalogue.status() {
         Some(status) if model.is_none_or(|model| model == status.model) => status,
         _ => match shared.submit(model, None)?.next().await {

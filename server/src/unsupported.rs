@@ -35,8 +35,6 @@ const FIELDS: &[(&str, Off)] = &[
     ("functions", Off::Blank),
     ("function_call", Off::OneOf(&["auto", "none"])),
     ("modalities", Off::When(|kinds, _| *kinds == json!(["text"]), r#"["text"]"#)),
-    ("audio", Off::Blank),
-    ("image_data", Off::Blank),
     ("web_search_options", Off::Blank),
     ("response_fields", Off::Blank),
     ("t_max_predict_ms", Off::AtMost(0.0)),
@@ -132,6 +130,7 @@ impl Off {
 
 /// Refuses the first field that asks for something that is not supported.
 pub(crate) fn refuse(fields: &Fields) -> Result<()> {
+    fields.refuse_media()?;
     for (name, off) in FIELDS {
         off.require(name, fields)?;
     }

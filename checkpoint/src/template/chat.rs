@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::markers::Markers;
 use super::{ChatTemplate, Message, repair, thinking};
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, Result, Tokenizer, media};
 
 /// The template will end a turn that is to be continued, so the prompt is cut at this mark, which follows its text.
 const CONTINUES_HERE: &str = "HOTSEAT-REPLY-CONTINUES-HERE";
@@ -54,7 +54,16 @@ pub(super) struct Draft {
 struct Prepared {
     draft: Draft,
     continues: bool,
-    closes_thought: bool,
+    /// Whether the prompt is to end where a new turn of the assistant's starts.
+    opens_turn: bool,
+    is_thinking_off: bool,
+}
+
+/// If Gemma 4 said something beside its last calls, its template closes that turn after their results, and opens none.
+fn reopen_gemma_turn(prompt: &mut String) {
+    if prompt.ends_with("<turn|>\n") {
+        prompt.push_str("<|turn>model\n");
+    }
 }
 
 impl ChatTemplate {
@@ -72,8 +81,10 @@ impl ChatTemplate {
     }
 
     /// The prompt as text. Unlike [`render`](Self::render), it repairs a conversation that the template would refuse or
-    /// leave a part of out, and it switches thinking in the way that this template has for that.
+    /// leave a part of out, and it switches thinking in the way that this template has for that. An image,
+    /// audio or a video is refused with [`Error::NotText`].
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
+        media::refuse_in_messages(chat.messages)?;
         self.text_of(&self.prepare(chat)?)
     }
 
@@ -81,6 +92,7 @@ impl ChatTemplate {
     /// tokens. A prompt of more than `most_tokens` is refused with [`Error::TooLong`], at a cost that does not grow
     /// with the excess.
     pub fn encode_chat(&self, chat: &Chat, tokenizer: &Tokenizer, most_tokens: usize) -> Result<ChatPrompt> {
+        media::refuse_in_messages(chat.messages)?;
         self.check_size(chat, tokenizer, most_tokens)?;
         let mut prepared = self.prepare(chat)?;
         let text = self.text_of(&prepared)?;
@@ -116,17 +128,30 @@ impl ChatTemplate {
         Ok(Prepared {
             draft: repair::repaired(self, draft, chat.translates)?,
             continues: chat.continues,
-            closes_thought: is_thinking_off && asks_for_turn && !chat.continues,
+            opens_turn: asks_for_turn && !chat.continues,
+            is_thinking_off,
         })
     }
 
+    /// Gemma 3's template says only that roles must alternate, if it is given a tool's result.
+    fn refusal_of(&self, draft: &Draft, error: minijinja::Error) -> Error {
+        let has_result = draft.messages.iter().any(|message| message["role"] == "tool");
+        if has_result && !self.source.contains("tool") {
+            return Error::Template(format!("it has no place for tools or their results; leave them out ({error})"));
+        }
+        super::failure(error)
+    }
+
     fn text_of(&self, prepared: &Prepared) -> Result<String> {
-        let mut text = self.run(&prepared.draft).map_err(super::failure)?;
+        let mut text = self.run(&prepared.draft).map_err(|error| self.refusal_of(&prepared.draft, error))?;
         if prepared.continues {
             let left_out = || Error::Template("it leaves out the last message, so that cannot be continued".into());
             text.truncate(text.rfind(CONTINUES_HERE).ok_or_else(left_out)?);
         }
-        if prepared.closes_thought {
+        if prepared.opens_turn {
+            reopen_gemma_turn(&mut text);
+        }
+        if prepared.opens_turn && prepared.is_thinking_off {
             thinking::close_open_thought(&mut text);
         }
         Ok(text)

@@ -68,13 +68,22 @@ fn name_of(marker: &str) -> &str {
 
 /// None for an added token that is ordinary vocabulary, as runs of spaces and HTML's tags are in some models.
 fn kind_of(token: &str, is_special: bool, template: &str) -> Option<Kind> {
+    match token {
+        // The ends of Gemma 4's thought.
+        "<|channel>" | "<channel|>" => return Some(Kind::ReplyMarker),
+        // Its switch for thinking, and its quotation mark.
+        "<|think|>" | "<|\"|>" => return Some(Kind::Marker),
+        // GLM-4.5's switch is for users to type.
+        "/nothink" => return None,
+        _ => {}
+    }
     let is_tag = token.starts_with(is_punctuation) && token.ends_with(is_punctuation) && !name_of(token).is_empty();
     let name = name_of(token).to_lowercase();
     if is_tag && (name == "think" || name.ends_with(":think")) {
         return Some(Kind::ReplyMarker);
     }
-    // DeepSeek's `<｜User｜>` is not declared special.
-    if is_special || is_tag && (token.starts_with("<|") || token.starts_with("<｜")) {
+    // DeepSeek's `<｜User｜>` is not declared special, nor is Gemma 4's `<tool_call|>` in a GGUF file.
+    if is_special || is_tag && (token.starts_with("<|") || token.starts_with("<｜") || token.ends_with("|>")) {
         return Some(Kind::Marker);
     }
     if !is_tag || !template.contains(token) {

@@ -1,6 +1,8 @@
 //! The model's own chat template, in the dialect of Jinja that transformers runs.
 
 mod chat;
+#[cfg(test)]
+mod family_tests;
 mod markers;
 mod repair;
 mod size;
@@ -14,7 +16,7 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind, Value};
+use minijinja::{Environment, ErrorKind, Output, State, Value};
 use serde::Serialize;
 
 pub use self::chat::{Chat, ChatPrompt};
@@ -93,12 +95,21 @@ fn without_generation_tags(source: &str) -> String {
     tag.replace_all(source, "${1}${2}with${3}").into_owned()
 }
 
+/// Prints what is between `{{` and `}}`. Gemma 4's template prints the numbers of calls and schemas that way.
+fn print_as_python(out: &mut Output, state: &mut State, value: &Value) -> Result<(), minijinja::Error> {
+    if value.is_number() && !value.is_integer() {
+        return Ok(out.write_str(&tojson::float(f64::try_from(value.clone())?))?);
+    }
+    minijinja::escape_formatter(out, state, value)
+}
+
 impl ChatTemplate {
     fn new(source: &str, token: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_formatter(print_as_python);
         environment.add_filter("tojson", tojson::tojson);
         // In Python, None is not.
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

@@ -74,8 +74,8 @@ impl Style {
     }
 }
 
-/// Rust turns to exponents where Python does, but Python gives them a sign and two digits.
-fn float(value: f64) -> String {
+/// A float as Python prints it. Rust turns to exponents where Python does, but Python gives them a sign and two digits.
+pub(super) fn float(value: f64) -> String {
     let text = format!("{value:?}");
     let exponent = text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)));
     exponent.map(|(digits, exponent)| format!("{digits}e{exponent:+03}")).unwrap_or(text)

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use hotseat_checkpoint::{Chat, Need};
+use hotseat_checkpoint::{Chat, Need, media};
 use serde_json::Value;
 
 use crate::args::{ChatArgs, ModelArgs};
@@ -31,11 +31,15 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let (Value::Object(own_variables), Value::Array(messages)) = (&request, &request["messages"]) else {
         bail!("{name}: it needs a list of `messages`")
     };
+    media::refuse_in_request(own_variables).with_context(|| name.to_string())?;
     let checkpoint = args.model.open(Need::Text)?;
     let template = match args.chat.template()? {
         Some(source) => checkpoint.chat_template_from(&source)?,
         None => checkpoint.chat_template()?.context("the model has no chat template")?,
     };
+    if request["tools"].get(0).is_some() && !template.source().contains("tool") {
+        tracing::warn!("the chat template has no place for tools, so they are left out; `serve` refuses them");
+    }
     // As in a request to the server, the file's own variables overrule the options.
     let mut variables = args.chat.variables();
     variables.extend(own_variables.clone());

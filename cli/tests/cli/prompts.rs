@@ -117,3 +117,14 @@ fn a_refusal_that_no_repair_ends_is_reported() {
     bench.write("request.json", json!({"messages": [turn("system", "A"), turn("user", "B")]}).to_string());
     bench.assert_refused("template --repair -m . -f request.json", 1, "got 2");
 }
+
+/// Gemma 3's template prints a placeholder for an image, and knows no tools.
+#[test]
+fn the_template_command_refuses_an_image_and_says_that_tools_are_left_out() {
+    let bench = Bench::new();
+    bench.write("chat_template.jinja", for_each_turn(&[PRINT_TURN]));
+    bench.write("image.json", json!({"messages": [{"role": "user", "content": [{"type": "image"}]}]}).to_string());
+    bench.assert_refused("template -m . -f image.json", 1, "Hotseat reads text only");
+    bench.write("tools.json", json!({"messages": [], "tools": [{"function": {"name": "now"}}]}).to_string());
+    assert!(bench.run("template -m . -f tools.json").err.contains("no place for tools"));
+}
