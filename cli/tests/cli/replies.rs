@@ -113,3 +113,17 @@ fn a_chat_gives_the_template_thought_and_content_apart() {
         .attempt("run -m . -dev cpu -t 1 --reasoning-format auto", std::fs::File::open(bench.path("lines")).unwrap());
     assert!(done.err.contains("thought Hm. content Yes.;"), "{}", done.err);
 }
+
+/// A model whose prompts start as Gemma 4's do, and which thinks and then recites `rest`.
+pub(crate) fn gemma4_reciting(rest: &[&str]) -> Bench {
+    let bench = reciting(&[&["<|channel>", "thought\n", "Hm.\n", "<channel|>"], rest].concat());
+    bench.write("chat_template.jinja", ["<|turn>{# tools #}", TURNS, "<|turn>model:"].concat());
+    bench
+}
+
+#[test]
+fn gemma_s_channel_is_shown_apart() {
+    let bench = gemma4_reciting(&["Yes."]);
+    assert_eq!(printed(&bench, "-n 20"), "[Start thinking]\nHm.\n[End thinking]\n\nYes.\n");
+    assert_eq!(printed(&bench, "--reasoning-format none"), "<|channel>thought\nHm.\n<channel|>Yes.\n");
+}

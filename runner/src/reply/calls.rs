@@ -2,15 +2,18 @@
 
 use serde_json::{Map, Value};
 
+use super::gemma;
+
 const DEEPSEEK_START: &str = "<｜tool▁calls▁begin｜>";
 const CALL_END: &str = "</tool_call>";
 
 /// The markers that calls start with.
-pub(super) const STARTS: [&str; 5] = ["<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>", DEEPSEEK_START];
+pub(super) const STARTS: [&str; 6] =
+    ["<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>", DEEPSEEK_START, gemma::CALL_START];
 /// Llama 3 also calls with no marker, by a reply that is one JSON object and starts like this.
 pub(super) const UNMARKED_STARTS: [&str; 2] = [r#"{"name":"#, r#"{"type": "function""#];
 /// What the markers within a call, and at its end, start with.
-pub(super) const INNER_MARKERS: [&str; 4] = [CALL_END, "<arg_", "</arg_", "<｜tool▁"];
+pub(super) const INNER_MARKERS: [&str; 6] = [CALL_END, "<arg_", "</arg_", "<｜tool▁", gemma::CALL_END, gemma::QUOTE];
 
 /// A call of a tool.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +40,9 @@ pub(super) fn find_tool<'a>(tools: &'a [Value], name: &str) -> Option<&'a Value>
 /// Every call in a text, or `None` if any part of it is not one.
 pub(super) fn parse(text: &str, tools: &[Value]) -> Option<Vec<Call>> {
     let text = text.trim();
+    if text.starts_with(gemma::CALL_START) {
+        return gemma::parse_calls(text);
+    }
     let Some(start) = STARTS.into_iter().find(|start| text.starts_with(start)) else { return parse_json(text) };
     let mut calls = Vec::new();
     for body in text.split(start).skip(1) {
@@ -149,11 +155,16 @@ fn typed_value(text: &str, schema: &Value) -> Value {
     if first_types.into_iter().any(|kind| kind == "string") {
         return text.into();
     }
+    bare_value(text).unwrap_or_else(|| text.into())
+}
+
+/// A value that is no text, or has JSON's quotes.
+pub(super) fn bare_value(text: &str) -> Option<Value> {
     // Templates print earlier calls' values in Python's spelling, and models follow them.
     match text {
-        "True" => Value::Bool(true),
-        "False" => Value::Bool(false),
-        "None" => Value::Null,
-        _ => serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+        "True" => Some(Value::Bool(true)),
+        "False" => Some(Value::Bool(false)),
+        "None" => Some(Value::Null),
+        _ => serde_json::from_str(text).ok(),
     }
 }

@@ -27,6 +27,7 @@
 
 mod calls;
 mod channels;
+mod gemma;
 mod search;
 mod split;
 mod stops;

@@ -8,6 +8,7 @@ use std::mem;
 use super::Event;
 use super::calls::{self, Call};
 use super::channels::{self, Channel};
+use super::gemma;
 use super::search::{earliest, settled_len};
 use super::turn::{Opening, THOUGHT_END, THOUGHT_START, Turn};
 
@@ -16,7 +17,10 @@ use super::turn::{Opening, THOUGHT_END, THOUGHT_START, Turn};
 enum State {
     /// Not known yet: nothing but space has come since the start, or since a thought.
     Undecided,
-    Thought,
+    /// The name of a channel that Gemma 4 has opened.
+    ChannelName,
+    /// A thought, which this marker will end.
+    Thought(&'static str),
     Content,
     /// One call or more, with their markers.
     Calls,
@@ -55,7 +59,8 @@ impl Splitter {
                 held.push_str(marker);
                 State::Undecided
             }
-            Opening::WithinThought | Opening::Body(Channel::Thought) => State::Thought,
+            Opening::WithinThought(end) => State::Thought(end),
+            Opening::Body(Channel::Thought) => State::Thought(channels::MESSAGE_END),
             Opening::Header => State::Header,
             // The start of a call is in the prompt, so the rest of it cannot be read as one.
             Opening::Body(Channel::Content | Channel::Call(_)) => State::Content,
@@ -71,7 +76,7 @@ impl Splitter {
         } else if is_among(&calls::STARTS) || is_among(&calls::INNER_MARKERS) {
             self.may_call() || self.turn.shows_unused_markers
         } else {
-            is_among(&[THOUGHT_START, THOUGHT_END])
+            is_among(&[THOUGHT_START, THOUGHT_END, gemma::CHANNEL_START, gemma::CHANNEL_END])
         }
     }
 
@@ -88,6 +93,7 @@ impl Splitter {
         }
         let held = mem::take(&mut self.held);
         match &self.state {
+            State::ChannelName => {}
             State::Header if channels::is_routine(&held) => {}
             State::Header if held.contains(channels::CHANNEL) => events.push(Event::Header(held)),
             State::Arguments { header, .. } => {
@@ -109,7 +115,8 @@ impl Splitter {
         }
         match self.state {
             State::Undecided => self.decide(),
-            State::Thought | State::Content => self.read_text(events),
+            State::ChannelName => self.read_channel_name(),
+            State::Thought(_) | State::Content => self.read_text(events),
             State::Header => self.read_header(events),
             State::Calls | State::Arguments { .. } => Progress::NeedsText,
         }
@@ -120,14 +127,21 @@ impl Splitter {
         let text = self.held.trim_start();
         let call_starts: &[&str] = if self.may_call() { &calls::UNMARKED_STARTS } else { &[] };
         if let Some(thought) = text.strip_prefix(THOUGHT_START) {
-            self.state = State::Thought;
+            self.state = State::Thought(THOUGHT_END);
             if !self.turn.keeps_thought_in_content {
                 self.held = thought.to_owned();
                 self.is_skipping_space = true;
             }
+        } else if let Some(channel) = text.strip_prefix(gemma::CHANNEL_START) {
+            if self.turn.keeps_thought_in_content {
+                self.state = State::Thought(gemma::CHANNEL_END);
+            } else {
+                self.held = channel.to_owned();
+                self.state = State::ChannelName;
+            }
         } else if call_starts.iter().any(|start| text.starts_with(start)) {
             self.state = State::Calls;
-        } else if THOUGHT_START.starts_with(text) || call_starts.iter().any(|start| start.starts_with(text)) {
+        } else if [THOUGHT_START, gemma::CHANNEL_START].iter().chain(call_starts).any(|start| start.starts_with(text)) {
             return Progress::NeedsText;
         } else {
             self.state = State::Content;
@@ -135,30 +149,57 @@ impl Splitter {
         Progress::NewState
     }
 
-    /// The markers that would end the thought or the content that is being read.
-    fn ending_markers(&self) -> &'static [&'static str] {
-        if self.turn.has_channels() {
-            &[channels::MESSAGE_END]
-        } else if self.state == State::Thought {
-            &[THOUGHT_END]
-        } else if self.may_call() {
-            &calls::STARTS
+    /// Gemma 4 may repeat the marker, or leave the name out. All that is in a channel is a thought, as for its template.
+    fn read_channel_name(&mut self) -> Progress {
+        let text = self.held.trim_start();
+        if let Some(rest) = text.strip_prefix(gemma::CHANNEL_START) {
+            self.held = rest.to_owned();
+        } else if gemma::CHANNEL_START.starts_with(text) || gemma::CHANNEL_NAME.starts_with(text) {
+            return Progress::NeedsText;
         } else {
-            &[]
+            self.held = text.strip_prefix(gemma::CHANNEL_NAME).unwrap_or(text).to_owned();
+            self.state = State::Thought(gemma::CHANNEL_END);
+            self.is_skipping_space = true;
         }
+        Progress::NewState
+    }
+
+    fn is_in_thought(&self) -> bool {
+        matches!(self.state, State::Thought(_))
+    }
+
+    /// The markers that would end the thought or the content that is being read.
+    fn ending_markers(&self) -> Vec<&'static str> {
+        if self.turn.has_channels() {
+            return vec![channels::MESSAGE_END];
+        }
+        if let State::Thought(end) = self.state {
+            return vec![end];
+        }
+        let mut markers = Vec::new();
+        if self.may_call() {
+            markers.extend(calls::STARTS);
+        }
+        if self.turn.is_gemma_s && !self.turn.keeps_thought_in_content {
+            markers.extend([gemma::CHANNEL_START, gemma::CHANNEL_END]);
+        }
+        markers
     }
 
     /// Emits a thought or content, up to the marker that ends it.
     fn read_text(&mut self, events: &mut Vec<Event>) -> Progress {
         let markers = self.ending_markers();
-        let is_kept_thought = self.state == State::Thought && self.turn.keeps_thought_in_content;
-        let found = earliest(&self.held, markers);
+        let is_kept_thought = self.is_in_thought() && self.turn.keeps_thought_in_content;
+        let found = earliest(&self.held, &markers);
         let text_len = match &found {
             Some(found) => found.start,
-            None => settled_len(&self.held, markers),
+            None => settled_len(&self.held, &markers),
         };
         // Space before a marker is dropped with it, so space has to wait for what follows it.
-        let holds_space = !markers.is_empty() && !is_kept_thought;
+        // Content goes on after a channel of Gemma 4's, though, so that space may part two words.
+        let is_before_channel = self.state == State::Content
+            && found.as_ref().is_some_and(|found| matches!(found.needle, gemma::CHANNEL_START | gemma::CHANNEL_END));
+        let holds_space = !markers.is_empty() && !is_kept_thought && !is_before_channel;
         let ready_len = if holds_space { self.held[..text_len].trim_end().len() } else { text_len };
         let ready: String = self.held.drain(..ready_len).collect();
         self.emit(ready, events);
@@ -170,6 +211,8 @@ impl Splitter {
         }
         self.state = match marker {
             THOUGHT_END => State::Undecided,
+            gemma::CHANNEL_START => State::ChannelName,
+            gemma::CHANNEL_END => State::Content,
             channels::MESSAGE_END => State::Header,
             _ => State::Calls,
         };
@@ -187,7 +230,7 @@ impl Splitter {
         let header = header.to_owned();
         self.held = body.to_owned();
         self.state = match Channel::of(&header) {
-            Channel::Thought => State::Thought,
+            Channel::Thought => State::Thought(channels::MESSAGE_END),
             Channel::Content => State::Content,
             Channel::Call(tool) => {
                 self.state = State::Arguments { tool, header };
@@ -197,7 +240,7 @@ impl Splitter {
         if !channels::is_routine(&header) {
             events.push(Event::Header(header));
         }
-        if self.state == State::Thought && self.turn.keeps_thought_in_content {
+        if self.is_in_thought() && self.turn.keeps_thought_in_content {
             self.emit(channels::ANALYSIS_HEADER.to_owned(), events);
         }
         Progress::NewState
@@ -207,7 +250,7 @@ impl Splitter {
         if text.is_empty() {
             return;
         }
-        let is_thought = self.state == State::Thought && !self.turn.keeps_thought_in_content;
+        let is_thought = self.is_in_thought() && !self.turn.keeps_thought_in_content;
         events.push(if is_thought { Event::Thought(text) } else { Event::Content(text) });
     }
 

@@ -138,6 +138,9 @@ fn each_family_s_calls_are_read() {
         "<tool_call>rain<arg_key>city</arg_key><arg_value>12</arg_value>\n<arg_key>days</arg_key>\n<arg_value>3</arg_value></tool_call>",
         r#"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>rain<｜tool▁sep｜>{"city": "12", "days": 3}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"#,
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>rain\n```json\n{\"city\": \"12\", \"days\": 3}\n```<｜tool▁call▁end｜>",
+        // GLM-4.5 ends each part with a line break.
+        "<tool_call>rain\n<arg_key>city</arg_key>\n<arg_value>12</arg_value>\n<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>",
+        r#"<|tool_call>call:rain{city:<|"|>12<|"|>,days:3}<tool_call|>"#,
         r#"<|tool_call|>[{"name": "rain", "arguments": {"city": "12", "days": 3}}]"#,
     ] {
         let twice = Parts { calls: CALL.repeat(2), ..Parts::text("", "Wait.") };
@@ -174,6 +177,62 @@ fn a_header_is_reported_only_if_it_says_more_than_its_channel() {
         assert_eq!(split(MESSAGE_START, &format!("{header}{body}")), Parts { headers: header.into(), ..parts });
     }
     assert_eq!(split(MESSAGE_START, "No header at all."), Parts::text("", "No header at all."));
+}
+
+/// Gemma 4's markers and notation are those of llama.cpp's models/templates/google-gemma-4-31B-it.jinja. Its slips are
+/// those that common/parsers/gemma4.cpp there allows for.
+const GEMMA_TURN: &str = "<bos><|turn>user\nHi<turn|>\n<|turn>model\n";
+
+#[test]
+fn gemma_s_channel_is_a_thought_wherever_it_stands() {
+    for (reply, thought, content) in [
+        ("<|channel>thought\nhm <b>\n<channel|>Yes. \n", "hm <b>", "Yes. \n"),
+        ("<|channel>thought\n<channel|>Yes.", "", "Yes."),
+        ("<|channel><|channel> thought\nthoughts<channel|>Yes.", "thoughts", "Yes."),
+        ("<|channel>no name<channel|>Yes.", "no name", "Yes."),
+        ("Yes, <|channel>thought\nhm<channel|>I do.", "hm", "Yes, I do."),
+        ("Yes.<channel|>", "", "Yes."),
+        ("<|channel>thought\nA </think> and a <|tool_call>", "A </think> and a <|tool_call>", ""),
+        ("<|channel>thou", "", ""),
+    ] {
+        assert_eq!(split(GEMMA_TURN, reply), Parts::text(thought, content), "{reply}");
+        let kept = Turn { keeps_thought_in_content: true, ..turn(GEMMA_TURN, "") };
+        assert_eq!(split_turn(&kept, reply), Parts::text("", reply));
+    }
+    // Another model may be talking about Gemma.
+    let quoted = "It ends with <channel|>, after <|channel>thought.";
+    assert_eq!(split(&format!("user\n{GEMMA_TURN}\nassistant\n"), quoted), Parts::text("", quoted));
+}
+
+#[test]
+fn gemma_s_template_may_open_the_thought_or_close_it() {
+    let open = format!("{GEMMA_TURN}<|channel>thought\n");
+    assert_eq!(split(&open, "hm\n<channel|>Yes."), Parts::text("hm", "Yes."));
+    assert_eq!(split(&format!("{open}<channel|>"), "Yes."), Parts::text("", "Yes."));
+    let begun = "<|channel>thought\nGo";
+    assert_eq!(
+        split_turn(&turn(&format!("{GEMMA_TURN}{begun}"), begun), " on<channel|>Yes."),
+        Parts::text(" on", "Yes.")
+    );
+}
+
+#[test]
+fn gemma_s_arguments_become_json() {
+    for (written, want) in [
+        ("{}", json!({})),
+        ("{a:-1.5e3,b:true,c:null,d:None,e:[]}", json!({"a": -1500.0, "b": true, "c": null, "d": null, "e": []})),
+        (r#"{a:{b:[1,{c:<|"|><|"|>},[2]]},my key:2}"#, json!({"a": {"b": [1, {"c": ""}, [2]]}, "my key": 2})),
+        (r#"{a:<|"|> "é\n",b:}<tool_call|><|"|>}"#, json!({"a": r#" "é\n",b:}<tool_call|>"#})),
+        (r#"{ <|"|>a:b<|"|>: [ 1, 2 ], "c": "\"", 'd': 'e' }"#, json!({"a:b": [1, 2], "c": "\"", "d": "e"})),
+    ] {
+        let reply = format!("<|channel>thought\nhm<channel|><|tool_call>call:rain{written}<tool_call|>");
+        assert_eq!(split(GEMMA_TURN, &reply), Parts { calls: format!("rain{want}"), ..Parts::text("hm", "") });
+    }
+    let endless = format!("rain{{a:{}", "[".repeat(100_000));
+    for no_call in [r#"rain{a:<|"|>Os"#, "rain{a:1}", "rain{a:Oslo}<tool_call|>", "snow{}<tool_call|>", &endless] {
+        let reply = format!("<|tool_call>call:{no_call}");
+        assert!(split(GEMMA_TURN, &reply) == Parts::text("", &reply), "{reply:.50}");
+    }
 }
 
 /// It has a token for each byte.

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::channels::{self, Channel};
+use super::gemma;
 
 pub(super) const THOUGHT_START: &str = "<think>";
 pub(super) const THOUGHT_END: &str = "</think>";
@@ -21,6 +22,8 @@ pub struct Turn {
     /// default they are silent there, as all other special tokens are.
     pub shows_unused_markers: bool,
     pub(super) opening: Opening,
+    /// Whether it is Gemma 4's, which opens and closes its channel for thoughts after content too.
+    pub(super) is_gemma_s: bool,
 }
 
 /// Where in the assistant's turn a prompt ends.
@@ -28,10 +31,10 @@ pub struct Turn {
 pub(super) enum Opening {
     /// Outside any thought.
     Plain,
-    /// At the start of a thought. This is the end of the prompt: `<think>` and any space after it.
+    /// At the start of a thought. This is the end of the prompt: the thought's marker and any space after it.
     ThoughtStart(String),
-    /// After some of a thought's text.
-    WithinThought,
+    /// After some of the text of a thought, which this marker will end.
+    WithinThought(&'static str),
     /// In the header of gpt-oss's first message.
     Header,
     /// In the body of one of gpt-oss's messages.
@@ -43,20 +46,23 @@ impl Turn {
     /// last message if the reply continues that, and is otherwise empty.
     pub fn new(prompt: &str, begun: &str) -> Self {
         // A user may write markers too. So one counts only if no more than the assistant's own text follows it.
-        let opening = open_thought(prompt, begun).or_else(|| open_message(prompt, begun));
+        let opening = open_thought(prompt, begun, THOUGHT_START, THOUGHT_END)
+            .or_else(|| open_thought(prompt, begun, gemma::THOUGHT_START, gemma::CHANNEL_END))
+            .or_else(|| open_message(prompt, begun));
         Self {
             keeps_thought_in_content: false,
             tools: Vec::new(),
             calls_in_parallel: true,
             shows_unused_markers: false,
             opening: opening.unwrap_or(Opening::Plain),
+            is_gemma_s: gemma::has_made(prompt),
         }
     }
 
-    /// Whether the prompt has begun neither a thought nor a message of gpt-oss's, so that the reply reads well just as
-    /// the model writes it.
+    /// Whether the reply reads well just as the model writes it: the prompt has begun no thought, and the model is
+    /// neither gpt-oss nor Gemma 4, which write in channels.
     pub fn is_plain(&self) -> bool {
-        matches!(self.opening, Opening::Plain)
+        matches!(self.opening, Opening::Plain) && !self.is_gemma_s
     }
 
     pub(super) fn has_channels(&self) -> bool {
@@ -64,19 +70,19 @@ impl Turn {
     }
 }
 
-/// A thought that the template or the begun message has opened, and that neither has closed.
-fn open_thought(prompt: &str, begun: &str) -> Option<Opening> {
+/// A thought that the template or the begun message has opened with `start`, and that neither has closed with `end`.
+fn open_thought(prompt: &str, begun: &str, start: &str, end: &'static str) -> Option<Opening> {
     let begun = begun.trim();
-    let thought = begun.strip_prefix(THOUGHT_START).unwrap_or(begun).trim_start();
-    if thought.contains(THOUGHT_END) {
+    let thought = begun.strip_prefix(start).unwrap_or(begun).trim_start();
+    if thought.contains(end) {
         return None;
     }
     let before_thought = prompt.trim_end().strip_suffix(thought)?;
-    let before_marker = before_thought.trim_end().strip_suffix(THOUGHT_START)?;
+    let before_marker = before_thought.trim_end().strip_suffix(start)?;
     if thought.is_empty() {
         Some(Opening::ThoughtStart(prompt[before_marker.len()..].to_owned()))
     } else {
-        Some(Opening::WithinThought)
+        Some(Opening::WithinThought(end))
     }
 }
 

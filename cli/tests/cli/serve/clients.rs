@@ -124,3 +124,51 @@ fn a_thought_that_is_continued_from_the_prompt_goes_to_reasoning_content() {
         json!({"role": "assistant", "content": "Yes.", "reasoning_content": " on"})
     );
 }
+
+/// All of its markers are special tokens, as in its `tokenizer.json`. No token can be recited twice, so the second
+/// quotation mark is part of another.
+#[test]
+fn gemma_s_thought_and_call_are_read_from_special_tokens() {
+    let call = ["<|tool_call>", "call:rain{city:", "<|\"|>", "Oslo<|\"|>,days:[1]}", "<tool_call|>"];
+    let bench = replies::gemma4_reciting(&[&call[..], &["<|tool_response>", "never"]].concat());
+    let server = Server::start(&bench, "-m . -dev cpu -t 1");
+    let mut request = json!({"tools": [{"type": "function", "function": {"name": "rain"}}], "ignore_eos": false});
+    let want = json!({"name": "rain", "arguments": r#"{"city":"Oslo","days":[1]}"#});
+
+    let choice = server.chat(request.clone()).json()["choices"][0].take();
+    assert_eq!(choice["message"]["reasoning_content"], "Hm.");
+    assert_eq!(choice["message"]["tool_calls"][0]["function"], want);
+    assert_eq!(choice["finish_reason"], "tool_calls");
+
+    request["stream"] = true.into();
+    let chunks = server.chat(request).chunks();
+    let streamed = |pointer: &str| -> String {
+        chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"].pointer(pointer)?.as_str()).collect()
+    };
+    assert_eq!(streamed("/reasoning_content"), "Hm.");
+    assert_eq!(streamed("/content"), "");
+    assert_eq!(streamed("/tool_calls/0/function/arguments"), want["arguments"]);
+}
+
+#[test]
+fn every_route_refuses_an_image() {
+    let bench = Bench::new();
+    let server = Server::start(&bench, "-m . -dev cpu -t 1");
+    let part = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}});
+    for route in ["/v1/chat/completions", "/apply-template", "/v1/completions", "/completion", "/tokenize"] {
+        for (field, value) in [
+            ("messages", json!([{"role": "user", "content": [part]}])),
+            ("messages", json!([{"role": "user", "content": "hi", "images": ["AA=="]}])),
+            ("prompt", json!({"prompt_string": "hi", "multimodal_data": ["AA=="]})),
+            ("content", json!([part])),
+            ("image_data", json!([{"data": "AA==", "id": 1}])),
+            ("images", json!(["AA=="])),
+        ] {
+            let mut request = json!({"messages": [{"role": "user", "content": "hi"}], "prompt": "hi", "content": "hi"});
+            request[field] = value;
+            let reply = server.post(route, &request);
+            reply.assert_refused(400, "Hotseat reads text only");
+            assert!(reply.json()["error"]["param"].as_str().unwrap().starts_with(field), "{}", reply.body);
+        }
+    }
+}
