@@ -33,6 +33,43 @@ impl GgufFile {
         }
         self
     }
+
+    /// Joins Flash-Next's matrices that read the same input (`create_merged` in llama.cpp's `src/models/qwen4exp.cpp`).
+    #[must_use]
+    pub fn with_joined_rows(mut self) -> Self {
+        for [first, second, joined] in [
+            ["hc_attn_down", "hc_attn_inject", "hc_attn_down_inject"],
+            ["hc_ffn_down", "hc_ffn_inject", "hc_ffn_down_inject"],
+            ["attn_qkv", "attn_gate", "attn_qkv_gate"],
+            ["ssm_beta", "ssm_alpha", "ssm_beta_alpha"],
+        ] {
+            for name in self.names_ending(&format!("{first}.weight")) {
+                let parts = [first, second].map(|part| self.tensors.remove(&name.replace(first, part)).unwrap());
+                self.tensors.insert(name.replace(first, joined), Tensor::cat(&parts, 0).unwrap());
+            }
+        }
+        self
+    }
+
+    /// Divides every matrix and every expert by a factor of its own, which it keeps in a `.scale` tensor beside an
+    /// `.input_scale`, as files converted from NVFP4 have them (`load_tensors` in llama.cpp's `src/llama-model.cpp`).
+    #[must_use]
+    pub fn with_scales(mut self) -> Self {
+        for (nth, name) in self.names_ending(".weight").into_iter().enumerate() {
+            let weight = &self.tensors[&name];
+            if weight.rank() < 2 || ["token_embd", "ffn_gate_inp", "conv1d"].iter().any(|kept| name.contains(kept)) {
+                continue;
+            }
+            let count = if weight.rank() == 3 { weight.dim(0).unwrap() } else { 1 };
+            let factors = (0..count).map(|expert| 0.25 + ((nth + expert) % 7) as f32);
+            let scales = Tensor::from_iter(factors, weight.device()).unwrap();
+            let by_row = weight.reshape((count, ())).unwrap().broadcast_div(&scales.unsqueeze(1).unwrap()).unwrap();
+            self.tensors.insert(name.clone(), by_row.reshape(weight.shape()).unwrap());
+            self.tensors.insert(name.replace(".weight", ".input_scale"), scales.clone());
+            self.tensors.insert(name.replace(".weight", ".scale"), scales);
+        }
+        self
+    }
 }
 
 fn count(count: usize) -> Value {

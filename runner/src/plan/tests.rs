@@ -436,3 +436,18 @@ fn mlock_says_what_keeps_it_from_locking() {
     assert_eq!(too_large.locking, Locking::Off);
     assert_warns(&too_large, &["--mlock has no effect"]);
 }
+
+#[test]
+fn an_ngram_table_takes_ram_only_if_all_else_leaves_room_and_changes_no_choice() {
+    let with_table = |gib: u64| {
+        let outline = Outline { ngram_table_bytes: gib << 30, ..medium() };
+        plan(outline, &machine(12 << 10, 400e9, 20e9), |_| ()).unwrap()
+    };
+    // Of 120 GiB, a tenth is left to other programs and about 19 go to the experts.
+    let [none, small, large] = [0, 27, 95].map(with_table);
+    assert_eq!([&none, &small, &large].map(|plan| plan.ngram_table_in_ram), [false, true, false]);
+    assert_eq!(small.memory()[0].weights_mib, none.memory()[0].weights_mib + 27.0 * 1024.0);
+    assert_eq!(large.memory()[0].weights_mib, none.memory()[0].weights_mib);
+    assert!(large.to_string().contains("on disk, since RAM has no room") && large.repack);
+    assert_eq!([large.cache().slots(), small.cache().slots()], [none.cache().slots(); 2]);
+}

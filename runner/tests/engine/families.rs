@@ -6,13 +6,13 @@ use hotseat_test_models::RECORDED;
 
 use crate::*;
 
-fn recorded_part(mut logits: Logits, want: &Logits) -> Logits {
+pub(crate) fn recorded_part(mut logits: Logits, want: &Logits) -> Logits {
     logits.iter_mut().for_each(|row| row.truncate(want[0].len()));
     logits
 }
 
 #[track_caller]
-fn assert_agrees(path: &std::path::Path, want: &Logits, options: &Options, family: &str) {
+pub(crate) fn assert_agrees(path: &std::path::Path, want: &Logits, options: &Options, family: &str) {
     let mut engine = Engine::load(&Checkpoint::open(path).unwrap(), &plugins(), options).unwrap();
     let mut got = score(&mut engine, &text()[..30]);
     got.extend(text()[30..].iter().map(|&token| engine.decode(token).unwrap().to_vec1().unwrap()));
@@ -65,6 +65,29 @@ fn vision_towers_and_prediction_blocks_are_skipped() {
     assert!(try_load(&model, &plugins(), &options("cpu", 16)).err().unwrap().to_string().contains("model.layers.3"));
     model.config["num_nextn_predict_layers"] = 1.into();
     assert_agrees(model.save().path(), &want, &options("cpu", 16), "with a prediction block");
+}
+
+/// As Google publishes it, with the defaults left out of `text_config`.
+#[test]
+fn gemma_3_is_read_from_inside_its_multimodal_model() {
+    let (mut model, want) = TinyModel::recorded("gemma3_text");
+    let spare = model.tensors["model.norm.weight"].clone();
+    model.tensors = model.tensors.drain().map(|(name, tensor)| (format!("language_model.{name}"), tensor)).collect();
+    for name in ["vision_tower.vision_model.post_layernorm.weight", "multi_modal_projector.mm_soft_emb_norm.weight"] {
+        model.tensors.insert(name.into(), spare.clone());
+    }
+    model.config = serde_json::json!({"model_type": "gemma3", "text_config": model.config, "vision_config": {}});
+    assert_agrees(model.save().path(), &want, &options("cpu", 16), "multimodal");
+}
+
+/// Qwen publishes them with a row for each input, and transformers saves them with one for each output.
+#[test]
+fn qwen3_vls_experts_may_be_transposed() {
+    let (mut model, want) = TinyModel::recorded("qwen3_vl_moe");
+    for (_, tensor) in model.tensors.iter_mut().filter(|(name, _)| name.contains("experts")) {
+        *tensor = tensor.t().unwrap().contiguous().unwrap();
+    }
+    assert_agrees(model.save().path(), &want, &options("cpu", 16), "transposed");
 }
 
 #[test]

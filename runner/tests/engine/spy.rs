@@ -45,6 +45,8 @@ pub(crate) struct Controls {
     pub(crate) declines_experts: bool,
     /// A GPU claims to support everything, and then refuses the operations that the first release did not have.
     pub(crate) refuses_newer_operations: bool,
+    /// The back ends are as old as the first release's in what they claim.
+    pub(crate) claims_no_extensions: bool,
     /// A GPU declines a KV cache of more positions than this.
     pub(crate) longest_context: Option<usize>,
     /// A software adapter calls itself a discrete GPU.
@@ -86,6 +88,9 @@ impl<P: Plugin> Plugin for Spy<P> {
         let mut info = inner.device().clone();
         if self.1.poses_as_discrete && info.kind == DeviceKind::Software {
             info.kind = DeviceKind::Discrete;
+        }
+        if self.1.claims_no_extensions {
+            info.extensions = Extensions::default();
         }
         Ok(Box::new(Watched { inner, info, controls: Arc::clone(&self.1), layers: Vec::new() }))
     }

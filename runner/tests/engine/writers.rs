@@ -100,6 +100,36 @@ fn an_old_mixtral_has_tensors_for_each_expert() {
 }
 
 #[test]
+fn flash_nexts_rows_may_be_joined() {
+    let plain = TinyModel::recorded("qwen4_exp_text").0.to_gguf();
+    assert_same_model(&plain.clone().with_joined_rows(), &plain, "joined");
+}
+
+#[test]
+fn qwen3_nexts_first_files_keep_its_rows_grouped() {
+    let model = TinyModel::recorded("qwen3_next").0;
+    let mut file = model.to_gguf();
+    file.tensors.retain(|name, _| !name.contains("attn_qkv") && !name.contains("attn_gate"));
+    for layer in [0, 2] {
+        let grouped = &model.tensors[&format!("model.layers.{layer}.linear_attn.in_proj_qkvz.weight")];
+        file.tensors.insert(format!("blk.{layer}.ssm_in.weight"), grouped.clone());
+    }
+    assert_same_model(&file, &model.to_gguf(), "grouped");
+}
+
+#[test]
+fn matrices_and_experts_may_have_scales_of_their_own() {
+    for family in ["glm4_moe", "qwen3_5_moe_text"] {
+        let plain = TinyModel::recorded(family).0.to_gguf();
+        let scaled = plain.clone().with_scales().save();
+        let want = logits(&plain.save(), &options("cpu", 16));
+        for options in placements() {
+            assert_close(&logits(&scaled, &options), &want, (family, &options));
+        }
+    }
+}
+
+#[test]
 fn ollamas_qwen3_5_is_the_same_model() {
     for family in ["qwen3_5_text", "qwen3_5_moe_text"] {
         let model = TinyModel::recorded(family).0;

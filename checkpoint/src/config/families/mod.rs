@@ -18,6 +18,8 @@ mod qwen3_moe;
 mod qwen3_next;
 mod qwen3_vl;
 mod qwen4_exp;
+#[cfg(test)]
+mod tests;
 
 use hotseat_backend_api::op::Activation;
 use serde_json::{Value as Json, json};
