@@ -1,7 +1,9 @@
 //! A layer's products on pools of many sizes: the barriers that they take, and that their results are the same.
 
 use hotseat_backend_api::DType;
-use hotseat_backend_api::op::{Attention, Experts, KvCache, Matmul, RmsNorm, RopePairs, Route};
+use hotseat_backend_api::op::{
+    Attention, ChoosePools, Experts, KvCache, Matmul, PoolKeys, Pooling, RmsNorm, RopePairs, Route, SparseAttention,
+};
 
 use super::*;
 use crate::pool::{Pool, Seats};
@@ -102,6 +104,29 @@ fn a_layer_takes_as_few_barriers_for_eight_tokens_as_for_one() {
             assert_eq!(attention, 1, "{tokens} tokens on {threads} threads");
             assert_eq!(feed_forward(&mut backend, &weights, residual), 3, "{tokens} tokens on {threads} threads");
         }
+    }
+}
+
+#[test]
+fn a_token_shares_only_its_scoring_and_its_sparse_attention_among_threads() {
+    const POOL: usize = 4;
+    const POSITION: usize = 4095;
+    let mut shape = KvCache::new(8, 2, HEAD_DIM, POSITION + 1);
+    shape.sparse = true;
+    for threads in [2, 64] {
+        let backend = &mut backend(&[threads]);
+        let state = backend.create_state(&State::KvCache(shape)).unwrap();
+        let keys = filled(backend, shape.context / POOL, HEAD_DIM);
+        let [input, norm, rotation] = [HEAD_DIM; 3].map(|width| filled(backend, 1, width));
+        let [unfinished, queries, chosen] = [POOL * HEAD_DIM, 2 * HEAD_DIM, 128].map(|width| filled(backend, 1, width));
+        let [qkv, mixed] = [shape.qkv_width(), HIDDEN].map(|width| filled(backend, 1, width));
+        let attention = Attention::new(qkv, rotation, RopePairs::Halves, state, POSITION, 0.125, mixed);
+        let ops = [
+            Op::PoolKeys(PoolKeys::new(input, Pooling::Mean { rotation }, norm, 1e-6, POSITION, unfinished, keys)),
+            Op::ChoosePools(ChoosePools::new(queries, keys, POOL, POSITION, chosen)),
+            Op::SparseAttention(SparseAttention::new(attention, chosen, POOL)),
+        ];
+        assert_eq!(ops.map(|op| run(backend, &[op])), [0, 1, 1], "{threads} threads");
     }
 }
 

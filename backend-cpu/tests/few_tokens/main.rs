@@ -1,4 +1,8 @@
-//! The operations that mix tokens give a token the same bits alone as with up to seven others, on any number of threads.
+//! Operations give a token the same bits alone as with up to seven others, on any number of threads.
+
+mod caches;
+mod indexer;
+mod layer;
 
 use std::ops::Range;
 
@@ -49,6 +53,19 @@ fn same_bits(got: &[f32], want: &[f32]) -> bool {
 
 fn are_close(got: &[f32], want: &[f32]) -> bool {
     got.iter().zip(want).all(|(got, want)| (got - want).abs() < 1e-4)
+}
+
+/// Requires the same bits of `run` on any threads and with any number of tokens in a step, and returns them.
+fn assert_steps_agree(level: KernelLevel, case: &str, run: impl Fn(&mut CpuBackend, usize) -> Vec<f32>) -> Vec<f32> {
+    let alone = run(&mut CpuBackend::new(1, level).unwrap(), 1);
+    assert!(alone.iter().all(|value| value.is_finite()), "{level}, {case}");
+    for threads in THREADS {
+        let cpu = &mut CpuBackend::new(threads, level).unwrap();
+        for step in 1..=GROUP_TOKENS {
+            assert!(same_bits(&run(cpu, step), &alone), "{level}, {case}, {threads} threads, steps of {step}");
+        }
+    }
+    alone
 }
 
 /// Checks 17 tokens from each of `starts`, which ascend.
