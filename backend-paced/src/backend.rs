@@ -50,10 +50,10 @@ pub(crate) struct Work {
 
 /// What an operation does besides taking time.
 enum Effect {
-    /// It writes its output, and perhaps updates another buffer.
+    /// It writes its output, and perhaps up to two more buffers.
     Writes {
         output: BufferId,
-        updated: Option<BufferId>,
+        updated: [Option<BufferId>; 2],
     },
     Routes {
         routing: View,
@@ -138,22 +138,44 @@ impl PacedBackend {
                 cache.check_use(op)?;
                 card.attention(op, cache)
             }
+            Op::NormAdd(op) => card.handover(&[op.weight], op.addend, op.extra, op.sum, op.next),
+            Op::SoftCap(_) => card.light(&[output, output]),
+            Op::GateStreams(op) => card.light(&[op.streams, op.gates, output]),
+            Op::WeighStreams(op) => card.light(&[op.streams, op.logits.raw, op.logits.affine, op.weight, output]),
+            Op::WriteStreams(op) => {
+                card.handover(&[op.logits.raw, op.logits.affine], op.addend, op.extra, op.streams, op.next)
+            }
+            Op::GateByMatch(op) => card.light(&[op.queries, op.keys, op.value, output]),
+            Op::ChannelDeltaRule(op) => card.channel_delta_rule(op),
+            Op::PoolKeys(op) => card.pool_keys(op),
+            Op::ChoosePools(op) => card.choose_pools(op),
+            Op::SparseAttention(op) => {
+                let cache = self.states.get(op.attention.state.0)?;
+                cache.check_sparse_use(op)?;
+                card.sparse_attention(op, cache)
+            }
             Op::Experts(op) => return self.prepare_experts(op),
             _ => return Err(self.info.unsupported(format!("{op:?}, whose cost is not simulated"))),
         };
         let task = match op {
-            Op::Add(_) | Op::RmsNorm(_) | Op::AddNorm(_) => Task::NormOrAdd,
+            Op::Add(_) | Op::RmsNorm(_) | Op::AddNorm(_) | Op::NormAdd(_) | Op::WriteStreams(_) => Task::NormOrAdd,
             Op::Route(_) => Task::Route,
             _ => Task::Other,
         };
-        let writes =
-            |updated: Option<View>| Effect::Writes { output: output.buffer, updated: updated.map(|view| view.buffer) };
+        let writes = |updated: [Option<View>; 2]| Effect::Writes {
+            output: output.buffer,
+            updated: updated.map(|view| Some(view?.buffer)),
+        };
         let effect = match op {
             Op::Route(op) => Effect::Routes { routing: output, experts: op.logits.width },
-            Op::AddNorm(op) => writes(Some(op.sum)),
-            Op::Convolve(op) => writes(Some(op.state)),
-            Op::DeltaRule(op) => writes(Some(op.state)),
-            _ => writes(None),
+            Op::AddNorm(op) => writes([Some(op.sum), None]),
+            Op::Convolve(op) => writes([Some(op.state), None]),
+            Op::DeltaRule(op) => writes([Some(op.state), None]),
+            Op::ChannelDeltaRule(op) => writes([Some(op.state), None]),
+            Op::PoolKeys(op) => writes([Some(op.state), None]),
+            Op::NormAdd(op) => writes([Some(op.addend), op.next.map(|next| next.output)]),
+            Op::WriteStreams(op) => writes([Some(op.addend), op.next.map(|next| next.output)]),
+            _ => writes([None; 2]),
         };
         Ok(Work { task, cost, effect })
     }
@@ -198,7 +220,7 @@ impl PacedBackend {
         let span = match &work.effect {
             Effect::Writes { output, updated } => {
                 self.buffers.get_mut(output.0)?.forget();
-                if let Some(updated) = updated {
+                for updated in updated.iter().flatten() {
                     self.buffers.get_mut(updated.0)?.forget();
                 }
                 queue(arrival)
@@ -251,6 +273,16 @@ impl Backend for PacedBackend {
                 | Op::ScaledGate(_)
                 | Op::Gather(_)
                 | Op::ScatterAdd(_)
+                | Op::NormAdd(_)
+                | Op::SoftCap(_)
+                | Op::GateStreams(_)
+                | Op::WeighStreams(_)
+                | Op::WriteStreams(_)
+                | Op::GateByMatch(_)
+                | Op::ChannelDeltaRule(_)
+                | Op::PoolKeys(_)
+                | Op::ChoosePools(_)
+                | Op::SparseAttention(_)
         )
     }
 

@@ -5,7 +5,9 @@
 use std::iter::Sum;
 use std::time::Duration;
 
-use hotseat_backend_api::op::{Attention, DeltaRule, Experts, KvCache, Matmul};
+use hotseat_backend_api::op::{
+    Attention, ChannelDeltaRule, ChoosePools, DeltaRule, Experts, KvCache, Matmul, NextNorm, PoolKeys, SparseAttention,
+};
 use hotseat_backend_api::{DType, Matrix, View};
 
 use crate::Card;
@@ -77,6 +79,21 @@ impl Card {
         self.cost(1, bytes_of(views), 0.0)
     }
 
+    /// One kernel that reads some `inputs` and a block's result, clears the `addend`, updates the `residual`, and writes
+    /// the next norm.
+    pub(crate) fn handover(
+        &self,
+        inputs: &[View],
+        addend: View,
+        extra: Option<View>,
+        residual: View,
+        next: Option<NextNorm>,
+    ) -> Cost {
+        let updated_bytes = 2.0 * bytes_of(&[addend, residual]);
+        let norm_bytes = next.map_or(0.0, |next| bytes_of(&[next.weight, next.output]));
+        self.cost(1, bytes_of(inputs) + bytes_of(extra.as_slice()) + updated_bytes + norm_bytes, 0.0)
+    }
+
     /// One kernel, for one of the operation's matrices.
     pub(crate) fn product(&self, op: &Matmul, matrix: MatrixSize) -> Cost {
         let tokens = op.input.rows as f64;
@@ -91,12 +108,38 @@ impl Card {
     pub(crate) fn attention(&self, op: &Attention, cache: &KvCache) -> Cost {
         let positions = op.position..op.position + op.qkv.rows;
         let positions_read = positions.end - cache.first_seen(positions.start);
+        let pairs: f64 = positions.map(|position| (position + 1 - cache.first_seen(position)) as f64).sum();
+        self.attend(op, cache, positions_read, pairs)
+    }
+
+    /// As [`attention`](Self::attention). Each token reads its own choice, but no position is read twice.
+    pub(crate) fn sparse_attention(&self, op: &SparseAttention, cache: &KvCache) -> Cost {
+        let tokens = op.chosen.rows;
+        let pairs: usize = (0..tokens).map(|token| op.seen(token)).sum();
+        self.attend(&op.attention, cache, pairs.min(op.attention.position + tokens), pairs as f64)
+    }
+
+    /// `pairs` counts each position once for each token that sees it.
+    fn attend(&self, op: &Attention, cache: &KvCache, positions_read: usize, pairs: f64) -> Cost {
         let [key_bytes, value_bytes] = cache.head_bytes();
         let cache_bytes = (positions_read * cache.kv_heads * (key_bytes + value_bytes)) as f64;
-
-        let pairs: f64 = positions.map(|position| (position + 1 - cache.first_seen(position)) as f64).sum();
         let multiply_adds = pairs * (cache.heads * (cache.head_dim + cache.value_dim())) as f64;
         self.cost(2, cache_bytes + bytes_of(&[op.qkv, op.output]), 2.0 * multiply_adds / self.tensor_rate)
+    }
+
+    /// It writes only the keys of the pools that it completes.
+    pub(crate) fn pool_keys(&self, op: &PoolKeys) -> Cost {
+        self.light(&[op.input, op.norm, op.state, op.keys.slice_rows(op.completed())])
+    }
+
+    /// One kernel reads the keys of all complete pools and writes each token's scores, and another reads those and
+    /// chooses. Scores are in single precision.
+    pub(crate) fn choose_pools(&self, op: &ChoosePools) -> Cost {
+        let tokens = op.output.rows;
+        let scores: f64 = (0..tokens).map(|token| op.candidates(token) as f64).sum();
+        let keys = op.keys.slice_rows(0..op.candidates(tokens - 1));
+        let bytes = bytes_of(&[op.queries, keys, op.output]) + 2.0 * scores * FLOAT_BYTES;
+        self.cost(2, bytes, self.product_seconds(DType::F32, scores * op.queries.width as f64))
     }
 
     /// The state is read and written once. Each token meets it three times: with its key, in the update, and with its
@@ -104,6 +147,13 @@ impl Card {
     pub(crate) fn delta_rule(&self, op: &DeltaRule) -> Cost {
         let multiply_adds = 3.0 * op.qkv.rows as f64 * op.state.floats() as f64;
         let bytes = bytes_of(&[op.qkv, op.gates, op.state, op.state, op.output]);
+        self.cost(1, bytes, self.product_seconds(DType::F32, multiply_adds))
+    }
+
+    /// As [`delta_rule`](Self::delta_rule), with a gate for each channel.
+    pub(crate) fn channel_delta_rule(&self, op: &ChannelDeltaRule) -> Cost {
+        let multiply_adds = 3.0 * op.qkv.rows as f64 * op.state.floats() as f64;
+        let bytes = bytes_of(&[op.qkv, op.write_gates, op.forget_gates, op.decay, op.state, op.state, op.output]);
         self.cost(1, bytes, self.product_seconds(DType::F32, multiply_adds))
     }
 

@@ -37,7 +37,7 @@ mod tests;
 use std::sync::Arc;
 
 pub use card::Card;
-use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, OpenOptions, Plugin, Result};
+use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, Extensions, OpenOptions, Plugin, Result};
 pub use meter::{Busy, Entry, Meter, Task};
 
 use crate::backend::PacedBackend;
@@ -79,6 +79,7 @@ impl Default for PacedPlugin {
 fn describe(index: usize, card: &Card) -> DeviceInfo {
     let name = format!("simulated {} on a {} GB/s link", card.name, card.link / 1e9);
     let mut info = DeviceInfo::new(format!("{}{index}", PacedPlugin::NAME), name, DeviceKind::Simulated);
+    info.extensions = Extensions::ALL;
     info.memory = Some(card.memory);
     info.free_memory = Some(card.memory);
     info

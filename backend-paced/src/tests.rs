@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hotseat_backend_api::op::{
-    Add, Attention, DeltaHeads, DeltaRule, Experts, KvCache, Matmul, RopePairs, Route, State,
+    Add, Attention, ChoosePools, DeltaHeads, DeltaRule, Experts, KvCache, Matmul, NextNorm, NormAdd, PoolKeys, Pooling,
+    RopePairs, Route, SparseAttention, State,
 };
 use hotseat_backend_api::{Backend, DType, Error, ExpertShape, Matrix, Op, OpenOptions, Overlap, Plugin, PoolId, View};
 
@@ -161,6 +162,39 @@ fn attention_reads_what_its_window_sees_and_the_delta_rule_its_state_twice() {
     let inputs = [24, 2, 2].map(|width| rig.view(1, width));
     let op = DeltaRule::new(DeltaHeads::new(1, 1, 8, 8), inputs, rig.view(1, 64), false, rig.view(1, 8));
     assert_eq!(rig.time(Op::DeltaRule(op)), 5 + 4 * (24 + 2 + 2 * 64 + 8));
+}
+
+#[test]
+fn sparse_attention_costs_its_budget_and_the_choice_its_keys() {
+    let mut rig = Rig::new(card());
+    let mut cache = KvCache::new(4, 1, 8, 10_000);
+    cache.sparse = true;
+    let state = rig.gpu.create_state(&State::KvCache(cache)).unwrap();
+    let keys = rig.view(2500, 8);
+    let [input, norm, rotation, unfinished] = [8, 8, 8, 32].map(|width| rig.view(1, width));
+    let [queries, chosen, qkv, output] = [16, 10, 48, 32].map(|width| rig.view(1, width));
+    for pools in [100, 2000] {
+        let position = 4 * pools - 1;
+        let pooling = PoolKeys::new(input, Pooling::Mean { rotation }, norm, 1e-6, position, unfinished, keys);
+        assert_eq!(rig.time(Op::PoolKeys(pooling)), 5 + 4 * (8 + 8 + 32 + 8));
+        // A pool has a key of 32 bytes, and a score that is written and read.
+        let choice = ChoosePools::new(queries, keys, 4, position, chosen);
+        assert_eq!(rig.time(Op::ChoosePools(choice)), 10 + pools as u128 * (32 + 8) + 4 * (16 + 10));
+        let attention = Attention::new(qkv, rotation, RopePairs::Halves, state, position, 1.0, output);
+        assert_eq!(rig.time(Op::SparseAttention(SparseAttention::new(attention, chosen, 4))), 10 + 40 * 32 + 320);
+    }
+}
+
+#[test]
+fn a_handover_pays_for_every_view_and_writes_the_next_norm() {
+    let mut rig = Rig::new(card());
+    let [addend, extra, weight, sum, normed] = [10; 5].map(|width| rig.view(1, width));
+    let mut op = NormAdd::new(addend, weight, 1e-6, sum);
+    assert_eq!(rig.time(Op::NormAdd(op)), 5 + 5 * 40);
+    op.extra = Some(extra);
+    op.next = Some(NextNorm::new(weight, 10, 1e-6, normed));
+    assert_eq!(rig.time(Op::NormAdd(op)), 5 + 8 * 40);
+    assert!(rig.read(normed).iter().all(|value| value.is_normal()));
 }
 
 #[test]
