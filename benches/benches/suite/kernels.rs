@@ -52,7 +52,7 @@ impl Rig {
     }
 }
 
-/// `None` for the IQ types and MXFP4, which candle lacks.
+/// `None` for the IQ types, MXFP4, NVFP4 and Q2_0, which candle lacks.
 fn in_candle(matrix: &Matrix) -> Option<QMatMul> {
     use GgmlDType::*;
     let name = matrix.dtype().to_string().replace("_K", "K");
