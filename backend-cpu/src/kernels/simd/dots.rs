@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::{Simd, array, run};
+use super::{Simd, array, run, unrolled};
 use crate::kernels::{Dots, KV_BLOCK};
 
 /// The keys that meet some queries together.
@@ -16,37 +16,34 @@ const KEYS: usize = 4;
 const STRETCH_BYTES: usize = 16 << 10;
 const LINE_BYTES: usize = 64;
 
-/// `R` queries from `row` on, against the four keys from the `first` on. The last key stands in for any beyond it.
+/// `R` queries against the four keys from the `first` on. The last key stands in for any beyond it.
 #[inline(always)]
 fn patch<S: Simd, const SIZE: usize, const R: usize>(
     simd: S,
     dots: &Dots,
-    row: usize,
+    queries: &[&[[f32; 8]]; R],
     first: usize,
 ) -> [[S::Floats; KEYS]; R] {
     let eights = dots.width / 8;
-    let mut keys: [&[[[u8; SIZE]; 8]]; KEYS] = [&[]; KEYS];
-    for (at, key) in keys.iter_mut().enumerate() {
+    let keys: [&[[[u8; SIZE]; 8]]; KEYS] = unrolled!([0, 1, 2, 3], at => {
         let start = (first + at).min(dots.count - 1) * dots.key_stride * SIZE;
-        *key = &dots.keys[start..].as_chunks().0.as_chunks().0[..eights];
-    }
-    let mut queries: [&[[f32; 8]]; R] = [&[]; R];
-    for (at, query) in queries.iter_mut().enumerate() {
-        *query = &dots.queries[(row + at) * dots.width..].as_chunks().0[..eights];
-    }
-
+        &dots.keys[start..].as_chunks().0.as_chunks().0[..eights]
+    });
     let mut sums = [[S::Floats::zeroed(); KEYS]; R];
     for step in 0..eights / S::TILES {
         let start = step * S::TILES;
-        let factors: [S::Floats; R] =
-            array!(R, at => bytemuck::pod_read_unaligned(bytemuck::cast_slice(&queries[at][start..start + S::TILES])));
-        for (at, key) in keys.iter().enumerate() {
-            let bytes = key[start..start + S::TILES].as_flattened().as_flattened();
+        let factors: [S::Floats; R] = array!(R, row => bytemuck::pod_read_unaligned(bytemuck::cast_slice(&queries[row][start..start + S::TILES])));
+        unrolled!([0, 1, 2, 3], at => {
+            let bytes = bytemuck::cast_slice(&keys[at][start..start + S::TILES]);
             let values = if SIZE == 2 { simd.load_halves(bytes) } else { bytemuck::pod_read_unaligned(bytes) };
-            for (sums, &factor) in sums.iter_mut().zip(&factors) {
-                sums[at] = simd.mul_add(factor, values, sums[at]);
+            for (row, sums) in sums.iter_mut().enumerate() {
+                sums[at] = simd.mul_add(factors[row], values, sums[at]);
             }
-        }
+            // Of 16 registers only one is left for a key, so the next must not be loaded early.
+            for sums in &mut sums {
+                sums[at] = bytemuck::cast(simd.settled(bytemuck::cast(sums[at])));
+            }
+        });
     }
     sums
 }
@@ -64,15 +61,20 @@ fn rows<S: Simd, const SIZE: usize, const R: usize>(
     let key_bytes = dots.key_stride * SIZE;
     let lines = (KEYS * key_bytes).div_ceil(LINE_BYTES);
     let own_lines = row * lines / scores.len()..(row + R) * lines / scores.len();
+    let mut queries = [&[][..]; R];
+    for (at, query) in queries.iter_mut().enumerate() {
+        *query = &dots.queries[(row + at) * dots.width..].as_chunks().0[..dots.width / 8];
+    }
+    let scores = &mut scores[row..][..R];
     for four in keys.start / KEYS..keys.end.div_ceil(KEYS) {
         let first = four * KEYS;
         let ahead = dots.keys.as_ptr().wrapping_add((dots.count + first) * key_bytes);
         for line in own_lines.clone() {
             simd.prefetch(ahead.wrapping_add(line * LINE_BYTES));
         }
-        let sums = patch::<S, SIZE, R>(simd, dots, row, first);
+        let sums = patch::<S, SIZE, R>(simd, dots, &queries, first);
         for (at, &sums) in sums.iter().enumerate() {
-            scores[row + at].as_chunks_mut().0[four] = simd.totals(sums);
+            scores[at].as_chunks_mut().0[four] = simd.totals(sums);
         }
     }
     R
