@@ -36,7 +36,8 @@ pub(crate) struct WgpuBackend {
     pub(crate) states: IdTable<KvMemory>,
     pub(crate) pools: Vec<Arc<SlotPool>>,
     pub(crate) experts: ExpertScratch,
-    pub(crate) attention_partials: Option<Storage>,
+    /// Attention's partials, or the indexer's ranks. Neither outlasts its operation.
+    pub(crate) shared_scratch: Option<Storage>,
     pub(crate) readback: Readback,
     pub(crate) unfinished: Unfinished,
     pub(crate) warnings: Vec<String>,
@@ -58,7 +59,7 @@ impl WgpuBackend {
             states: IdTable::new("state"),
             pools: Vec::new(),
             experts: ExpertScratch::default(),
-            attention_partials: None,
+            shared_scratch: None,
             readback: Readback::new(&gpu)?,
             unfinished: Unfinished::default(),
             warnings: Vec::new(),

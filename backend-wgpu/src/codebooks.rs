@@ -25,7 +25,7 @@ pub(crate) fn constants(dtype: DType) -> String {
     };
     match dtype {
         DType::IQ4_NL | DType::IQ4_XS => levels(IQ4_LEVELS),
-        DType::MXFP4 => levels(MXFP4_LEVELS),
+        DType::MXFP4 | DType::NVFP4 => levels(MXFP4_LEVELS),
         _ if Codebook::of(dtype).is_some() => {
             format!("const CODEBOOK = {}u;\n", words(DType::ALL.iter().take_while(|&&other| other != dtype)).len())
         }

@@ -24,7 +24,8 @@ impl<'a, Params: ?Sized> Dispatch<'a, Params> {
     }
 }
 
-const MOST_BINDINGS: usize = 7;
+/// The storage buffers that every adapter allows a kernel.
+pub(crate) const MOST_BINDINGS: usize = 8;
 
 struct Pipeline {
     pipeline: wgpu::ComputePipeline,

@@ -1,11 +1,12 @@
 //! A KV cache's two buffers on the device, and how they are saved to the host and restored.
 //!
-//! `shaders/heads.wgsl` gives the layout: keys are `[head][block][word][position]`, in blocks of [`BLOCK`] positions,
-//! and values are `[head][position][word]`. So a head's first positions are one span of values, one span of whole
-//! blocks of keys, and the start of each row of one last block. The saved form has no gaps:
+//! `shaders/heads.wgsl` gives the layout: values are `[head][slot][word]`, and keys either the same or
+//! `[head][block][word][slot]`, in blocks of [`BLOCK`] slots. The saved positions start with a block. So a head has a
+//! run of values, a run of keys, and if those are in blocks the start of each row of one last block. A run that goes
+//! round the end of a ring is two spans of memory. The saved form is in the order of positions, and has no gaps:
 //!
 //! ```text
-//! | each head's whole blocks of keys | each head's values | each head's last block, each row cut to its used words |
+//! | each head's run of keys | each head's values | each head's last block, each row cut to its used words |
 //! ```
 //!
 //! A last block crosses the link whole and is cut or padded on the host, since a copy for each row would be slow.
@@ -29,9 +30,17 @@ const ROW_BYTES: usize = BLOCK * WORD_BYTES;
 const LONGEST_KEY: usize = 576;
 const LONGEST_VALUE: usize = 512;
 
+const _: () = assert!(KvCache::RING_BLOCK.is_multiple_of(BLOCK));
+
+/// Whether each key lies in one piece, as values do, and is not interleaved with the others of its block.
+pub(crate) fn has_whole_keys(shape: &KvCache) -> bool {
+    shape.sparse || shape.values_in_keys
+}
+
 pub(crate) struct KvMemory {
     pub(crate) shape: KvCache,
     pub(crate) keys: Storage,
+    /// If values lie in the keys, it is only a word for the kernel that stores to bind.
     pub(crate) values: Storage,
 }
 
@@ -43,8 +52,8 @@ impl KvMemory {
             )));
         }
         let allocate = |position_bytes: usize| {
-            let bytes = shape.context.div_ceil(BLOCK).saturating_mul(BLOCK * shape.kv_heads * position_bytes);
-            gpu.storage(bytes, "use a shorter context (-c)")
+            let bytes = shape.slots().div_ceil(BLOCK).saturating_mul(BLOCK * shape.kv_heads * position_bytes);
+            gpu.storage(bytes.max(WORD_BYTES), "use a shorter context (-c)")
         };
         let [key_bytes, value_bytes] = shape.head_bytes();
         Ok(Self { shape, keys: allocate(key_bytes)?, values: allocate(value_bytes)? })
@@ -52,10 +61,15 @@ impl KvMemory {
 
     /// The blocks that each head has room for.
     pub(crate) fn capacity_blocks(&self) -> usize {
-        self.shape.context.div_ceil(BLOCK)
+        self.shape.slots().div_ceil(BLOCK)
     }
 
-    /// Waits for the device, and returns the first `tokens` positions in the saved form.
+    /// The buffer that values are read from.
+    pub(crate) fn value_source(&self) -> &wgpu::Buffer {
+        if self.shape.values_in_keys { &self.keys } else { &self.values }
+    }
+
+    /// Waits for the device, and returns a sequence of `tokens` in the saved form.
     pub(crate) fn save(&self, recorder: &mut Recorder, readback: &Readback, tokens: usize) -> Result<Vec<u8>> {
         let mut saved = Vec::with_capacity(self.shape.saved_bytes(tokens)?);
         readback.download(recorder, &self.gapless_spans(tokens), &mut saved)?;
@@ -68,7 +82,7 @@ impl KvMemory {
         Ok(saved)
     }
 
-    /// Queues writes that make the first `tokens` positions what [`save`](Self::save) found.
+    /// Queues writes that make a sequence of `tokens` what [`save`](Self::save) found.
     pub(crate) fn restore(&self, recorder: &mut Recorder, tokens: usize, saved: &[u8]) -> Result<()> {
         self.shape.check_saved(tokens, saved)?;
         let cut_rows = upload(recorder, &self.gapless_spans(tokens), saved)?;
@@ -84,27 +98,42 @@ impl KvMemory {
         Ok(())
     }
 
-    /// What the first `tokens` positions fill without gaps: each head's whole blocks of keys, then each head's values.
+    /// The positions of a last block of interleaved keys that `tokens` fill in part, or none if there is no such block.
+    fn last_block(&self, tokens: usize) -> Range<usize> {
+        if has_whole_keys(&self.shape) {
+            tokens..tokens
+        } else {
+            tokens / BLOCK * BLOCK..tokens.next_multiple_of(BLOCK)
+        }
+    }
+
+    /// What the saved positions fill without gaps: each head's keys before its last block, then each head's values.
     fn gapless_spans(&self, tokens: usize) -> Vec<Span<'_>> {
         let [key_bytes, value_bytes] = self.shape.head_bytes();
-        let mut spans = self.in_each_head(&self.keys, key_bytes, 0..tokens / BLOCK * BLOCK);
-        spans.extend(self.in_each_head(&self.values, value_bytes, 0..tokens));
+        let saved = self.shape.saved_positions(tokens);
+        let mut spans = self.in_each_head(&self.keys, key_bytes, saved.start..self.last_block(tokens).start);
+        spans.extend(self.in_each_head(&self.values, value_bytes, saved));
         spans
     }
 
-    /// Each head's block of keys that `tokens` positions fill in part. The spans are empty if there is no such block.
     fn last_blocks(&self, tokens: usize) -> Vec<Span<'_>> {
         let [key_bytes, _] = self.shape.head_bytes();
-        self.in_each_head(&self.keys, key_bytes, tokens / BLOCK * BLOCK..tokens.next_multiple_of(BLOCK))
+        self.in_each_head(&self.keys, key_bytes, self.last_block(tokens))
     }
 
-    /// Where each head has some positions, each of `position_bytes`. For keys, they must be whole blocks.
+    /// Where each head has some positions, each of `position_bytes`. Interleaved keys must be whole blocks.
     fn in_each_head<'a>(&self, buffer: &'a Storage, position_bytes: usize, positions: Range<usize>) -> Vec<Span<'a>> {
-        let span_of = |head: usize| {
-            let start = (head * self.capacity_blocks() * BLOCK + positions.start) * position_bytes;
-            Span { buffer, bytes: start..start + positions.len() * position_bytes }
-        };
-        (0..self.shape.kv_heads).map(span_of).collect()
+        let capacity = self.capacity_blocks() * BLOCK;
+        let first_slot = positions.start % capacity;
+        let before_wrap = positions.len().min(capacity - first_slot);
+        let mut spans = Vec::new();
+        for head in 0..self.shape.kv_heads {
+            for slots in [first_slot..first_slot + before_wrap, 0..positions.len() - before_wrap] {
+                let start = (head * capacity + slots.start) * position_bytes;
+                spans.push(Span { buffer, bytes: start..start + slots.len() * position_bytes });
+            }
+        }
+        spans
     }
 }
 

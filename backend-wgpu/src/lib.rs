@@ -43,7 +43,7 @@ mod writer;
 
 use std::sync::OnceLock;
 
-use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, OpenOptions, Plugin, Result};
+use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, Extensions, OpenOptions, Plugin, Result};
 
 use crate::backend::WgpuBackend;
 use crate::features::Features;
@@ -155,6 +155,7 @@ impl Plugin for WgpuPlugin {
             device.memory = memory.total;
             device.free_memory = memory.free;
             device.driver = format!("{} {}", info.driver, info.driver_info);
+            device.extensions = Extensions::ALL;
             device.vendor = Some(info.vendor);
             device.bus = Some(info.device_pci_bus_id).filter(|bus| !bus.is_empty());
             device

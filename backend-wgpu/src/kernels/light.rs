@@ -21,6 +21,18 @@ pub(crate) enum LightOp {
     RmsNormInPlace,
     AddNorm,
     GatedNorm,
+    SoftCap,
+    NormAdd,
+    GateStreams {
+        streams: usize,
+    },
+    WeighStreams {
+        streams: usize,
+    },
+    WriteStreams {
+        streams: usize,
+    },
+    GateByMatch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,7 +49,7 @@ impl LightKernel {
         Self { op, threads: FEW_THREADS, rounds: false }
     }
 
-    /// A norm, whose workgroups each take `span` columns.
+    /// A kernel that sums across its workgroup, whose threads share out `span` columns.
     pub(crate) fn of_span(op: LightOp, span: usize) -> Self {
         Self { op, threads: if span <= STRETCH { FEW_THREADS } else { MANY_THREADS }, rounds: false }
     }
@@ -48,7 +60,10 @@ impl LightKernel {
 
     pub(super) fn source(self, features: Features) -> String {
         let Self { op, threads, rounds } = self;
-        let norm = |own: &str| [own, shaders!("norm"), sums(features)].concat();
+        let with_norm = |own: &str| [own, shaders!("norm"), sums(features)].concat();
+        let norm = |own: &str| with_norm(own) + shaders!("norm_alone");
+        let of_streams =
+            |streams: usize, own: &str| format!("const STREAMS = {streams}u;\n{}{own}", shaders!("sigmoid"));
         let body = match op {
             LightOp::Quantise => shaders!("quantise", "main_stretch").into(),
             LightOp::Gate => shaders!("sigmoid", "gating", "gate", "main_stretch").into(),
@@ -56,6 +71,16 @@ impl LightKernel {
             LightOp::RmsNormInPlace => norm(concat!("const IN_PLACE = true;\n", shaders!("rms_norm"))),
             LightOp::AddNorm => norm(shaders!("add_norm")),
             LightOp::GatedNorm => norm(shaders!("sigmoid", "gating", "gated_norm")),
+            LightOp::SoftCap => shaders!("soft_cap", "main_stretch").into(),
+            LightOp::NormAdd => with_norm(shaders!("handover", "norm_add")),
+            LightOp::GateStreams { streams } => of_streams(streams, shaders!("streams/gate", "main_stretch")),
+            LightOp::WeighStreams { streams } => {
+                with_norm(&of_streams(streams, shaders!("streams/logits", "streams/weigh")))
+            }
+            LightOp::WriteStreams { streams } => {
+                with_norm(&of_streams(streams, shaders!("handover", "streams/logits", "streams/write")))
+            }
+            LightOp::GateByMatch => [shaders!("sigmoid", "streams/gate_by_match"), sums(features)].concat(),
         };
         let rounding = if rounds { shaders!("rounding") } else { shaders!("no_rounding") };
         format!("const THREADS = {threads}u;\n{}{rounding}{body}", shaders!("rows", "stretch"))

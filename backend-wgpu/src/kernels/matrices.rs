@@ -1,7 +1,7 @@
 //! What the kernels on cooperative matrices start with.
 
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 
 use crate::features::{Loading, Matrices};
 

@@ -5,6 +5,7 @@ macro_rules! shaders {
 }
 
 mod attention;
+mod indexer;
 mod light;
 mod matrices;
 mod product;
@@ -15,6 +16,7 @@ use hotseat_backend_api::DType;
 use hotseat_backend_api::op::DeltaHeads;
 
 pub(crate) use self::attention::{AttentionKernel, Heads, MERGED_DIMS};
+pub(crate) use self::indexer::{IndexerKernel, SCORED_POOLS, scored_tokens};
 pub(crate) use self::light::{LightKernel, LightOp, STRETCH};
 use crate::features::Features;
 
@@ -25,6 +27,13 @@ pub(crate) enum Product {
     Vector,
     /// 64 rows for 32 tokens.
     Tiled,
+}
+
+/// What in a delta net's memory has a pace of its own to fade at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Fading {
+    ByHead,
+    ByChannel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,7 +53,7 @@ pub(crate) enum Kernel {
     Convolve {
         taps: usize,
     },
-    DeltaRule(DeltaHeads),
+    DeltaRule(DeltaHeads, Fading),
     Dense(Product, DType),
     Routed(Product, DType),
     Listed(Product, DType),
@@ -52,6 +61,7 @@ pub(crate) enum Kernel {
     Combine,
     CombineListed,
     Attention(AttentionKernel),
+    Indexer(IndexerKernel),
     #[cfg(test)]
     SubgroupProbe,
 }
@@ -75,6 +85,8 @@ pub(crate) fn unpacker(dtype: DType) -> Option<&'static str> {
         DType::IQ4_NL => shaders!("weights/levels", "weights/iq4_nl"),
         DType::IQ4_XS => shaders!("weights/levels", "weights/iq4_xs"),
         DType::MXFP4 => shaders!("weights/levels", "weights/mxfp4"),
+        DType::NVFP4 => shaders!("weights/levels", "weights/nvfp4"),
+        DType::Q2_0 => shaders!("weights/q2_0"),
         DType::IQ3_S => shaders!("weights/coded", "weights/iq3_s"),
         DType::IQ3_XXS => shaders!("weights/coded", "weights/iq3_xxs"),
         DType::IQ2_S => shaders!("weights/coded", "weights/iq2_s"),
@@ -109,12 +121,16 @@ impl Kernel {
                 format!("{sizes}\n{}", shaders!("rows", "sigmoid", "ranking", "route_by_sigmoid"))
             }
             Self::Convolve { taps } => format!("const TAPS = {taps}u;\n{}", shaders!("rows", "sigmoid", "convolve")),
-            Self::DeltaRule(DeltaHeads { key_heads, value_heads, key_dim, value_dim, in_turns, .. }) => {
+            Self::DeltaRule(DeltaHeads { key_heads, value_heads, key_dim, value_dim, in_turns, .. }, fading) => {
                 let heads = format!("const KEY_HEADS = {key_heads}u; const VALUE_HEADS = {value_heads}u;");
                 let dims = format!("const KEY_DIM = {key_dim}u; const VALUE_DIM = {value_dim}u;");
                 let body = shaders!("rows", "sigmoid", "delta_rule", "lanes");
+                let fade = match fading {
+                    Fading::ByHead => shaders!("fade_by_head"),
+                    Fading::ByChannel => shaders!("fade_by_channel"),
+                };
                 let main = if features.subgroups { shaders!("lanes_subgroups") } else { shaders!("lanes_plain") };
-                format!("{heads} {dims} const IN_TURNS = {in_turns};\n{body}{main}")
+                format!("{heads} {dims} const IN_TURNS = {in_turns};\n{body}{fade}{main}")
             }
             Self::Dense(shape, dtype) => product::source(shape, dtype, shaders!("jobs_dense"), features),
             Self::Routed(shape, dtype) => {
@@ -125,6 +141,7 @@ impl Kernel {
             Self::Combine => shaders!("rows", "routing", "combine").into(),
             Self::CombineListed => shaders!("rows", "combine_listed").into(),
             Self::Attention(kernel) => kernel.source(features),
+            Self::Indexer(kernel) => kernel.source(features),
             #[cfg(test)]
             Self::SubgroupProbe => shaders!("rows", "subgroup_probe", "sums", "main_subgroups").into(),
         }

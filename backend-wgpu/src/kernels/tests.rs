@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::error::Error;
 
-use hotseat_backend_api::op::KvCache;
+use hotseat_backend_api::op::{LONGEST_INDEX_KEY, MOST_STREAMS};
 use naga::back::{hlsl, msl, spv};
 use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
@@ -12,12 +12,15 @@ use naga::{AddressSpace, Module, ResourceBinding, ShaderStage, StorageAccess};
 
 use super::attention::lane_stores::dynamic_lane_stores;
 use super::*;
+use crate::dispatch::MOST_BINDINGS;
 use crate::features::{Loading, Matrices};
 
 type Outcome = Result<(), Box<dyn Error>>;
 
 /// What Vulkan guarantees, and all that Direct3D 12 has.
 const MOST_IMMEDIATE_BYTES: u32 = 128;
+/// What every adapter has.
+const MOST_WORKGROUP_BYTES: u32 = 16 << 10;
 
 /// Joins lists of samples, one for each variant of an enum. It does not compile if a variant is missing.
 macro_rules! samples_of_every_variant {
@@ -43,9 +46,26 @@ fn light_kernels() -> Vec<Kernel> {
         LightOp::RmsNormInPlace => [LightOp::RmsNormInPlace],
         LightOp::AddNorm => [LightOp::AddNorm],
         LightOp::GatedNorm => [LightOp::GatedNorm],
+        LightOp::SoftCap => [LightOp::SoftCap],
+        LightOp::NormAdd => [LightOp::NormAdd],
+        LightOp::GateStreams { .. } => [LightOp::GateStreams { streams: 4 }],
+        LightOp::WeighStreams { .. } => [LightOp::WeighStreams { streams: 4 }],
+        LightOp::WriteStreams { .. } => [1, MOST_STREAMS].map(|streams| LightOp::WriteStreams { streams }),
+        LightOp::GateByMatch => [LightOp::GateByMatch],
     };
     let both_ways = |op| [LightKernel::new(op), LightKernel::of_span(op, 2048).rounding()];
     ops.into_iter().flat_map(both_ways).map(Kernel::Light).collect()
+}
+
+fn indexer_kernels() -> Vec<Kernel> {
+    use IndexerKernel::*;
+    let kernels = samples_of_every_variant! {
+        PoolByMean { .. } => [PoolByMean { dim: LONGEST_INDEX_KEY }],
+        PoolByGates { .. } => [PoolByGates { dim: 40 }],
+        ScorePools { .. } => [4, 32].map(|heads| ScorePools { heads, dim: 128 }),
+        SelectPools => [SelectPools],
+    };
+    kernels.into_iter().map(Kernel::Indexer).collect()
 }
 
 fn products(jobs: fn(Product, DType) -> Kernel, dtypes: &[DType]) -> Vec<Kernel> {
@@ -61,6 +81,7 @@ fn kernels() -> Vec<Kernel> {
     let all_types: Vec<DType> = DType::ALL.iter().copied().filter(|&dtype| unpacker(dtype).is_some()).collect();
     let some_types = [DType::F16, DType::Q4_K];
     let delta_heads = [DeltaHeads::new(16, 32, 128, 128), DeltaHeads::new(1, 1, 8, 8), DeltaHeads::new(1, 1, 256, 8)];
+    let both_fadings = |heads| [Fading::ByHead, Fading::ByChannel].map(|fading| Kernel::DeltaRule(heads, fading));
     samples_of_every_variant! {
         Kernel::Add => [Kernel::Add],
         Kernel::Gather => [Kernel::Gather],
@@ -69,7 +90,7 @@ fn kernels() -> Vec<Kernel> {
         Kernel::Route { .. } => [Kernel::Route { experts: 2048 }],
         Kernel::RouteBySigmoid { .. } => [Kernel::RouteBySigmoid { experts: 2048, groups: 1024, top_k: 256 }],
         Kernel::Convolve { .. } => [Kernel::Convolve { taps: 4 }],
-        Kernel::DeltaRule(_) => delta_heads.map(Kernel::DeltaRule),
+        Kernel::DeltaRule(..) => delta_heads.into_iter().flat_map(both_fadings),
         Kernel::Dense(..) => products(Kernel::Dense, &all_types),
         Kernel::Routed(..) => products(Kernel::Routed, &some_types),
         Kernel::Listed(..) => products(Kernel::Listed, &some_types),
@@ -77,6 +98,7 @@ fn kernels() -> Vec<Kernel> {
         Kernel::Combine => [Kernel::Combine],
         Kernel::CombineListed => [Kernel::CombineListed],
         Kernel::Attention(_) => AttentionKernel::samples().into_iter().map(Kernel::Attention),
+        Kernel::Indexer(_) => indexer_kernels(),
         Kernel::SubgroupProbe => [Kernel::SubgroupProbe],
     }
 }
@@ -187,6 +209,13 @@ fn translate(source: &str, features: Features) -> Outcome {
     if immediate_bytes > MOST_IMMEDIATE_BYTES {
         return Err(format!("{immediate_bytes} bytes of immediates").into());
     }
+    let workgroup_bytes = shader.bytes_in(AddressSpace::WorkGroup);
+    if workgroup_bytes > MOST_WORKGROUP_BYTES {
+        return Err(format!("{workgroup_bytes} bytes of workgroup memory").into());
+    }
+    if shader.buffers().len() > MOST_BINDINGS {
+        return Err(format!("{} storage buffers", shader.buffers().len()).into());
+    }
     shader.translate_to_spirv()?;
     shader.translate_to_msl((2, 1))?;
     if features != Features::default() {
@@ -221,15 +250,9 @@ fn every_kernel_translates_to_spirv_msl_and_hlsl() {
 fn the_kernels_on_cooperative_matrices_translate_to_spirv_and_msl() -> Outcome {
     let on_vulkan = Matrices { side: 16, widest_subgroup: 64, loading: Loading::Vectors };
     let on_metal = Matrices { side: 8, widest_subgroup: 32, loading: Loading::Scalars };
-    let heads = Heads::from(&KvCache::new(16, 2, 256, 1));
     for matrices in [on_vulkan, on_metal] {
         let features = Features { subgroups: true, f16: true, int8: matrices == on_vulkan, matrices: Some(matrices) };
-        for kernel in [
-            Kernel::Attention(AttentionKernel::AttendOnMatrices { heads, matrices }),
-            Kernel::Dense(Product::Tiled, DType::Q6_K),
-            Kernel::Routed(Product::Tiled, DType::IQ3_S),
-            Kernel::Listed(Product::Tiled, DType::Q4_K),
-        ] {
+        for kernel in super::matrices::tests::largest_kernels(matrices) {
             let shader = Shader::parse(&kernel.source(features))?;
             // MSL has had `simdgroup_matrix` since 2.3.
             let outcome =

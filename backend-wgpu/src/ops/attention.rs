@@ -6,6 +6,9 @@
 //! no matrix of scores is ever stored. For a batch, `attend_matrices.wgsl` does the same for 64 rows on cooperative
 //! matrices, where the adapter has them.
 //!
+//! Sparse attention runs the same kernels. A workgroup then has rows of only one token, and walks through the positions
+//! that this token sees as if they had no gaps. So its splits and its work go with the budget.
+//!
 //! A decode step has too few rows to fill a GPU, and a long context would keep one workgroup busy for too long. In
 //! either case the positions are cut into *splits*, each with workgroups of its own. These write *partials* to a
 //! scratch buffer: for each row and split the weighted sum of values, the largest score and the total weight.
@@ -25,11 +28,11 @@ mod tests;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use hotseat_backend_api::op::{Attention, RopePairs};
-use hotseat_backend_api::{DeviceKind, Result};
+use hotseat_backend_api::op::{Attention, RopePairs, SparseAttention};
+use hotseat_backend_api::{DeviceKind, Result, View};
 
-use self::division::{Division, Limits};
-use super::{Bound, Executor};
+use self::division::{Division, Limits, Seen};
+use super::{Buffers, Executor};
 use crate::dispatch::Dispatch;
 use crate::gpu::Storage;
 use crate::kernels::{AttentionKernel, Heads, Kernel, MERGED_DIMS};
@@ -64,7 +67,18 @@ struct StoreKvParams {
     rope: Rope,
 }
 
-/// `Params` of `attend.wgsl`.
+/// `Chosen` of `attending.wgsl`: where each token's pools are listed.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct Chosen {
+    offset: u32,
+    stride: u32,
+    budget: u32,
+    /// The logarithm of the tokens in a pool.
+    pool_bits: u32,
+}
+
+/// `Params` of `attending.wgsl`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 struct AttendParams {
@@ -81,6 +95,7 @@ struct AttendParams {
     window: u32,
     sinks_offset: u32,
     has_sinks: u32,
+    chosen: Chosen,
 }
 
 /// `Params` of `merge_splits.wgsl`.
@@ -92,33 +107,63 @@ struct MergeSplitsParams {
     splits: u32,
 }
 
-/// An [`Attention`]'s views, with their buffers.
+/// Either operation that attends.
 #[derive(Clone, Copy)]
-pub(crate) struct AttentionViews<'a> {
-    pub(crate) qkv: Bound<'a>,
-    pub(crate) rotation: Bound<'a>,
-    pub(crate) sinks: Option<Bound<'a>>,
-    pub(crate) output: Bound<'a>,
+pub(super) enum Call<'a> {
+    Plain(&'a Attention),
+    Sparse(&'a SparseAttention),
+}
+
+impl<'a> Call<'a> {
+    fn attention(self) -> &'a Attention {
+        match self {
+            Self::Plain(op) => op,
+            Self::Sparse(op) => &op.attention,
+        }
+    }
+
+    fn seen(self) -> Seen {
+        match self {
+            Self::Plain(op) => Seen::All { position: op.position },
+            // An unfinished pool lacks at least one token.
+            Self::Sparse(op) => Seen::Chosen { most: (op.chosen.width + 1) * op.pool - 1 },
+        }
+    }
+
+    /// The view that lists the chosen pools. Plain attention has none, and gives one that will do for a binding.
+    fn chosen_view(self) -> View {
+        match self {
+            Self::Plain(op) => op.qkv,
+            Self::Sparse(op) => op.chosen,
+        }
+    }
+
+    fn chosen(self, turn: Range<usize>) -> Chosen {
+        let Self::Sparse(op) = self else { return Chosen::zeroed() };
+        let View { offset, stride, width, .. } = op.chosen.slice_rows(turn);
+        Chosen { offset: offset as u32, stride: stride as u32, budget: width as u32, pool_bits: op.pool.ilog2() }
+    }
 }
 
 impl Executor {
     /// Queues an operation that has been checked against `memory`. `partials` is the shared scratch buffer.
-    pub(crate) fn attend(
+    pub(super) fn attend(
         &mut self,
-        op: &Attention,
-        views: AttentionViews,
+        call: Call,
+        buffers: Buffers,
         memory: &KvMemory,
         partials: &mut Option<Storage>,
     ) -> Result<()> {
+        let op = call.attention();
         let tokens = op.qkv.rows;
         let limits = Limits {
             most_work: self.recorder.most_work(),
             matrices: self.recorder.gpu.features.matrices,
             is_software: self.recorder.gpu.info.kind == DeviceKind::Software,
         };
-        let division = Division::new(&memory.shape, op.position, tokens, limits);
+        let division = Division::new(&memory.shape, call.seen(), tokens, limits);
         let partials = self.scratch(partials, division.partial_floats)?;
-        let job = Job { op, views, memory, division, partials };
+        let job = Job { call, op, buffers, memory, division, partials };
 
         job.store_kv(self)?;
         for turn in job.division.turns() {
@@ -135,8 +180,9 @@ impl Executor {
 
 /// One operation, with all that its dispatches share. A `turn` is a range of its tokens.
 struct Job<'a> {
+    call: Call<'a>,
     op: &'a Attention,
-    views: AttentionViews<'a>,
+    buffers: Buffers<'a>,
     memory: &'a KvMemory,
     division: Division,
     partials: &'a wgpu::Buffer,
@@ -164,7 +210,7 @@ impl Job<'_> {
         let threads_per_token = shape.kv_heads * shape.head_dim / 4;
         executor.dispatch_struct(&Dispatch {
             kernel: Kernel::Attention(AttentionKernel::StoreKv(Heads::from(shape))),
-            reads: &[self.views.qkv.buffer, self.views.rotation.buffer],
+            reads: &[self.buffers.of(self.op.qkv), self.buffers.of(self.op.rotation)],
             writes: &[keys, values],
             params: &StoreKvParams { rope: self.rope(0..tokens) },
             groups: [threads_per_token.div_ceil(STORE_THREADS), tokens, 1],
@@ -172,17 +218,19 @@ impl Job<'_> {
     }
 
     fn attend(&self, executor: &mut Executor, turn: Range<usize>, splits: Range<usize>) -> Result<()> {
-        let KvMemory { shape, keys, values } = self.memory;
-        let Division { body, window, blocks_per_split, .. } = self.division;
-        let AttentionViews { qkv, rotation, sinks, output } = self.views;
-        let output_rows = output.view.slice_rows(turn.clone());
+        let KvMemory { shape, keys, .. } = self.memory;
+        let Division { body, seen, window, blocks_per_split, .. } = self.division;
+        let Attention { qkv, rotation, sinks, output, .. } = *self.op;
+        let buffer = |view| self.buffers.of(view);
+        let output_rows = output.slice_rows(turn.clone());
         // Every binding needs a buffer. Without sinks the shader does not read theirs, so any will do.
-        let sinks_buffer = sinks.unwrap_or(rotation).buffer;
+        let sinks_buffer = buffer(sinks.unwrap_or(qkv));
+        let chosen_buffer = buffer(self.call.chosen_view());
         executor.recorder.make_room(self.division.work(turn.len(), splits.len()))?;
         executor.dispatch_struct(&Dispatch {
-            kernel: Kernel::Attention(body.kernel(shape)),
-            reads: &[qkv.buffer, rotation.buffer, keys, values, sinks_buffer],
-            writes: &[output.buffer, self.partials],
+            kernel: Kernel::Attention(body.kernel(shape, seen)),
+            reads: &[buffer(qkv), buffer(rotation), keys, self.memory.value_source(), sinks_buffer, chosen_buffer],
+            writes: &[buffer(output), self.partials],
             params: &AttendParams {
                 rope: self.rope(turn.clone()),
                 output_offset: output_rows.offset as u32,
@@ -193,10 +241,11 @@ impl Job<'_> {
                 blocks_per_split: blocks_per_split as u32,
                 scale: self.op.scale,
                 window: window as u32,
-                sinks_offset: sinks.map_or(0, |sinks| sinks.view.offset as u32),
+                sinks_offset: sinks.map_or(0, |sinks| sinks.offset as u32),
                 has_sinks: sinks.is_some().into(),
+                chosen: self.call.chosen(turn.clone()),
             },
-            groups: [body.workgroups_per_kv_head(shape, turn.len()), shape.kv_heads, splits.len()],
+            groups: [body.workgroups_per_kv_head(shape, seen, turn.len()), shape.kv_heads, splits.len()],
         })
     }
 
@@ -206,7 +255,7 @@ impl Job<'_> {
         executor.dispatch_struct(&Dispatch {
             kernel: Kernel::Attention(AttentionKernel::MergeSplits(Heads::from(shape))),
             reads: &[self.partials],
-            writes: &[self.views.output.buffer],
+            writes: &[self.buffers.of(self.op.output)],
             params: &MergeSplitsParams {
                 output_offset: output_rows.offset as u32,
                 output_stride: output_rows.stride as u32,

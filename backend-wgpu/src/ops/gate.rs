@@ -16,12 +16,13 @@ pub(super) struct Gating {
     limit: f32,
     shift: f32,
     times_gate: u32,
+    cubic: f32,
 }
 
 impl From<Activation> for Gating {
     fn from(activation: Activation) -> Self {
-        let op::Gating { slope, limit, shift, times_gate, .. } = activation.into();
-        Self { slope, limit, shift, times_gate: times_gate.into() }
+        let op::Gating { slope, limit, shift, times_gate, cubic, .. } = activation.into();
+        Self { slope, limit, shift, times_gate: times_gate.into(), cubic }
     }
 }
 

@@ -1,17 +1,23 @@
 //! The operations: which kernels each launches, and with what.
 
 pub(crate) mod attention;
+mod choose_pools;
 pub(crate) mod experts;
 mod gate;
+mod handover;
 mod norm;
+mod pool_keys;
 pub(crate) mod product;
 mod recurrent;
 mod rounded;
 mod route;
 mod rowwise;
 pub(crate) mod run;
+mod streams;
 #[cfg(test)]
 mod tests;
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use hotseat_backend_api::{IdTable, Result, View};
@@ -25,6 +31,14 @@ use crate::recorder::Recorder;
 /// Workgroups that a dispatch may have in one dimension.
 pub(crate) const MAX_GROUPS: usize = 65_535;
 pub(crate) const SMALLER_BATCH: &str = "use a smaller micro-batch (-ub)";
+/// The least words in the scratch buffer that attention and the indexer share. They are part of the 6 MiB that a memory
+/// plan keeps for a back end's own use.
+const LEAST_SHARED_SCRATCH: usize = 1 << 20;
+
+/// `0..whole` in pieces of at most `most`.
+fn cut(whole: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..whole).step_by(most).map(move |first| first..whole.min(first + most))
+}
 
 /// A view with its buffer.
 #[derive(Clone, Copy)]
@@ -72,6 +86,8 @@ pub(crate) struct Executor {
     pub(crate) recorder: Recorder,
     pipelines: Pipelines,
     codebooks: Storage,
+    /// Stands in for an optional output, since a kernel may not bind any of its other buffers a second time to write.
+    unwritten: Storage,
     /// Products' inputs, rounded to 8 bits.
     rounded_storage: [Option<Storage>; Role::COUNT],
     pub(crate) rounded: Contents,
@@ -81,6 +97,7 @@ impl Executor {
     pub(crate) fn new(mut recorder: Recorder) -> Result<Self> {
         Ok(Self {
             codebooks: codebooks::upload(&mut recorder)?,
+            unwritten: recorder.gpu.storage(size_of::<f32>(), "use another device")?,
             recorder,
             pipelines: Pipelines::default(),
             rounded_storage: Default::default(),

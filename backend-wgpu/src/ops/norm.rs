@@ -12,14 +12,14 @@ use crate::kernels::{LightKernel, LightOp};
 /// `Norm` of norm.wgsl.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-struct Norm {
+pub(super) struct Norm {
     weight_offset: u32,
     span: u32,
     epsilon: f32,
 }
 
 impl Norm {
-    fn new(weight: View, span: usize, epsilon: f32) -> Self {
+    pub(super) fn new(weight: View, span: usize, epsilon: f32) -> Self {
         Self { weight_offset: weight.offset as u32, span: span as u32, epsilon }
     }
 }

@@ -2,11 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 use hotseat_backend_api::Result;
-use hotseat_backend_api::op::{Convolve, DeltaRule};
+use hotseat_backend_api::op::{ChannelDeltaRule, Convolve, DeltaRule};
 
-use super::{Buffers, Executor, Rows};
+use super::{Buffers, Executor, Rows, cut};
 use crate::dispatch::Dispatch;
-use crate::kernels::Kernel;
+use crate::kernels::{Fading, Kernel};
 
 /// Tokens that one thread convolves.
 const STRETCH: usize = 32;
@@ -41,7 +41,8 @@ struct ConvolveParams {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 struct DeltaParams {
     qkv: Rows,
-    gates: Rows,
+    write_gates: Rows,
+    forget_gates: Rows,
     output: Rows,
     decay_offset: u32,
     state_offset: u32,
@@ -49,6 +50,8 @@ struct DeltaParams {
     /// 1 if the state starts from zeros.
     fresh: u32,
     epsilon: f32,
+    /// Only for fading by channel.
+    least_log: f32,
 }
 
 impl Executor {
@@ -72,25 +75,34 @@ impl Executor {
     }
 
     pub(super) fn delta_rule(&mut self, op: &DeltaRule, buffers: Buffers) -> Result<()> {
+        // The kernels differ only in how they fade, so this one takes its views in the other's form.
+        let heads = op.heads.value_heads;
+        let mut split = ChannelDeltaRule::new(*op, op.gates.slice_columns(heads..2 * heads), 0.0);
+        split.write_gates = op.gates.slice_columns(0..heads);
+        self.fade_and_write(&split, Fading::ByHead, buffers)
+    }
+
+    pub(super) fn fade_and_write(&mut self, op: &ChannelDeltaRule, fading: Fading, buffers: Buffers) -> Result<()> {
         // A token meets the state three times: with its key, with its query, and in the update.
         let work_per_token = 3 * op.heads.state_floats();
         let at_once = (self.recorder.most_work() / work_per_token).clamp(1, TOKENS_AT_ONCE);
-        for first in (0..op.output.rows).step_by(at_once) {
-            let tokens = first..op.output.rows.min(first + at_once);
+        for tokens in cut(op.output.rows, at_once) {
             self.recorder.make_room(tokens.len() * work_per_token)?;
             self.dispatch_struct(&Dispatch {
-                kernel: Kernel::DeltaRule(op.heads),
-                reads: &[buffers.of(op.qkv), buffers.of(op.gates), buffers.of(op.decay)],
+                kernel: Kernel::DeltaRule(op.heads, fading),
+                reads: &[op.qkv, op.write_gates, op.forget_gates, op.decay].map(|view| buffers.of(view)),
                 writes: &[buffers.of(op.state), buffers.of(op.output)],
                 params: &DeltaParams {
                     qkv: op.qkv.slice_rows(tokens.clone()).into(),
-                    gates: op.gates.slice_rows(tokens.clone()).into(),
+                    write_gates: op.write_gates.slice_rows(tokens.clone()).into(),
+                    forget_gates: op.forget_gates.slice_rows(tokens.clone()).into(),
                     output: op.output.slice_rows(tokens.clone()).into(),
                     decay_offset: op.decay.offset as u32,
                     state_offset: op.state.offset as u32,
                     tokens: tokens.len() as u32,
-                    fresh: (op.fresh && first == 0).into(),
+                    fresh: (op.fresh && tokens.start == 0).into(),
                     epsilon: DeltaRule::EPSILON,
+                    least_log: op.least_log,
                 },
                 groups: [op.heads.value_dim.div_ceil(DELTA_COLUMNS), op.heads.value_heads, 1],
             })?;
@@ -104,5 +116,6 @@ fn the_shaders_take_the_same_parameters() {
     use crate::tests::params::assert_shader_takes;
 
     assert_shader_takes::<ConvolveParams>(Kernel::Convolve { taps: 4 });
-    assert_shader_takes::<DeltaParams>(Kernel::DeltaRule(hotseat_backend_api::op::DeltaHeads::new(1, 2, 8, 8)));
+    let heads = hotseat_backend_api::op::DeltaHeads::new(1, 2, 8, 8);
+    assert_shader_takes::<DeltaParams>(Kernel::DeltaRule(heads, Fading::ByHead));
 }

@@ -1,12 +1,13 @@
-//! Adding rows, and moving them.
+//! Adding rows, capping them and moving them.
 
 use bytemuck::{Pod, Zeroable};
-use hotseat_backend_api::op::{Add, Gather, ScatterAdd};
+use hotseat_backend_api::op::{Add, Gather, ScatterAdd, SoftCap};
 use hotseat_backend_api::{Result, View};
 
+use super::rounded::Light;
 use super::{Buffers, Executor, Rows};
 use crate::dispatch::Dispatch;
-use crate::kernels::Kernel;
+use crate::kernels::{Kernel, LightKernel, LightOp, STRETCH};
 
 /// The columns that one workgroup takes.
 const COLUMNS: usize = 128;
@@ -18,6 +19,15 @@ struct AddParams {
     input: Rows,
     output: Rows,
     width: u32,
+}
+
+/// `Params` of soft_cap.wgsl.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+struct SoftCapParams {
+    values: Rows,
+    width: u32,
+    cap: f32,
 }
 
 /// `Params` of pick.wgsl.
@@ -53,6 +63,19 @@ impl Executor {
         })
     }
 
+    pub(super) fn soft_cap(&mut self, op: &SoftCap, buffers: Buffers) -> Result<()> {
+        let light = Light {
+            kernel: LightKernel::new(LightOp::SoftCap),
+            reads: &[],
+            writes: &[buffers.of(op.values)],
+            params: SoftCapParams { values: op.values.into(), width: op.values.width as u32, cap: op.cap },
+            result: buffers.bind(op.values),
+            group_columns: STRETCH,
+        };
+        // What is capped is logits, which no product reads.
+        self.dispatch_light(&light, None)
+    }
+
     pub(super) fn gather(&mut self, op: &Gather, buffers: Buffers) -> Result<()> {
         let Gather { input, rows, output, .. } = *op;
         self.pick(Pick { kernel: Kernel::Gather, input, numbers: rows, output, all_rows: input.rows }, buffers)
@@ -85,5 +108,6 @@ fn the_shaders_take_the_same_parameters() {
     use crate::tests::params::assert_shader_takes;
 
     assert_shader_takes::<AddParams>(Kernel::Add);
+    assert_shader_takes::<SoftCapParams>(Kernel::Light(LightKernel::new(LightOp::SoftCap)));
     assert_shader_takes::<PickParams>(Kernel::Gather);
 }

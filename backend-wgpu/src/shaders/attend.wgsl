@@ -1,8 +1,9 @@
-// One workgroup takes 4 × QUADS query rows (tokens × heads) of one KV head through one split of the positions, a
-// block at a time, with a running softmax. Each lane of a vec4 is one query row. A thread scores one position of the
-// block, and then mixes its own dimensions of all the block's values. Splits count from the block in which the
-// workgroup's first token's window opens.
+// One workgroup takes 4 × QUADS query rows (tokens × heads) of one KV head through one split of the places, a block at
+// a time, with a running softmax. Each lane of a vec4 is one query row. A thread has the scores of one place of the
+// block, from `score_block`, and then mixes its own dimensions of all the block's values. Splits count from the block
+// in which the workgroup's first token's window opens.
 
+const QUERY_ROWS = 4u * QUADS;
 const OWN_DIMS = (VALUE_DIM + BLOCK - 1u) / BLOCK;
 
 var<workgroup> queries: array<vec4<f32>, DIM * QUADS>;
@@ -11,11 +12,22 @@ var<workgroup> maxima: array<vec4<f32>, 8u * QUADS>;
 
 // Rows beyond the last repeat it, and are not stored.
 fn rows_of(workgroup_index: u32, quad: u32) -> vec4<u32> {
-    return min(vec4(4u * (workgroup_index * QUADS + quad)) + vec4(0u, 1u, 2u, 3u), vec4(params.tokens * GROUP - 1u));
+    let rows = rows_of_workgroup(workgroup_index);
+    return min(rows.first + 4u * quad + vec4(0u, 1u, 2u, 3u), vec4(rows.end - 1u));
 }
 
-fn first_seen(positions: vec4<u32>) -> vec4<u32> {
-    return max(positions + 1u, vec4(params.window)) - params.window;
+fn each_last_seen(rows: vec4<u32>) -> vec4<u32> {
+    return vec4(last_seen(rows.x), last_seen(rows.y), last_seen(rows.z), last_seen(rows.w));
+}
+
+fn first_seen(last: vec4<u32>) -> vec4<u32> {
+    return max(last + 1u, vec4(params.window)) - params.window;
+}
+
+// A column for each of four dimensions of a quad's queries.
+fn four_of_queries(quad: u32, four: u32) -> mat4x4<f32> {
+    let at = 4u * four * QUADS + quad;
+    return mat4x4(queries[at], queries[at + QUADS], queries[at + 2u * QUADS], queries[at + 3u * QUADS]);
 }
 
 @compute @workgroup_size(BLOCK)
@@ -45,24 +57,16 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         }
     }
 
-    let capacity = params.rope.capacity_blocks;
-    let seen = params.rope.position + rows_of(id.x, QUADS - 1u).w / GROUP + 1u;
-    let earliest = first_seen(params.rope.position + rows_of(id.x, 0u) / GROUP).x;
+    let own_rows = rows_of_workgroup(id.x);
+    let seen = last_seen(rows_of(id.x, QUADS - 1u).w) + 1u;
+    let earliest = first_seen(vec4(last_seen(own_rows.first))).x;
     let start = (earliest / BLOCK + split * params.blocks_per_split) * BLOCK;
     let end = min(seen, start + params.blocks_per_split * BLOCK);
     for (var first = start; first < end; first += BLOCK) {
-        var own: array<vec4<f32>, QUADS>;
-        for (var q = 0u; q < QUADS; q++) { own[q] = vec4(0.0); }
-        for (var four = 0u; four < DIM / 4u; four++) {
-            let key = four_of_key(key_start(capacity, id.y, first + thread), four);
-            for (var q = 0u; q < QUADS; q++) {
-                let at = 4u * four * QUADS + q;
-                own[q] += mat4x4(queries[at], queries[at + QUADS], queries[at + 2u * QUADS], queries[at + 3u * QUADS]) * key;
-            }
-        }
+        var own = score_block(id.y, own_rows.first, first, thread);
         for (var q = 0u; q < QUADS; q++) {
-            let positions = params.rope.position + rows_of(id.x, q) / GROUP;
-            let visible = (vec4(first + thread) >= first_seen(positions)) & (vec4(first + thread) <= positions);
+            let last = each_last_seen(rows_of(id.x, q));
+            let visible = (vec4(first + thread) >= first_seen(last)) & (vec4(first + thread) <= last);
             own[q] = select(vec4(2.0 * LOWEST), own[q], visible);
             scores[q * BLOCK + thread] = own[q];
         }
@@ -83,13 +87,14 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             scores[q * BLOCK + thread] = exp(own[q] - most);
         }
         workgroupBarrier();
-        for (var position = max(first, earliest); position < min(end, first + BLOCK); position++) {
+        for (var place = max(first, earliest); place < min(end, first + BLOCK); place++) {
+            let stored = value_start(params.rope.capacity_blocks, id.y, slot_of(own_rows.first, first, place - first));
             var value: array<f32, OWN_DIMS>;
             for (var d = 0u; d < OWN_DIMS; d++) {
-                value[d] = value_at(value_start(capacity, id.y, position), min(d * BLOCK + thread, VALUE_DIM - 1u));
+                value[d] = value_at(stored, min(d * BLOCK + thread, VALUE_DIM - 1u));
             }
             for (var q = 0u; q < QUADS; q++) {
-                let weight = scores[q * BLOCK + position - first];
+                let weight = scores[q * BLOCK + place - first];
                 total[q] += weight;
                 for (var d = 0u; d < OWN_DIMS; d++) { sums[q][d] += value[d] * weight; }
             }
@@ -99,8 +104,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     for (var q = 0u; q < QUADS; q++) {
         for (var lane = 0u; lane < 4u; lane++) {
-            let row = 4u * (id.x * QUADS + q) + lane;
-            if row >= params.tokens * GROUP { continue; }
+            let row = own_rows.first + 4u * q + lane;
+            if row >= own_rows.end { continue; }
             let token = row / GROUP;
             let head = id.y * GROUP + row % GROUP;
             let whole = params.output_offset + token * params.output_stride + head * VALUE_DIM;

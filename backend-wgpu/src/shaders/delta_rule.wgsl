@@ -4,24 +4,26 @@
 //
 // With s for a column, a token does:
 //
-//     change = strength × (value − kept × key·s)
-//     result = kept × query·s + change × query·key     which is query·s after the update
-//     s      = kept × s + change × key
+//     s      = kept × s                         with `kept` from fade_by_head.wgsl or fade_by_channel.wgsl
+//     change = strength × (value − key·s)
+//     result = query·s + change × query·key     which is query·s after the update
+//     s      = s + change × key
 //
-// In this form both products are with the old column, so the lanes add up their parts only once for each token.
+// In this form both products are with the same column, so the lanes add up their parts only once for each token.
 
 struct Params {
-    qkv: Rows, gates: Rows, output: Rows,
+    qkv: Rows, write_gates: Rows, forget_gates: Rows, output: Rows,
     decay_offset: u32, state_offset: u32,
-    tokens: u32, fresh: u32, epsilon: f32,
+    tokens: u32, fresh: u32, epsilon: f32, least_log: f32,
 }
 var<immediate> params: Params;
 
 @group(0) @binding(0) var<storage, read> qkv: array<f32>;
-@group(0) @binding(1) var<storage, read> gates: array<f32>;
-@group(0) @binding(2) var<storage, read> decay: array<f32>;
-@group(0) @binding(3) var<storage, read_write> state: array<f32>;
-@group(0) @binding(4) var<storage, read_write> output: array<f32>;
+@group(0) @binding(1) var<storage, read> write_gates: array<f32>;
+@group(0) @binding(2) var<storage, read> forget_gates: array<f32>;
+@group(0) @binding(3) var<storage, read> decay: array<f32>;
+@group(0) @binding(4) var<storage, read_write> state: array<f32>;
+@group(0) @binding(5) var<storage, read_write> output: array<f32>;
 
 const COLUMNS = 32u;
 const THREADS = COLUMNS * LANES;
@@ -32,10 +34,10 @@ const PADDED_QUADS = OWN_QUADS * LANES;
 // One quad more, so that neighbouring tokens fall in different banks.
 const PITCH = PADDED_QUADS + 1u;
 // As many tokens as keep workgroup memory within 16 KiB.
-const STRETCH = min(64u, 384u / PITCH);
+const STRETCH = min(64u, STAGED_QUADS / PITCH);
 
 // Queries and keys are staged as they come, and their scales bring them to their lengths.
-struct Step { query_scale: f32, key_scale: f32, query_dot_key: f32, kept: f32, strength: f32 }
+struct Step { query_scale: f32, key_scale: f32, query_dot_key: f32, strength: f32 }
 var<workgroup> queries: array<vec4<f32>, STRETCH * PITCH>;
 var<workgroup> keys: array<vec4<f32>, STRETCH * PITCH>;
 var<workgroup> steps: array<Step, STRETCH>;
@@ -46,12 +48,6 @@ fn quad_of(token: u32, start: u32, quad: u32) -> vec4<f32> {
     return vec4(qkv[at], qkv[at + 1u], qkv[at + 2u], qkv[at + 3u]);
 }
 
-// A head with a long memory has a tiny softplus, which `log(1 + x)` would round away.
-fn softplus(x: f32) -> f32 {
-    let e = exp(-abs(x));
-    return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e * (1.0 / 3.0 - 0.25 * e))), e < 0.03);
-}
-
 fn load_stretch(head: u32, first: u32, count: u32, thread: u32) {
     let key_head = select(head / (VALUE_HEADS / KEY_HEADS), head % KEY_HEADS, IN_TURNS);
     for (var i = thread; i < count * PADDED_QUADS; i += THREADS) {
@@ -60,6 +56,7 @@ fn load_stretch(head: u32, first: u32, count: u32, thread: u32) {
         queries[t * PITCH + quad] = quad_of(first + t, key_head * KEY_DIM, quad);
         keys[t * PITCH + quad] = quad_of(first + t, (KEY_HEADS + key_head) * KEY_DIM, quad);
     }
+    stage_kept(head, first, count, thread);
     workgroupBarrier();
     if thread < count {
         var squares = vec2(0.0);
@@ -69,11 +66,8 @@ fn load_stretch(head: u32, first: u32, count: u32, thread: u32) {
             query_dot_key += dot(queries[i], keys[i]);
         }
         let scales = inverseSqrt(squares + params.epsilon);
-        let gate = place_in(params.gates, first + thread, head);
-        let rate = params.decay_offset + head;
-        let kept = exp(decay[rate] * softplus(gates[gate + VALUE_HEADS] + decay[rate + VALUE_HEADS]));
-        let query_scale = scales.x * inverseSqrt(f32(KEY_DIM));
-        steps[thread] = Step(query_scale, scales.y, query_dot_key, kept, sigmoid(gates[gate]));
+        let strength = sigmoid(write_gates[place_in(params.write_gates, first + thread, head)]);
+        steps[thread] = Step(scales.x * inverseSqrt(f32(KEY_DIM)), scales.y, query_dot_key, strength);
     }
     workgroupBarrier();
 }
@@ -109,14 +103,14 @@ fn run(id: vec3<u32>, thread: u32) {
             var by_key = vec4(0.0);
             var by_query = vec4(0.0);
             for (var i = 0u; i < OWN_QUADS; i++) {
+                own[i] *= kept_of(t, LANES * i + lane);
                 by_key += own[i] * keys[staged + LANES * i];
                 by_query += own[i] * queries[staged + LANES * i];
             }
-            // What is left of key·s and query·s after the decay.
-            let recalled = now.kept * sum_of_lanes(vec2(dot(by_key, vec4(1.0)), dot(by_query, vec4(1.0))), thread, t);
+            let recalled = sum_of_lanes(vec2(dot(by_key, vec4(1.0)), dot(by_query, vec4(1.0))), thread, t);
             let change = now.key_scale * now.strength * (value - now.key_scale * recalled.x);
             for (var i = 0u; i < OWN_QUADS; i++) {
-                own[i] = now.kept * own[i] + change * keys[staged + LANES * i];
+                own[i] += change * keys[staged + LANES * i];
             }
             if is_real && lane == 0u {
                 let result = now.query_scale * (recalled.y + change * now.query_dot_key);

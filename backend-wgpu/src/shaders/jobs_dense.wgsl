@@ -7,7 +7,7 @@ var<immediate> params: Params;
 
 fn weights_of(row: u32) -> u32 { return 0u; }
 fn input_of(row: u32) -> u32 { return row; }
-fn with_bias(product: f32, matrix: u32, column: u32) -> f32 { return product; }
+fn with_factor_and_bias(product: f32, matrix: u32, column: u32) -> f32 { return product; }
 
 fn batch_weights(batch: u32) -> u32 { return 0u; }
 fn batch_size(batch: u32) -> u32 { return min(BATCH, params.tokens - batch * BATCH); }

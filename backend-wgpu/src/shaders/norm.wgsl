@@ -13,16 +13,21 @@ fn normalised(value: f32, column: u32) -> f32 {
     return value * inverse_rms * weight[params.norm.weight_offset + column];
 }
 
-fn run(id: vec3<u32>, thread: u32) {
-    let start = id.x * params.norm.span;
-    let end = start + params.norm.span;
+// One thread's share of the squares of some columns.
+fn squares_of(row: u32, start: u32, end: u32, thread: u32) -> f32 {
     var squares = 0.0;
     for (var column = start + thread; column < end; column += THREADS) {
-        let value = take(id.y, column);
+        let value = take(row, column);
         squares += value * value;
     }
-    inverse_rms = inverseSqrt(sum_of_all(squares, thread) / f32(params.norm.span) + params.norm.epsilon);
-    for (var first = start; first < end; first += STRETCH) {
-        produce_stretch(id.y, first, end, thread);
-    }
+    return squares;
+}
+
+// All threads must call it.
+fn normalise_span(id: vec3<u32>, thread: u32) {
+    let start = id.x * params.norm.span;
+    let end = start + params.norm.span;
+    let squares = sum_of_all(squares_of(id.y, start, end, thread), thread);
+    inverse_rms = inverseSqrt(squares / f32(params.norm.span) + params.norm.epsilon);
+    produce_columns(id.y, start, end, thread);
 }

@@ -48,7 +48,7 @@ fn input_start(head: u32, row: u32) -> u32 {
 fn store(matrix: u32, head: u32, row: u32, column: u32, product: f32) {
     if column < params.shape.rows {
         let at = params.shape.output_offset + row * params.shape.output_stride + head * params.shape.rows + column;
-        var value = params.shape.scale * with_bias(product, matrix, column);
+        var value = params.shape.scale * with_factor_and_bias(product, matrix, column);
         if params.shape.accumulate != 0u { value += output[at]; }
         output[at] = value;
     }

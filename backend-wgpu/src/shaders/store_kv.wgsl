@@ -19,11 +19,44 @@ fn four_of(is_key: bool, token: u32, head: u32, quad: u32) -> vec4<f32> {
 }
 
 fn put(is_key: bool, token: u32, head: u32, word: u32, bits: u32) {
-    let position = params.rope.position + token;
+    let blocks = params.rope.capacity_blocks;
+    let slot = (params.rope.position + token) % (blocks * BLOCK);
     if is_key {
-        keys[key_start(params.rope.capacity_blocks, head, position) + word * BLOCK] = bits;
+        keys[key_start(blocks, head, slot) + word * KEY_GAP] = bits;
     } else {
-        values[value_start(params.rope.capacity_blocks, head, position) + word] = bits;
+        values[value_start(blocks, head, slot) + word] = bits;
+    }
+}
+
+// The Q4_0 scale of the 32 dimensions around a quad: the first of the largest magnitude, divided by −8.
+fn scale_of_nibbles(is_key: bool, token: u32, head: u32, quad: u32) -> f32 {
+    var extreme = 0.0;
+    for (var i = 0u; i < 32u; i++) {
+        let value = one_of(is_key, token, head, quad / 8u * 32u + i);
+        extreme = select(extreme, value, abs(value) > abs(extreme));
+    }
+    return -0.125 * extreme;
+}
+
+fn nibbles_of(four: vec4<f32>, scale: f32) -> u32 {
+    // A scale that is too small to divide by is zero as a half, so that the quants do not matter.
+    let divisor = select(scale, 1.0, abs(scale) < 1e-30);
+    let quants = vec4<u32>(clamp(four / divisor + 8.5, vec4(0.0), vec4(15.0)));
+    return quants.x | (quants.y << 4u) | (quants.z << 8u) | (quants.w << 12u);
+}
+
+// Two quads share a word of quants, and sixteen a word of scales. The first of them writes it.
+fn store_nibbles(is_key: bool, token: u32, head: u32, quad: u32) {
+    if quad % 2u == 1u { return; }
+    let scale = scale_of_nibbles(is_key, token, head, quad);
+    let low = nibbles_of(four_of(is_key, token, head, quad), scale);
+    let high = nibbles_of(four_of(is_key, token, head, quad + 1u), scale);
+    put(is_key, token, head, quad / 2u, low | (high << 16u));
+    if quad % 16u == 0u {
+        let dims = select(VALUE_DIM, DIM, is_key);
+        var next_scale = 0.0;
+        if quad + 8u < dims / 4u { next_scale = scale_of_nibbles(is_key, token, head, quad + 8u); }
+        put(is_key, token, head, dims / 8u + quad / 16u, pack2x16float(vec2(scale, next_scale)));
     }
 }
 
@@ -36,6 +69,8 @@ fn store(is_key: bool, kind: u32, token: u32, head: u32, quad: u32) {
     } else if kind == F16 {
         put(is_key, token, head, 2u * quad, pack2x16float(four.xy));
         put(is_key, token, head, 2u * quad + 1u, pack2x16float(four.zw));
+    } else if kind == Q4_0 {
+        store_nibbles(is_key, token, head, quad);
     } else {
         var most = vec4(1e-30);
         for (var i = 0u; i < 8u; i++) {
@@ -55,6 +90,6 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let quad = id.x % (DIM / 4u);
     if head < KV_HEADS {
         store(true, KEY_TYPE, id.y, head, quad);
-        if quad < VALUE_DIM / 4u { store(false, VALUE_TYPE, id.y, head, quad); }
+        if !VALUES_IN_KEYS && quad < VALUE_DIM / 4u { store(false, VALUE_TYPE, id.y, head, quad); }
     }
 }

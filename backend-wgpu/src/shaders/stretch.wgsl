@@ -16,3 +16,10 @@ fn produce_stretch(row: u32, first: u32, end: u32, thread: u32) {
     }
     round_staged(row, first, count, thread);
 }
+
+// All threads must call it.
+fn produce_columns(row: u32, start: u32, end: u32, thread: u32) {
+    for (var first = start; first < end; first += STRETCH) {
+        produce_stretch(row, first, end, thread);
+    }
+}

@@ -30,3 +30,9 @@ fn sum_of_all(value: f32, thread: u32) -> f32 {
     }
     return total;
 }
+
+// The same, where some thread may still be reading an earlier sum.
+fn another_sum_of_all(value: f32, thread: u32) -> f32 {
+    workgroupBarrier();
+    return sum_of_all(value, thread);
+}

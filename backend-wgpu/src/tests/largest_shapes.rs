@@ -1,5 +1,8 @@
 //! The longest loops that the back end accepts. lavapipe cuts a longer one short without a word.
 
+mod families;
+mod sparse;
+
 use hotseat_backend_api::op::{Attention, DeltaHeads, DeltaRule, KvCache, RopePairs, Route, State};
 use hotseat_backend_api::{Backend, Error, Op, OpenOptions, Plugin, Result, View, conformance};
 
@@ -20,6 +23,14 @@ fn put(backend: &mut dyn Backend, rows: usize, width: usize, value: impl Fn(usiz
 fn read(backend: &mut dyn Backend, view: View) -> Result<Vec<f32>> {
     let mut out = Vec::new();
     backend.read(&[view], &mut out).map(|()| out)
+}
+
+/// Requires each value to be within `tolerance` of what `want` gives for its index.
+#[track_caller]
+fn assert_near(got: &[f32], want: impl Fn(usize) -> f32, tolerance: f32) {
+    for (at, got) in got.iter().enumerate() {
+        assert!((got - want(at)).abs() <= tolerance, "{got} is not {}, at {at}", want(at));
+    }
 }
 
 #[test]

@@ -48,3 +48,28 @@ fn conforms_with_every_feature_of_every_adapter() {
 fn conforms_with_no_feature_and_with_weights_that_exceed_one_binding() {
     conforms(|_| Ok(Features::default()), |backend| backend.piece_bytes = 20_000);
 }
+
+/// Runs the extended cases whose names contain one of the filters.
+fn conforms_when_extended(narrow: fn(Features) -> Result<Features>, filters: &[&str]) {
+    let plugin = WgpuPlugin::default();
+    for device in conformance::devices_or_skip(&plugin) {
+        let mut backend = plugin.open_backend(&device, narrow).unwrap();
+        for filter in filters {
+            let outcome = conformance::run_extended(&mut backend, filter);
+            outcome.unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
+        }
+    }
+}
+
+#[test]
+fn the_extensions_conform_with_every_feature() {
+    conforms_when_extended(Ok, &[""]);
+}
+
+/// The caches and the choice of pools are left out. They are the slowest to compile, and the only feature that they
+/// know of is `f16`, without which halves are read as the other types always are.
+#[test]
+fn the_extensions_conform_with_no_feature() {
+    let filters = ["weight types", "norm and add", "streams", "gate by match", "channel decay", "pool keys"];
+    conforms_when_extended(|_| Ok(Features::default()), &filters);
+}

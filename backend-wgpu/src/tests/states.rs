@@ -1,7 +1,7 @@
 //! What the conformance suite cannot see of saving and freeing: the readback buffer's size, and the driver's memory.
 
 use hotseat_backend_api::op::{Attention, KvCache, RopePairs, State};
-use hotseat_backend_api::{Backend, Op, Result, View, conformance};
+use hotseat_backend_api::{Backend, DType, Op, Result, View, conformance};
 
 use crate::WgpuPlugin;
 
@@ -21,6 +21,28 @@ fn a_state_larger_than_the_readback_buffer_is_saved_without_allocating() -> Resu
         backend.write_state(state, tokens, saved)?;
         assert!(backend.read_state(state, tokens)? == saved);
         assert_eq!(backend.usage().allocations, allocations);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_compact_cache_takes_only_the_memory_that_its_shape_says() -> Result<()> {
+    let mut ring = KvCache::new(2, 2, 96, 1 << 20);
+    ring.window = Some(1024);
+    ring.ring = Some(KvCache::ring_for(1024, 512));
+    ring.key_type = DType::Q4_0;
+    let mut latent = KvCache::new(2, 1, 576, 1024);
+    latent.latent = Some(512);
+    latent.values_in_keys = true;
+    let plugin = WgpuPlugin::default();
+    for device in conformance::devices_or_skip(&plugin) {
+        let mut backend = plugin.open_backend(&device, Ok)?;
+        for shape in [ring, latent] {
+            let before = backend.usage().peak_bytes;
+            backend.create_state(&State::KvCache(shape))?;
+            let taken = (backend.usage().peak_bytes - before) as usize;
+            assert!((shape.bytes()..=shape.bytes() + 16).contains(&taken), "{taken} bytes for {shape:?}");
+        }
     }
     Ok(())
 }

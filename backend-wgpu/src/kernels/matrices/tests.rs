@@ -2,7 +2,7 @@
 //!
 //! Few software adapters have matrices, so the tests that need a device are ignored, and `.ci/matrices` runs them.
 
-use hotseat_backend_api::op::{Attention, Experts, KvCache, Matmul, RopePairs, State};
+use hotseat_backend_api::op::{Attention, Experts, KvCache, Matmul, RopePairs, SparseAttention, State};
 use hotseat_backend_api::{
     Backend, DType, ExpertStore, HostBytes, Layout, Matrix, Op, OpenOptions, Plugin, Result, View, conformance,
 };
@@ -84,6 +84,14 @@ fn product_with_minimums(backend: &mut WgpuBackend) -> Result<Rows> {
     multiply(backend, &Matrix::random(DType::Q4_K, 77, 512, 0)?)
 }
 
+fn products_with_blocks_of_two_groups(backend: &mut WgpuBackend) -> Result<Rows> {
+    let mut rows = Rows::new();
+    for dtype in [DType::Q2_0, DType::NVFP4] {
+        rows.extend(multiply(backend, &Matrix::random(dtype, 77, 320, 0)?)?);
+    }
+    Ok(rows)
+}
+
 /// An odd number of groups, and weights of about 2^40 or 2^-40.
 fn products_with_weights_beyond_halves(backend: &mut WgpuBackend) -> Result<Rows> {
     let mut rows = Rows::new();
@@ -161,6 +169,53 @@ fn attention_with_quantised_values(backend: &mut WgpuBackend) -> Result<Rows> {
     attend(backend, shape, true)
 }
 
+fn attention_with_heads_of_two_slabs(backend: &mut WgpuBackend) -> Result<Rows> {
+    attend(backend, KvCache::new(3, 1, 320, 90), true)
+}
+
+fn attention_round_a_ring_of_nibbles(backend: &mut WgpuBackend) -> Result<Rows> {
+    let batch = 50;
+    let mut shape = KvCache::new(2, 1, 32, 4 * batch);
+    shape.window = Some(45);
+    shape.ring = Some(KvCache::ring_for(45, batch));
+    shape.value_type = DType::Q4_0;
+    let state = backend.create_state(&State::KvCache(shape))?;
+    let output = put(backend, batch, shape.heads * shape.head_dim, |_, _| 0.0)?;
+    let mut rows = Rows::new();
+    for first in (0..shape.context).step_by(batch) {
+        let qkv = put(backend, batch, shape.qkv_width(), |token, column| noise(first + token, column))?;
+        let op = Attention::new(qkv, qkv.slice_columns(0..0), RopePairs::Halves, state, first, 0.5, output);
+        rows.extend(run(backend, Op::Attention(op), output)?);
+    }
+    Ok(rows)
+}
+
+fn sparse_latent(heads: usize, head_dim: usize, context: usize) -> KvCache {
+    let mut shape = KvCache::new(heads, 1, head_dim, context);
+    shape.latent = Some(head_dim);
+    shape.values_in_keys = true;
+    shape.sparse = true;
+    shape
+}
+
+/// A token's heads fill one workgroup and a part of another. Its pools make one block, and its own another.
+fn sparse_attention_on_one_wide_latent(backend: &mut WgpuBackend) -> Result<Rows> {
+    let shape = sparse_latent(40, 512, 77);
+    let state = backend.create_state(&State::KvCache(shape))?;
+    let qkv = put(backend, shape.context, shape.qkv_width(), noise)?;
+    let output = put(backend, shape.context, shape.heads * shape.head_dim, |_, _| 0.0)?;
+    let chosen = put(backend, shape.context, 16, |token, nth| (nth + usize::from(nth >= token % 16)) as f32)?;
+    let mut rows = Rows::new();
+    // The long batch is only there to fill the cache, so each of its tokens sees one pool.
+    for (tokens, budget) in [(3..72, 1), (72..73, 16), (73..77, 16)] {
+        let [qkv, output, chosen] = [qkv, output, chosen].map(|view| view.slice_rows(tokens.clone()));
+        let op = Attention::new(qkv, qkv.slice_columns(0..0), RopePairs::Halves, state, tokens.start, 0.25, output);
+        let sparse = SparseAttention::new(op, chosen.slice_columns(0..budget), 4);
+        rows.extend(run(backend, Op::SparseAttention(sparse), output)?);
+    }
+    Ok(rows)
+}
+
 /// One for each kernel.
 const FEW_CASES: &[Case] = &[products_with_weights_beyond_halves, attention_with_groups_that_straddle_workgroups];
 
@@ -169,10 +224,13 @@ const FEW_CASES: &[Case] = &[products_with_weights_beyond_halves, attention_with
 fn real_matrices_agree_with_the_plain_kernels() -> Result<()> {
     let more_cases: &[Case] = &[
         product_with_minimums,
+        products_with_blocks_of_two_groups,
         routed_products,
         attention_with_a_window_and_sinks,
         attention_with_the_widest_heads,
         attention_with_quantised_values,
+        attention_round_a_ring_of_nibbles,
+        sparse_attention_on_one_wide_latent,
     ];
     assert_agrees(|offered| offered, &[FEW_CASES, more_cases].concat())
 }
@@ -219,18 +277,37 @@ fn emulated_matrices_of_sixteen_agree_at_every_subgroup_size() -> Result<()> {
     Ok(())
 }
 
-/// The source of each kernel at its largest.
-fn largest_sources(matrices: Matrices) -> [String; 4] {
-    let heads = Heads::from(&KvCache::new(16, 2, 256, 1));
-    let int8 = matrices.loading == Loading::Vectors;
-    let features = Features { subgroups: true, f16: true, int8, matrices: Some(matrices) };
+/// With a side of 16, two workers share each strip of a slab.
+#[test]
+#[ignore = "slow to compile"]
+fn emulated_matrices_of_sixteen_agree_on_heads_of_two_slabs() -> Result<()> {
+    let matrices = Some(Matrices { side: 16, widest_subgroup: 32, loading: Loading::Emulated { subgroup: 32 } });
+    assert_agrees(|offered| Features { matrices, ..offered }, &[attention_with_heads_of_two_slabs])
+}
+
+/// Each kernel at its largest, and attention in each of its forms.
+pub(in crate::kernels) fn largest_kernels(matrices: Matrices) -> [Kernel; 6] {
+    let attention = |shape: KvCache| {
+        let heads = Heads::from(&shape);
+        Kernel::Attention(AttentionKernel::AttendOnMatrices { heads, matrices, is_sparse: shape.sparse })
+    };
+    let mut wide = KvCache::new(16, 2, 512, 1);
+    wide.key_type = DType::Q4_0;
+    wide.value_type = DType::Q4_0;
     [
-        Kernel::Attention(AttentionKernel::AttendOnMatrices { heads, matrices }),
+        attention(KvCache::new(16, 2, 256, 1)),
+        attention(wide),
+        attention(sparse_latent(64, 512, 1)),
         Kernel::Dense(Product::Tiled, DType::Q6_K),
         Kernel::Routed(Product::Tiled, DType::IQ3_S),
         Kernel::Listed(Product::Tiled, DType::Q4_K),
     ]
-    .map(|kernel| kernel.source(features))
+}
+
+fn largest_sources(matrices: Matrices) -> [String; 6] {
+    let int8 = matrices.loading == Loading::Vectors;
+    let features = Features { subgroups: true, f16: true, int8, matrices: Some(matrices) };
+    largest_kernels(matrices).map(|kernel| kernel.source(features))
 }
 
 #[test]

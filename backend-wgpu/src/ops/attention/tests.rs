@@ -13,7 +13,11 @@ const MATRICES: Matrices = Matrices { side: 16, widest_subgroup: 32, loading: Lo
 fn the_shaders_take_these_parameters() {
     let heads = Heads::from(&KvCache::new(4, 2, 64, 1));
     assert_shader_takes::<StoreKvParams>(Kernel::Attention(AttentionKernel::StoreKv(heads)));
-    assert_shader_takes::<AttendParams>(Kernel::Attention(AttentionKernel::Attend { heads, quads: 1 }));
+    assert_shader_takes::<AttendParams>(Kernel::Attention(AttentionKernel::Attend {
+        heads,
+        quads: 1,
+        is_sparse: false,
+    }));
     assert_shader_takes::<MergeSplitsParams>(Kernel::Attention(AttentionKernel::MergeSplits(heads)));
 }
 
@@ -30,7 +34,10 @@ fn no_dispatch_exceeds_a_submission_at_any_depth_or_batch() {
     windowed.window = Some(128);
     let mut latent = KvCache::new(128, 1, 576, context);
     latent.latent = Some(512);
-    for shape in &[KvCache::new(16, 2, 256, context), windowed, latent] {
+    let mut wide_window = KvCache::new(16, 8, 256, context);
+    wide_window.window = Some(1024);
+    let [grouped, wide] = [256, 512].map(|head_dim| KvCache::new(16, 2, head_dim, context));
+    for shape in &[grouped, wide, windowed, wide_window, latent] {
         for most_work in [1 << 28, 1 << 32, 1 << 36] {
             for tokens in [1, 7, 512, 8192] {
                 for position in [0, 1000, 40_000, context - tokens] {
@@ -48,14 +55,14 @@ fn no_dispatch_exceeds_a_submission_at_any_depth_or_batch() {
 fn a_deep_batch_fills_the_gpu_on_matrices_and_a_decode_step_needs_no_more_scratch() {
     let shape = KvCache::new(16, 2, 256, 1 << 16);
     let limits = Limits { most_work: 1 << 35, matrices: Some(MATRICES), is_software: false };
-    let step = Division::new(&shape, 40_000, 1, limits);
+    let step = Division::new(&shape, Seen::All { position: 40_000 }, 1, limits);
     assert_eq!(step.body, division::Body::Plain { quads: 2 });
 
     for (tokens, least_workgroups) in [(512, 120), (2048, 200), (4096, 200)] {
-        let batch = Division::new(&shape, 32_768, tokens, limits);
+        let batch = Division::new(&shape, Seen::All { position: 32_768 }, tokens, limits);
         assert_eq!(batch.body, division::Body::OnMatrices(MATRICES));
         let turn = batch.turns().next().unwrap().len();
-        let workgroups = batch.body.workgroups_per_kv_head(&shape, turn) * shape.kv_heads * batch.splits;
+        let workgroups = batch.body.workgroups_per_kv_head(&shape, batch.seen, turn) * shape.kv_heads * batch.splits;
         assert!(workgroups >= least_workgroups, "{batch:?}");
         assert!(step.partial_floats <= batch.partial_floats);
     }
@@ -65,7 +72,9 @@ fn a_deep_batch_fills_the_gpu_on_matrices_and_a_decode_step_needs_no_more_scratc
 fn partials_stay_within_what_a_memory_plan_leaves_for_them() {
     let shape = KvCache::new(16, 2, 256, 1 << 16);
     let limits = Limits { most_work: 1 << 35, matrices: Some(MATRICES), is_software: false };
-    let bytes = |position, tokens| size_of::<f32>() * Division::new(&shape, position, tokens, limits).partial_floats;
+    let bytes = |position, tokens| {
+        size_of::<f32>() * Division::new(&shape, Seen::All { position }, tokens, limits).partial_floats
+    };
     for position in [0, 1000, 60_000] {
         for tokens in [1, 4, 63] {
             assert_eq!(bytes(position, tokens), 4 << 20);
@@ -77,9 +86,39 @@ fn partials_stay_within_what_a_memory_plan_leaves_for_them() {
     }
 }
 
+/// The shapes are those of Qwen3.8-Flash-Next and GLM-5.3-Flash, with 512 pools of 4.
+#[test]
+fn sparse_attention_costs_its_budget_and_needs_no_scratch_for_its_context() {
+    let context = 1 << 20;
+    let most = 512 * 4 + 3;
+    let mut latent = KvCache::new(64, 1, 512, context);
+    latent.latent = Some(512);
+    for mut shape in [KvCache::new(24, 2, 256, context), latent] {
+        shape.sparse = true;
+        let work_per_token = most * shape.heads * 2 * shape.head_dim;
+        for matrices in [None, Some(MATRICES)] {
+            let limits = Limits { most_work: 1 << 32, matrices, is_software: false };
+            for tokens in [1, 7, 4096] {
+                let division = Division::new(&shape, Seen::Chosen { most }, tokens, limits);
+                let turn = division.turns().next().unwrap().len();
+                let work = division.work(turn, division.splits);
+                assert!((turn * work_per_token..turn * work_per_token * 11 / 10).contains(&work), "{division:?}");
+                assert!(work <= limits.most_work, "{division:?}");
+                let partials = turn * division.splits * shape.heads * (shape.value_dim() + 2);
+                assert!(division.splits == 1 || partials <= division.partial_floats, "{division:?}");
+            }
+            let step = Division::new(&shape, Seen::Chosen { most }, 1, limits);
+            assert!(step.splits >= 16, "{step:?}");
+            let first_step = Division::new(&shape, Seen::All { position: 0 }, 1, limits);
+            assert_eq!([first_step.partial_floats, step.partial_floats], [1 << 20; 2]);
+        }
+    }
+}
+
 fn assert_within_limits(shape: &KvCache, position: usize, tokens: usize, limits: Limits) {
-    let division = Division::new(shape, position, tokens, limits);
+    let division = Division::new(shape, Seen::All { position }, tokens, limits);
     let longest_turn = division.turns().map(|turn| turn.len()).max().unwrap();
+    assert!(division.body.workgroups_per_kv_head(shape, division.seen, longest_turn) <= crate::ops::MAX_GROUPS);
     let mut announced = 0;
     for splits in division.launches() {
         let work = division.work(longest_turn, splits.len());

@@ -30,6 +30,10 @@ pub(super) struct Slots {
     matrix_start: u32,
     /// The words from the matrix to its biases, or 0 if it has none.
     bias_distance: u32,
+    /// The words from the matrix to its factor, or 0 if it has none.
+    factor_distance: u32,
+    /// Where gate and up are taken as one matrix, the rows from this one on have the next factor.
+    own_rows: u32,
 }
 
 /// What a product's input has a row for.
@@ -117,7 +121,7 @@ impl<'a> Network<'a> {
         let gates = self.gate_up.with(self.gate_up.view.slice_columns(0..shape.width));
         let ups = self.gate_up.with(self.gate_up.view.slice_columns(shape.width..2 * shape.width));
         if shape.dtypes[GATE] == shape.dtypes[UP] {
-            // Up follows gate in a slot, as do its biases, so the two are one matrix of twice the rows.
+            // Up follows gate in a slot, as do its biases and its factor, so the two are one matrix of twice the rows.
             self.multiply(executor, jobs, GATE, self.gate_up)?;
         } else {
             self.multiply(executor, jobs, GATE, gates)?;
@@ -172,15 +176,19 @@ impl<'a> Network<'a> {
     fn slots(&self, slots: &Range<usize>, matrix: usize) -> Slots {
         let shape = self.call.op.shape;
         let matrix_start = shape.parts()[matrix].start / WORD_BYTES;
-        // All biases follow the last matrix.
+        // All biases and factors follow the last matrix.
         let weights_end = shape.parts()[DOWN].end / WORD_BYTES;
         let bias_distance = shape.biases().map_or(0, |biases| weights_end + biases[matrix].start - matrix_start);
+        let factor_distance = shape.scales().map_or(0, |factors| weights_end + factors + matrix - matrix_start);
+        let (own_rows, _) = shape.dims()[matrix];
         Slots {
             first: slots.start as u32,
             count: slots.len() as u32,
             slot_words: (self.call.pool.slot_bytes / WORD_BYTES) as u32,
             matrix_start: matrix_start as u32,
             bias_distance: bias_distance as u32,
+            factor_distance: factor_distance as u32,
+            own_rows: own_rows as u32,
         }
     }
 }

@@ -18,11 +18,11 @@ use crate::dispatch::Dispatch;
 use crate::kernels::{Kernel, LightKernel, LightOp, STRETCH};
 
 /// The activations that share a scale.
-const GROUP: usize = 32;
+pub(super) const GROUP: usize = 32;
 /// `GROUP_WORDS` of rounding.wgsl.
 const GROUP_WORDS: usize = 12;
-/// The most buffers that a light kernel writes: a sum, its result, and the rounded copy.
-const MOST_WRITTEN: usize = 3;
+/// The most buffers that a light kernel writes: an addend, a sum, its result, and the rounded copy.
+const MOST_WRITTEN: usize = 4;
 
 fn rounded_words(columns: usize) -> usize {
     columns / GROUP * GROUP_WORDS

@@ -1,6 +1,7 @@
 //! What the conformance suite cannot see of the operations: how many launches they take, and how large those are.
 
 mod bounded_work;
+mod handovers;
 mod known_routing;
 mod launches;
 mod wide_subgroups;
