@@ -1,7 +1,6 @@
 // The instructions of `tensor_cores.cuh`, worked out element by element from the PTX ISA's "Matrix Fragments for
 // mma.m16n8k16", "Matrix Fragments for mma.m16n8k32", "ldmatrix" and "cp.async". The layouts agree with those in
 // NVIDIA's CUTLASS, `include/cute/atom/mma_traits_sm80.hpp` and `copy_traits_sm75.hpp`.
-#include <vector>
 
 struct Operands { unsigned a[4], b[2]; };
 
@@ -60,17 +59,21 @@ static inline void load_transposed_fragments(unsigned (&words)[4], const void* r
 // A copy spoils its target at once, and fills it only when it is waited for. So it gives a wrong answer both if it
 // starts too early and if it is read too early.
 struct PendingCopy { void* to; const void* from; };
-static std::vector<PendingCopy> pending_copies[256];
+constexpr unsigned MOST_PENDING = 64;
+static struct { PendingCopy copies[MOST_PENDING]; unsigned count; } pending_copies[FIBRES];
 
 static inline void start_copy(void* to, const void* from) {
     if ((reinterpret_cast<size_t>(to) | reinterpret_cast<size_t>(from)) % 16 != 0) abort();
     memset(to, 0xff, 16);
-    pending_copies[threadIdx.x].push_back({to, from});
+    auto& own = pending_copies[threadIdx.x];
+    if (own.count == MOST_PENDING) abort();
+    own.copies[own.count++] = {to, from};
 }
 
 static inline void finish_copies() {
-    for (const PendingCopy& copy : pending_copies[threadIdx.x]) memcpy(copy.to, copy.from, 16);
-    pending_copies[threadIdx.x].clear();
+    auto& own = pending_copies[threadIdx.x];
+    for (unsigned at = 0; at < own.count; at++) memcpy(own.copies[at].to, own.copies[at].from, 16);
+    own.count = 0;
 }
 
 static inline float quick_exp2(float power) { return exp2f(power); }

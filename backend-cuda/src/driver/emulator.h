@@ -1,13 +1,19 @@
 // As much of CUDA as the kernels use. Between two barriers each warp runs alone, and between two shuffles each of its
 // threads, in an order that is reversed every time, so that a missing barrier gives a wrong answer.
+// FIBRES, the threads of a block, comes from `emulator.rs`.
 #undef _FORTIFY_SOURCE  // it takes a jump to another fibre's stack for an error
-#include <math.h>
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
 
 #include <utility>
+
+// Not <math.h>, which takes longer to compile than most kernels do.
+extern "C" {
+float expf(float), exp2f(float), log1pf(float), tanhf(float), sqrtf(float), fabsf(float), floorf(float), rintf(float),
+    roundf(float), fminf(float, float), fmaxf(float, float), fmaf(float, float, float);
+}
 
 #define EMULATED
 #define __global__
@@ -47,7 +53,7 @@ enum Stop { SHUFFLE, BARRIER, END };
 // At a shuffle each thread offers a few words, which are shown to its warp once all its threads have got there.
 struct Offer { unsigned words[6]; };
 struct Fibre { bool has_begun; jmp_buf place; Stop stop; Offer offered, shown; char stack[32768]; };
-static Fibre fibres[256];
+static Fibre fibres[FIBRES];
 static jmp_buf scheduler;
 static void (*body)();
 

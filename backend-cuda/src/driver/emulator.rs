@@ -51,9 +51,16 @@ impl Emulator {
     fn compile(&self, kernel: Kernel, number: usize) -> Library {
         let [source, library] = ["cpp", "so"].map(|extension| self.folder.path().join(format!("{number}.{extension}")));
         let entry = "extern \"C\" void run(unsigned* grid, unsigned threads, void** arguments) { emulate(NAME, grid, threads, arguments); }";
-        std::fs::write(&source, format!("{SHIM}\n{}\n{entry}", (self.edit)(kernel.source()))).unwrap();
+        let fibres = format!("#define FIBRES {}", kernel.threads());
+        std::fs::write(&source, format!("{fibres}\n{SHIM}\n{}\n{entry}", (self.edit)(kernel.source()))).unwrap();
         let flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-o"];
-        let compiled = Command::new("c++").args(flags).args([&library, &source]).output().unwrap();
+        let mut compiler = Command::new("c++");
+        // Without it every half is converted by a function call, which is most of the time that attention takes.
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("f16c") {
+            compiler.arg("-mf16c");
+        }
+        let compiled = compiler.args(flags).args([&library, &source]).output().unwrap();
         assert!(compiled.status.success(), "{kernel:?}: {}", String::from_utf8_lossy(&compiled.stderr));
         // SAFETY: it was just built from our source, which runs nothing when it is loaded.
         unsafe { Library::new(library) }.unwrap()
