@@ -15,6 +15,7 @@ use hotseat_backend_api::{
 use crate::driver::{Driver, Stream};
 use crate::graphs::Graphs;
 use crate::kernels::{Cores, Launcher};
+use crate::kv_memory::KvMemory;
 use crate::overlap::Kept;
 use crate::queue::Queue;
 use crate::reads::Reads;
@@ -22,7 +23,6 @@ use crate::slots::{Arena, StreamWriter};
 use crate::spans::Spans;
 use crate::strict::Bound;
 use crate::trust::Family;
-use crate::twins::attention::KvMemory;
 use crate::weights::{self, DeviceMatrix};
 
 /// How operations run.
@@ -236,6 +236,9 @@ impl<D: Driver> Backend for CandleBackend<D> {
         shape.check()?;
         let memory = self.hold(shape.bytes(), KvMemory::new(*shape, self.driver().device()))?;
         self.kernels_for(Family::attention(*shape));
+        if shape.sparse {
+            self.kernels_for(Family::sparse_attention(*shape));
+        }
         Ok(StateId(self.states.insert(memory)))
     }
 

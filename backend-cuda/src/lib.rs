@@ -13,9 +13,11 @@
 mod backend;
 #[cfg(feature = "cuda")]
 mod basics;
+mod delta;
 mod driver;
 mod graphs;
 mod kernels;
+mod kv_memory;
 mod ops;
 mod overlap;
 mod queue;

@@ -1,12 +1,13 @@
 //! Which kernel or twin runs each operation.
 
 use candle_core::Tensor;
-use hotseat_backend_api::op::Matmul;
+use hotseat_backend_api::op::{Matmul, Pooling};
 use hotseat_backend_api::{Error, Op, Result};
 
 use crate::backend::{CandleBackend, Way};
+use crate::delta::Delta;
 use crate::driver::Driver;
-use crate::kernels::{self, Cores, Output};
+use crate::kernels::{self, Chosen, Cores, Output};
 use crate::strict::Bound;
 use crate::trust::Family;
 use crate::twins;
@@ -18,7 +19,7 @@ const MOST_TOKENS_WITHOUT_CUBLAS: usize = 32;
 
 impl<D: Driver> CandleBackend<D> {
     /// Without their kernels, routed experts would have to be widened, and the operations that only save time would
-    /// save none, so they are declined. A recurrent operation has no state to create, so its kernel is compiled and
+    /// save none, so they are declined. An operation with no state or matrix to create has its kernel compiled and
     /// checked when it is first asked about or queued.
     pub(crate) fn can_run(&mut self, op: &Op) -> bool {
         match op {
@@ -36,6 +37,23 @@ impl<D: Driver> CandleBackend<D> {
                 self.kernels_for(Family::DeltaRule(op.heads));
                 true
             }
+            Op::PoolKeys(op) if !matches!(op.pooling, Pooling::Mean { .. } | Pooling::Gated { .. }) => false,
+            Op::NormAdd(_)
+            | Op::SoftCap(_)
+            | Op::GateStreams(_)
+            | Op::WeighStreams(_)
+            | Op::WriteStreams(_)
+            | Op::GateByMatch(_)
+            | Op::ChannelDeltaRule(_)
+            | Op::PoolKeys(_)
+            | Op::ChoosePools(_) => {
+                // The views choose the kernel, and a mere question need not have real ones.
+                if op.check(|_| usize::MAX).is_ok() {
+                    self.cores_for(op);
+                }
+                true
+            }
+            Op::SparseAttention(_) => true,
             op => matches!(
                 op,
                 Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_) | Op::Route(_)
@@ -52,12 +70,24 @@ impl<D: Driver> CandleBackend<D> {
             Op::Experts(op) => Family::experts(op.shape),
             Op::AddNorm(_) | Op::GatedNorm(_) | Op::ScaledGate(_) => Family::Fused,
             Op::Gather(_) | Op::ScatterAdd(_) => Family::PickedRows,
+            Op::NormAdd(_) => Family::NormAdd,
+            Op::SoftCap(_) => Family::SoftCap,
+            Op::GateStreams(op) => Family::Streams(op.count()),
+            Op::WeighStreams(op) => Family::Streams(op.count()),
+            Op::WriteStreams(op) => Family::Streams(op.count()),
+            Op::GateByMatch(op) => Family::Streams(op.count()),
+            Op::ChannelDeltaRule(op) => Family::ChannelDeltaRule(op.heads),
+            Op::PoolKeys(_) => Family::PoolKeys,
+            Op::ChoosePools(op) => Family::ChoosePools { heads: op.heads(), dim: op.keys.width },
+            Op::SparseAttention(op) => Family::sparse_attention(self.states[op.attention.state.0].shape),
             _ => Family::Rowwise,
         })
     }
 
     pub(crate) fn check(&self, op: &Op) -> Result<()> {
-        let rows = op.check(|id| self.floats(id))?.rows;
+        let written = op.check(|id| self.floats(id))?;
+        // An indexer's keys have a row for each pool of the context.
+        let rows = if let Op::PoolKeys(op) = op { op.input.rows } else { written.rows };
         let fits = |holds: bool| {
             holds.then_some(()).ok_or_else(|| Error::Invalid(format!("{op:?} does not fit what the device holds")))
         };
@@ -65,6 +95,10 @@ impl<D: Driver> CandleBackend<D> {
             _ if rows > kernels::MOST_ROWS => Err(self.device.unsupported(format!("{rows} tokens at once; lower -ub"))),
             Op::Matmul(op) => op.check_weights(|id| self.matrices.get(id.0).map(|matrix| (matrix.rows, matrix.cols))),
             Op::Attention(op) => self.states.get(op.state.0)?.shape.check_use(op),
+            Op::SparseAttention(op) => self.states.get(op.attention.state.0)?.shape.check_sparse_use(op),
+            Op::ChoosePools(op) if op.keys.rows > kernels::MOST_POOLS => {
+                Err(self.device.unsupported(format!("an indexer with {} pools; lower -c", op.keys.rows)))
+            }
             Op::Experts(op) => {
                 fits(self.pools.get(op.pool.0).is_some_and(|pool| op.fits_pool(pool.slots, pool.slot_bytes)))
             }
@@ -113,22 +147,40 @@ impl<D: Driver> CandleBackend<D> {
                 if by_kernels { launcher.route(op, bound, bias) } else { twins::routing::route(op, bound, bias) }
             }
             Op::Matmul(op) => self.matmul(op, by_kernels),
-            Op::Attention(op) => {
-                let (state, bound) = (&self.states[op.state.0], [op.qkv, op.rotation, op.output].map(bind));
-                let sinks = op.sinks.map(bind);
+            Op::Attention(op) => match cores {
+                Some(cores) => launcher.attend(op, &self.states[op.state.0], cores, None, &bind),
+                None => self.states[op.state.0].attend(op, &bind),
+            },
+            Op::SparseAttention(op) => {
+                let state = &self.states[op.attention.state.0];
+                let chosen = Chosen { pools: bind(op.chosen), pool: op.pool };
                 match cores {
-                    Some(cores) => launcher.attend(op, state, cores, bound, sinks),
-                    None => state.attend(op, bound, sinks),
+                    Some(cores) => launcher.attend(&op.attention, state, cores, Some(chosen), &bind),
+                    None => state.attend_sparsely(op, &bind),
                 }
             }
+            Op::PoolKeys(op) if by_kernels => launcher.pool_keys(op, &bind),
+            Op::PoolKeys(op) => twins::indexer::pool_keys(op, &bind),
+            Op::ChoosePools(op) if by_kernels => launcher.choose_pools(op, &bind),
+            Op::ChoosePools(op) => twins::indexer::choose_pools(op, &bind),
+            Op::SoftCap(op) if by_kernels => launcher.soft_cap(op, bind(op.values)),
+            Op::SoftCap(op) => twins::soft_cap(op, bind(op.values)),
+            Op::NormAdd(op) if by_kernels => launcher.norm_add(op, &bind),
+            Op::NormAdd(op) => twins::streams::norm_add(op, &bind),
+            Op::GateStreams(op) if by_kernels => launcher.gate_streams(op, &bind),
+            Op::GateStreams(op) => twins::streams::gate(op, &bind),
+            Op::WeighStreams(op) if by_kernels => launcher.weigh_streams(op, &bind),
+            Op::WeighStreams(op) => twins::streams::weigh(op, &bind),
+            Op::WriteStreams(op) if by_kernels => launcher.write_streams(op, &bind),
+            Op::WriteStreams(op) => twins::streams::write(op, &bind),
+            Op::GateByMatch(op) if by_kernels => launcher.gate_by_match(op, &bind),
+            Op::GateByMatch(op) => twins::streams::gate_by_match(op, &bind),
             Op::Convolve(op) => {
                 let bound = [op.input, op.weight, op.state, op.output].map(bind);
                 if by_kernels { launcher.convolve(op, bound) } else { twins::recurrent::convolve(op, bound) }
             }
-            Op::DeltaRule(op) => {
-                let bound = [op.qkv, op.gates, op.decay, op.state, op.output].map(bind);
-                if by_kernels { launcher.delta_rule(op, bound) } else { twins::recurrent::delta_rule(op, bound) }
-            }
+            Op::DeltaRule(op) => self.delta_rule(&op.into(), by_kernels),
+            Op::ChannelDeltaRule(op) => self.delta_rule(&op.into(), by_kernels),
             Op::Experts(op) => {
                 let (pool, bound) = (&self.pools[op.pool.0], [op.input, op.routing, op.output].map(bind));
                 pool.reading(op.slots, || match cores {
@@ -138,6 +190,11 @@ impl<D: Driver> CandleBackend<D> {
             }
             _ => candle_core::bail!("no way to run {op:?}"),
         }
+    }
+
+    fn delta_rule(&self, op: &Delta, by_kernels: bool) -> candle_core::Result<()> {
+        let bind = |view| self.bind(view);
+        if by_kernels { self.launcher.delta_rule(op, &bind) } else { twins::recurrent::delta_rule(op, &bind) }
     }
 
     /// `by_kernels` is about matrices of floats. A tiled one had its kernels checked when it was loaded.

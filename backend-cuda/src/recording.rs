@@ -51,6 +51,16 @@ impl Deferred {
             Op::ScaledGate(op) => Op::ScaledGate(op),
             Op::Gather(op) => Op::Gather(op),
             Op::ScatterAdd(op) => Op::ScatterAdd(op),
+            Op::NormAdd(op) => Op::NormAdd(op),
+            Op::SoftCap(op) => Op::SoftCap(op),
+            Op::GateStreams(op) => Op::GateStreams(op),
+            Op::WeighStreams(op) => Op::WeighStreams(op),
+            Op::WriteStreams(op) => Op::WriteStreams(op),
+            Op::GateByMatch(op) => Op::GateByMatch(op),
+            Op::ChannelDeltaRule(op) => Op::ChannelDeltaRule(op),
+            Op::PoolKeys(op) => Op::PoolKeys(op),
+            Op::ChoosePools(op) => Op::ChoosePools(op),
+            Op::SparseAttention(op) => Op::SparseAttention(op),
             _ => return Err(Error::Invalid(format!("{op:?} cannot be recorded"))),
         };
         Ok(Self { op, weights })

@@ -1,20 +1,20 @@
 //! Saving a KV cache to the host, and restoring it.
 //!
-//! Each of a cache's tensors is `[head, position, dimension]`, so a head's first positions are contiguous. The saved
-//! form is those bytes: tensor after tensor, and within a tensor head after head.
+//! Each of a cache's tensors is `[head, slot, dimension]`, so a head's saved positions are contiguous, or in a ring two
+//! runs. The saved form is those bytes in the positions' order: tensor after tensor, and within a tensor head after head.
 
 use candle_core::Result;
 use hotseat_backend_api::StateId;
 
 use crate::backend::CandleBackend;
 use crate::driver::{Driver, Rows, Stream};
-use crate::twins::attention::KvMemory;
+use crate::kv_memory::KvMemory;
 
 /// The most bytes that are moved at a time, so that a long context needs no large landing.
 const PIECE_BYTES: usize = 2 << 20;
 
 impl<D: Driver> CandleBackend<D> {
-    /// Waits for the device, and gives a state's first `tokens` positions.
+    /// Waits for the device, and gives what is saved of a state's first `tokens` positions.
     pub(crate) fn save(&mut self, state: StateId, tokens: usize) -> hotseat_backend_api::Result<Vec<u8>> {
         let memory = self.states.get(state.0)?;
         let mut saved = Vec::with_capacity(memory.shape.saved_bytes(tokens)?);
@@ -38,18 +38,19 @@ impl KvMemory {
         Ok(())
     }
 
-    /// Where the first `tokens` positions are, in the order of the saved form.
+    /// Where the saved positions of `tokens` are, in the order of the saved form.
     fn pieces(&self, tokens: usize) -> Result<Vec<Rows>> {
         let Self { keys, values, shape } = self;
-        let tensors = [Some(&keys.elements), keys.scales.as_ref(), Some(&values.elements), values.scales.as_ref()];
+        let both = [Some(keys), values.as_ref()].into_iter().flatten();
         let mut pieces = Vec::new();
-        for tensor in tensors.into_iter().flatten() {
-            let position_bytes = tensor.dim(2)? * tensor.dtype().size_in_bytes();
+        for tensor in both.flat_map(|stored| [Some(&stored.elements), stored.scales.as_ref()]).flatten() {
+            let slot_bytes = tensor.dim(2)? * tensor.dtype().size_in_bytes();
             for head in 0..shape.kv_heads {
-                let head_start = head * shape.context * position_bytes;
-                let head_end = head_start + tokens * position_bytes;
-                for start in (head_start..head_end).step_by(PIECE_BYTES) {
-                    pieces.push(Rows::without_gaps(tensor, start, PIECE_BYTES.min(head_end - start)));
+                for run in self.slot_runs(shape.saved_positions(tokens)) {
+                    let [start, end] = [run.start, run.end].map(|slot| (head * shape.slots() + slot) * slot_bytes);
+                    for piece in (start..end).step_by(PIECE_BYTES) {
+                        pieces.push(Rows::without_gaps(tensor, piece, PIECE_BYTES.min(end - piece)));
+                    }
                 }
             }
         }

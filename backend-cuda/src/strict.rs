@@ -17,6 +17,9 @@ pub(crate) struct Bound<'a> {
     pub(crate) is_recorded: bool,
 }
 
+/// Finds the buffer of any of an operation's views.
+pub(crate) type Bind<'a> = &'a dyn Fn(View) -> Bound<'a>;
+
 impl Bound<'_> {
     pub(crate) fn with(self, view: View) -> Self {
         Self { view, ..self }

@@ -1,5 +1,7 @@
+mod extended;
 mod known_routing;
 mod optional;
+mod real_sizes;
 
 use std::sync::Arc;
 

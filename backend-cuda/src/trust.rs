@@ -1,5 +1,8 @@
 //! Before a kernel of our own is used, it must agree with its twin on the device at hand.
 
+mod sparse;
+mod streams;
+
 use hotseat_backend_api::op::RopePairs::{Adjacent, Halves};
 use hotseat_backend_api::op::{self, Activation, DeltaHeads, KvCache, State};
 use hotseat_backend_api::{Backend, DType, ExpertShape, ExpertStore, Matrix, Op, PoolId, Result, View};
@@ -21,14 +24,26 @@ pub(crate) enum Family {
     Fused,
     /// Gathering and scattering.
     PickedRows,
-    /// For any context and window.
+    /// For any context, window and ring.
     Attention(KvCache),
+    SparseAttention(KvCache),
+    PoolKeys,
+    ChoosePools {
+        heads: usize,
+        dim: usize,
+    },
+    NormAdd,
+    SoftCap,
+    /// All operations on so many residual streams.
+    Streams(usize),
     Convolve,
     DeltaRule(DeltaHeads),
+    ChannelDeltaRule(DeltaHeads),
     Dense(DType),
     Experts {
         dtypes: [DType; 3],
         biased: bool,
+        scaled: bool,
     },
 }
 
@@ -37,17 +52,21 @@ impl Family {
         Self::Attention(kernels::heads_only(shape))
     }
 
+    pub(crate) fn sparse_attention(shape: KvCache) -> Self {
+        Self::SparseAttention(kernels::heads_only(shape))
+    }
+
     pub(crate) fn experts(shape: ExpertShape) -> Self {
-        Self::Experts { dtypes: shape.dtypes, biased: shape.biased }
+        Self::Experts { dtypes: shape.dtypes, biased: shape.biased, scaled: shape.scaled }
     }
 
     /// Whether it has a second set of kernels, for the tensor cores.
     pub(crate) fn suits_tensor_cores(self) -> bool {
         match self {
-            Self::Attention(shape) => Blocking::on_tensor_cores(&shape).is_some(),
+            Self::Attention(shape) | Self::SparseAttention(shape) => Blocking::on_tensor_cores(&shape).is_some(),
             Self::Dense(dtype) => !dtype.is_float(),
             Self::Experts { dtypes, .. } => dtypes.iter().all(|dtype| !dtype.is_float()),
-            Self::Rowwise | Self::Fused | Self::PickedRows | Self::Convolve | Self::DeltaRule(_) => false,
+            _ => false,
         }
     }
 
@@ -70,6 +89,8 @@ impl Family {
         match self {
             Self::Dense(dtype) if !dtype.is_float() => 1e-2,
             Self::Experts { dtypes, .. } if !dtypes.iter().all(|dtype| dtype.is_float()) => 3e-2,
+            // A choice is right or wrong.
+            Self::ChoosePools { .. } => 0.0,
             _ => 1e-3,
         }
     }
@@ -81,10 +102,17 @@ impl Family {
             Self::Fused => rig.fused(),
             Self::PickedRows => rig.picked_rows(),
             Self::Attention(shape) => rig.attention(shape),
+            Self::SparseAttention(shape) => rig.sparse_attention(shape),
+            Self::PoolKeys => rig.pool_keys(),
+            Self::ChoosePools { heads, dim } => rig.choose_pools(heads, dim),
+            Self::NormAdd => rig.norm_add(),
+            Self::SoftCap => rig.soft_cap(),
+            Self::Streams(count) => rig.streams(count),
+            Self::ChannelDeltaRule(heads) => rig.channel_delta_rule(heads),
             Self::Convolve => rig.convolve(),
             Self::DeltaRule(heads) => rig.delta_rule(heads),
             Self::Dense(dtype) => rig.dense(dtype),
-            Self::Experts { dtypes, biased } => rig.experts(dtypes, biased),
+            Self::Experts { dtypes, biased, scaled } => rig.experts(dtypes, biased, scaled),
         }?;
         Ok(rig.results)
     }
@@ -114,9 +142,30 @@ impl Rig<'_> {
         self.backend.write(view, values).map(|()| view)
     }
 
+    /// With a deviation of about a third.
+    fn values(&mut self, count: usize) -> Result<Vec<f32>> {
+        let mut values = self.matrix(DType::F32, count.div_ceil(8), 8)?.to_f32();
+        values.truncate(count);
+        Ok(values)
+    }
+
     fn random(&mut self, rows: usize, width: usize) -> Result<View> {
-        let values = self.matrix(DType::F32, (rows * width).div_ceil(8), 8)?.to_f32();
-        self.put(rows, &values[..rows * width])
+        let values = self.values(rows * width)?;
+        self.put(rows, &values)
+    }
+
+    /// From −2 to 2.
+    fn whole_numbers(&mut self, rows: usize, width: usize) -> Result<View> {
+        let values = Vec::from_iter(self.values(rows * width)?.iter().map(|value| (4.0 * value).round()));
+        self.put(rows, &values)
+    }
+
+    /// For half of what a head can rotate, which may be nothing.
+    fn rotation(&mut self, shape: &KvCache, qkv: View) -> Result<View> {
+        match shape.query_columns(0)[0].len() / 2 {
+            0 => Ok(qkv.slice_columns(0..0)),
+            rotated => self.random(qkv.rows, rotated),
+        }
     }
 
     fn run(&mut self, op: Op, output: View) -> Result<()> {
@@ -141,6 +190,9 @@ impl Rig<'_> {
         for (activation, gates) in [(Activation::Silu, 0..300), (CLAMPED, 0..300), (Activation::Sigmoid, 0..1)] {
             self.run(Op::Gate(op::Gate::new(input.slice_columns(gates), half, activation, output)), output)?;
         }
+        // GELU's cubic term shows only in large gates.
+        let large = self.whole_numbers(3, 300)?;
+        self.run(Op::Gate(op::Gate::new(large, half, Activation::Gelu, output)), output)?;
         let router = self.matrix(DType::F32, 8, 600)?;
         let router = [self.backend.load_matrix(&router)?];
         self.run(Op::Matmul(op::Matmul::new(input, &router, routing)), routing)?;
@@ -184,16 +236,19 @@ impl Rig<'_> {
     fn attention(&mut self, mut shape: KvCache) -> Result<()> {
         // The first step's positions are not split among blocks. The later steps span more than one tile, and are.
         let earlier = Blocking::plain(&shape, 1).tile + 16;
-        let (rotated, sinks) = (shape.query_columns(0)[0].len() / 2, self.random(1, shape.heads)?);
-        let widths = [shape.qkv_width(), rotated, shape.heads * shape.value_dim()];
-        let [qkv, rotation, output] = widths.map(|width| self.random(earlier + 1, width));
-        let views = [qkv?, rotation?, output?];
+        let sinks = self.random(1, shape.heads)?;
+        let qkv = self.random(earlier + 1, shape.qkv_width())?;
+        let views = [qkv, self.rotation(&shape, qkv)?, self.random(earlier + 1, shape.heads * shape.value_dim())?];
         for (window, sinks) in [(None, None), (Some(20), Some(sinks))] {
-            (shape.context, shape.window) = (earlier + 1, window);
+            shape.window = window;
+            shape.ring = window.map(|window| KvCache::ring_for(window, earlier));
+            // The tokens start shortly before a ring's end. A new cache holds zeros for those before them.
+            let start = shape.ring.map_or(0, |ring| ring - 10);
+            shape.context = start + earlier + 1;
             let state = self.backend.create_state(&State::KvCache(shape))?;
             for (tokens, pairs) in [(0..2, Halves), (2..earlier, Halves), (earlier..earlier + 1, Adjacent)] {
                 let [qkv, rotation, output] = views.map(|view| view.slice_rows(tokens.clone()));
-                let mut op = op::Attention::new(qkv, rotation, pairs, state, tokens.start, 1.0, output);
+                let mut op = op::Attention::new(qkv, rotation, pairs, state, start + tokens.start, 1.0, output);
                 op.sinks = sinks;
                 self.run(Op::Attention(op), output)?;
             }
@@ -220,6 +275,23 @@ impl Rig<'_> {
         })
     }
 
+    fn channel_delta_rule(&mut self, heads: DeltaHeads) -> Result<()> {
+        let count = heads.value_heads;
+        let channels = count * heads.key_dim;
+        let rates = (0..count).map(|head| (1 + head % 3) as f32);
+        let biases = self.values(channels)?.into_iter().map(|bias| bias - 1.0);
+        let decay = self.put(1, &Vec::from_iter(rates.chain(biases)))?;
+        let state = self.random(1, heads.state_floats())?;
+        for (tokens, fresh) in RECURRENT_STEPS {
+            let inputs = [self.random(tokens, heads.qkv_width())?, self.random(tokens, count)?, decay];
+            let output = self.random(tokens, count * heads.value_dim)?;
+            let rule = op::DeltaRule::new(heads, inputs, state, fresh, output);
+            let op = op::ChannelDeltaRule::new(rule, self.random(tokens, channels)?, -5.0);
+            self.run(Op::ChannelDeltaRule(op), output)?;
+        }
+        Ok(())
+    }
+
     /// In heads, so that `F32` is tiled too.
     fn dense(&mut self, dtype: DType) -> Result<()> {
         let matrix = self.matrix(dtype, 2 * 72, 512)?.in_heads(2)?;
@@ -230,13 +302,16 @@ impl Rig<'_> {
         })
     }
 
-    fn experts(&mut self, [gate, up, down]: [DType; 3], biased: bool) -> Result<()> {
+    fn experts(&mut self, [gate, up, down]: [DType; 3], biased: bool, scaled: bool) -> Result<()> {
         const SIZE: usize = 256;
         let expert =
             |_| Ok([self.matrix(gate, SIZE, SIZE)?, self.matrix(up, SIZE, SIZE)?, self.matrix(down, SIZE, SIZE)?]);
         let mut store = ExpertStore::new((0..2).map(expert).collect::<Result<_>>()?)?;
         if biased {
             store = store.with_activation(CLAMPED).with_biases(self.matrix(DType::F32, 2 * 3, SIZE)?.to_f32())?;
+        }
+        if scaled {
+            store = store.with_scales(vec![[0.5, 1.5, -2.0], [1.25, -0.75, 3.0]])?;
         }
         let pool = self.backend.load_experts(&store)?;
         for tokens in [1, BATCH] {

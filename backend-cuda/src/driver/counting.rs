@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, OpenOptions, Plugin};
 
 use super::cpu_memory::{self, Landing};
-use super::{Driver, EventUse, Launch, Node, Read, Stream};
+use super::{Driver, EventUse, Launch, Node, Read, Stream, describe};
 use crate::backend::{CandleBackend, Way};
-use crate::kernels::Cores;
+use crate::kernels::{Cores, MOST_ROWS};
 
 /// Those of an RTX 4070. They shape the launches.
 const MULTIPROCESSORS: usize = 46;
@@ -29,7 +29,7 @@ impl Plugin for CountingPlugin {
 
     fn devices(&self) -> Vec<DeviceInfo> {
         let name = "CUDA's host code on a simulated driver that computes nothing";
-        vec![DeviceInfo::new("counting0", name, DeviceKind::Simulated)]
+        vec![describe("counting0", name, DeviceKind::Simulated)]
     }
 
     fn open(&self, device: &DeviceInfo, _: &OpenOptions) -> hotseat_backend_api::Result<Box<dyn Backend>> {
@@ -109,7 +109,12 @@ impl Driver for Counting {
         MULTIPROCESSORS
     }
 
-    fn launch(&self, _: Launch) -> Result<()> {
+    /// Refuses a grid that a GPU would, by "Technical Specifications per Compute Capability" in CUDA's programming guide.
+    fn launch(&self, launch: Launch) -> Result<()> {
+        let limits = [i32::MAX as usize, MOST_ROWS, MOST_ROWS];
+        if launch.blocks.into_iter().zip(limits).any(|(blocks, most)| !(1..=most).contains(&blocks)) {
+            bail!("{:?} cannot have a grid of {:?}", launch.kernel, launch.blocks);
+        }
         Ok(())
     }
 

@@ -33,7 +33,7 @@ fn examine(ordinal: usize) -> Result<Card, DriverError> {
     let context = CudaContext::new(ordinal)?;
     let is_integrated = context.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
     let kind = if is_integrated { DeviceKind::Integrated } else { DeviceKind::Discrete };
-    let mut device = DeviceInfo::new(format!("cuda{ordinal}"), context.name()?, kind);
+    let mut device = super::describe(format!("cuda{ordinal}"), context.name()?, kind);
 
     let driver = Version::of_driver()?;
     let (major, minor) = context.compute_capability()?;

@@ -9,7 +9,7 @@ use candle_core::{Device, Result, Tensor, bail};
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, OpenOptions, Plugin};
 
 use super::cpu_memory::{self, Landing};
-use super::{Driver, EventUse, Launch, Node, Read, Stream};
+use super::{Driver, EventUse, Launch, Node, Read, Stream, describe};
 use crate::backend::CandleBackend;
 use crate::kernels::Kernel;
 
@@ -23,7 +23,7 @@ impl Plugin for CandleCpuPlugin {
     }
 
     fn devices(&self) -> Vec<DeviceInfo> {
-        vec![DeviceInfo::new("candle0", "candle's CPU device", DeviceKind::Software)]
+        vec![describe("candle0", "candle's CPU device", DeviceKind::Software)]
     }
 
     fn open(&self, device: &DeviceInfo, _: &OpenOptions) -> hotseat_backend_api::Result<Box<dyn Backend>> {

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{Device, Result, Tensor, bail};
-use hotseat_backend_api::HostBytes;
+use hotseat_backend_api::{DeviceInfo, DeviceKind, Extensions, HostBytes};
 
 use crate::kernels::Kernel;
 
@@ -201,6 +201,13 @@ pub(crate) trait Driver: Sized + Send + Sync + 'static {
     fn memory_in_use(&self) -> Option<u64> {
         None
     }
+}
+
+/// A device of this back end, which understands the same on any driver.
+fn describe(id: impl Into<String>, name: impl Into<String>, kind: DeviceKind) -> DeviceInfo {
+    let mut device = DeviceInfo::new(id, name, kind);
+    device.extensions = Extensions::ALL;
+    device
 }
 
 /// Refuses a copy that would leave its tensor.

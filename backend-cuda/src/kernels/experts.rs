@@ -20,7 +20,7 @@ use hotseat_backend_api::passes::{Cut, Limits, MOST_VISITS, Pass, Plan};
 
 pub(super) use self::hits::{Hits, VISIT_BITS};
 use super::Argument::{self, Float, Null, Size};
-use super::product::{Batches, BlockShape, Input, Output, Product, RoundedRows, Routing};
+use super::product::{Batches, BlockShape, Factors, Input, Output, Product, RoundedRows, Routing};
 use super::{Cores, Kernel, Launcher, THREADS, as_rows, first, rows, start};
 use crate::driver::{Driver, Stream};
 use crate::slots::Arena;
@@ -85,23 +85,23 @@ impl<'a> Layer<'a> {
     fn product(&self, matrix: usize, output: Bound<'a>) -> Product<'a> {
         let shape = self.op.shape;
         let parts = shape.parts();
-        let biases = match shape.biases() {
-            // All biases follow the last matrix.
-            Some(biases) => Argument::Tensor(self.weights, parts[DOWN].end + biases[matrix].start * size_of::<f32>()),
-            None => Null,
-        };
+        // Biases, and then factors, follow the last matrix.
+        let float_at = |index: usize| Argument::Tensor(self.weights, parts[DOWN].end + index * size_of::<f32>());
+        let biases = shape.biases().map_or(Null, |biases| float_at(biases[matrix].start));
+        let (rows, cols) = shape.dims()[matrix];
         Product {
             dtype: shape.dtypes[matrix],
             weights: Argument::Tensor(self.weights, parts[matrix].start),
             biases,
+            factors: shape.scales().map(|scales| Factors { first: float_at(scales + matrix), first_rows: rows }),
             slot_bytes: self.slot_bytes,
             heads: 1,
-            cols: if matrix == DOWN { shape.width } else { shape.hidden },
+            cols,
             output: Output::plain(output),
         }
     }
 
-    /// The products that fill rows with gates and then ups. Up follows gate in a slot, as do its biases, so if they are
+    /// The products that fill rows with gates and then ups. Up follows gate in a slot, as do its biases and its factor, so if they are
     /// of one type the two are one matrix of twice the rows.
     fn gate_and_up(&self, gate_up: Bound<'a>) -> Vec<Product<'a>> {
         if self.op.shape.dtypes[GATE] == self.op.shape.dtypes[UP] {

@@ -2,11 +2,13 @@
 
 mod attention;
 mod experts;
+mod indexer;
 mod product;
 mod recurrent;
 mod rowwise;
 mod scratch;
 mod source;
+mod streams;
 
 use std::sync::Arc;
 
@@ -14,7 +16,8 @@ use candle_core::{Result, Tensor, bail};
 use hotseat_backend_api::op::{Activation, Gating};
 use hotseat_backend_api::{BufferId, View};
 
-pub(crate) use self::attention::{Blocking, heads_only};
+pub(crate) use self::attention::{Blocking, Chosen, heads_only};
+pub(crate) use self::indexer::MOST_POOLS;
 pub(crate) use self::product::{Output, Tiles};
 use self::scratch::Scratch;
 pub(crate) use self::source::Kernel;
@@ -86,11 +89,15 @@ fn rows(bound: Bound) -> [Argument; 2] {
     [first(bound), Argument::Size(bound.view.stride)]
 }
 
+fn rows_or_null(bound: Option<Bound>) -> [Argument; 2] {
+    bound.map_or([Argument::Null, Argument::Size(0)], rows)
+}
+
 /// `GATING_PARAMETERS` of `gating.cuh`.
-fn gating(activation: Activation) -> [Argument<'static>; 4] {
+fn gating(activation: Activation) -> [Argument<'static>; 5] {
     use Argument::{Float, Size};
-    let Gating { slope, limit, shift, times_gate, .. } = activation.into();
-    [Float(slope), Float(limit), Float(shift), Size(times_gate.into())]
+    let Gating { slope, limit, shift, cubic, times_gate, .. } = activation.into();
+    [Float(slope), Float(limit), Float(shift), Float(cubic), Size(times_gate.into())]
 }
 
 /// The start of a contiguous tensor as rows without gaps, for kernels alone.
@@ -102,7 +109,8 @@ pub(crate) struct Launcher<D: Driver> {
     /// Its copies are never recorded, so only operations on experts, which are not either, may make any.
     pub(crate) driver: Arc<D>,
     pub(crate) queue: Queue<D>,
-    /// The floats that an operation may take for all its tokens' inputs in another form. It takes more tokens in turns.
+    /// The floats that an operation may take for all its tokens' inputs in another form, or for their scores. It takes
+    /// more tokens in turns.
     pub(crate) most_converted_floats: usize,
     scratch: Scratch,
     /// Kept from one operation on experts to the next, so that planning allocates nothing.

@@ -113,6 +113,14 @@ pub(super) enum RoundedRows<'a> {
     },
 }
 
+/// The factor of one of an expert's matrices. If a product also has the next matrix's rows, its factor is the next.
+#[derive(Clone, Copy)]
+pub(super) struct Factors<'a> {
+    pub(super) first: Argument<'a>,
+    /// The rows that take the first.
+    pub(super) first_rows: usize,
+}
+
 /// Matrices of one type and size that lie in slots: one for each expert, or one for each head of a dense matrix.
 #[derive(Clone, Copy)]
 pub(super) struct Product<'a> {
@@ -120,6 +128,8 @@ pub(super) struct Product<'a> {
     /// Of the first slot.
     pub(super) weights: Argument<'a>,
     pub(super) biases: Argument<'a>,
+    /// On the products of a scaled expert.
+    pub(super) factors: Option<Factors<'a>>,
     pub(super) slot_bytes: usize,
     pub(super) heads: usize,
     /// Of one head.
@@ -136,7 +146,8 @@ impl<'a> Product<'a> {
     /// `PRODUCT_PARAMETERS` of `product.cuh`.
     fn arguments(self) -> Vec<Argument<'a>> {
         let sizes = [self.slot_bytes, tile_bytes(self.dtype, self.cols), self.rows(), self.cols].map(Size);
-        [&[self.weights, self.biases][..], &sizes, &self.output.arguments()].concat()
+        let factors = self.factors.map_or([Null, Size(0)], |factors| [factors.first, Size(factors.first_rows)]);
+        [&[self.weights, self.biases][..], &factors, &sizes, &self.output.arguments()].concat()
     }
 }
 
@@ -167,7 +178,8 @@ impl<D: Driver> Launcher<D> {
         let (tokens, width) = (input.view.rows, input.view.width);
         let slot_bytes = if heads > 1 { tiles.bytes.elem_count() / heads } else { 0 };
         let weights = start(&tiles.bytes);
-        let product = Product { dtype, weights, biases: Null, slot_bytes, heads, cols: width / heads, output };
+        let product =
+            Product { dtype, weights, biases: Null, factors: None, slot_bytes, heads, cols: width / heads, output };
         if tokens <= MOST_UNBATCHED {
             return self.matvec(product, UNROUTED, None, Input::Plain(input));
         }

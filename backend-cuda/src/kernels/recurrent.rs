@@ -1,12 +1,13 @@
 //! The operations with a state of a fixed size. Each takes one launch, however many tokens there are.
 
 use candle_core::Result;
-use hotseat_backend_api::op::{Convolve, DeltaRule};
+use hotseat_backend_api::op::Convolve;
 
 use super::Argument::{Float, Size};
 use super::{Kernel, Launcher, THREADS, first, rows};
+use crate::delta::{Delta, Fading};
 use crate::driver::Driver;
-use crate::strict::Bound;
+use crate::strict::{Bind, Bound};
 
 /// Tokens that one thread convolves.
 const RUN: usize = 8;
@@ -24,12 +25,17 @@ impl<D: Driver> Launcher<D> {
         )
     }
 
-    pub(crate) fn delta_rule(&self, op: &DeltaRule, [qkv, gates, decay, state, output]: [Bound; 5]) -> Result<()> {
-        let own = [first(decay), first(state), Size(op.qkv.rows), Size(op.fresh.into()), Float(DeltaRule::EPSILON)];
+    pub(crate) fn delta_rule(&self, op: &Delta, bind: Bind) -> Result<()> {
+        let least_log = match op.fading {
+            Fading::ByHead => 0.0,
+            Fading::ByChannel { least_log } => least_log,
+        };
+        let views = [op.qkv, op.write_gates, op.forget_gates, op.output].map(bind).map(rows);
+        let own = [Size(op.qkv.rows), Size(op.fresh.into()), Float(Delta::EPSILON), Float(least_log)];
         self.launch(
-            Kernel::DeltaRule(op.heads),
+            Kernel::DeltaRule { heads: op.heads, by_channel: op.fading != Fading::ByHead },
             [op.heads.value_dim.div_ceil(DELTA_COLUMNS), op.heads.value_heads, 1],
-            &[&rows(qkv), &rows(gates), &rows(output), &own],
+            &[views.as_flattened(), &[op.decay, op.state].map(bind).map(first), &own],
         )
     }
 }

@@ -1,10 +1,10 @@
 //! The small operations, in which every token stands alone.
 
 use candle_core::Result;
-use hotseat_backend_api::op::{Activation, AddNorm, GatedNorm, RmsNorm, Route};
+use hotseat_backend_api::op::{Activation, AddNorm, GatedNorm, RmsNorm, Route, SoftCap};
 
-use super::Argument::{self, Float, Null, Size};
-use super::{Kernel, Launcher, Output, WARP, each_element, first, gating, rows};
+use super::Argument::{self, Float, Size};
+use super::{Kernel, Launcher, Output, WARP, each_element, first, gating, rows, rows_or_null};
 use crate::driver::Driver;
 use crate::strict::Bound;
 
@@ -45,10 +45,14 @@ impl<D: Driver> Launcher<D> {
     /// `overall` has one more gate for each row, whose sigmoid scales it.
     pub(crate) fn scaled_gate(&self, activation: Activation, bound: [Bound; 3], overall: Option<Bound>) -> Result<()> {
         let [gate, up, output] = bound;
-        let overall = overall.map_or([Null, Size(0)], rows);
+        let overall = rows_or_null(overall);
         let sizes = [output.view.width, (gate.view.width > 1).into()].map(Size);
         let arguments = [&rows(gate)[..], &rows(up), &rows(output), &overall, &sizes, &gating(activation)];
         self.launch(Kernel::Gate, each_element(output), &arguments)
+    }
+
+    pub(crate) fn soft_cap(&self, op: &SoftCap, values: Bound) -> Result<()> {
+        self.launch(Kernel::SoftCap, each_element(values), &[&rows(values), &[Size(op.values.width), Float(op.cap)]])
     }
 
     pub(crate) fn rms_norm(&self, op: &RmsNorm, [input, weight, output]: [Bound; 3]) -> Result<()> {

@@ -5,9 +5,10 @@ mod samples;
 
 use hotseat_backend_api::DType;
 use hotseat_backend_api::codebook::{Codebook, IQ4_LEVELS, MXFP4_LEVELS};
-use hotseat_backend_api::op::{DeltaHeads, KvCache};
+use hotseat_backend_api::op::{DeltaHeads, KvCache, LONGEST_INDEX_KEY};
 
 use super::experts::{COMBINED_COLUMNS, PASS_USES, VISIT_BITS};
+use super::indexer::{OWN_POOLS, SELECT_RUN, SELECT_THREADS, Scoring};
 use super::product::{BlockShape, MATVEC_THREADS};
 use super::recurrent::DELTA_COLUMNS;
 use super::rowwise::NORM_THREADS;
@@ -42,7 +43,20 @@ pub(crate) enum Kernel {
     },
     MergeSplits(KvCache),
     Convolve,
-    DeltaRule(DeltaHeads),
+    DeltaRule {
+        heads: DeltaHeads,
+        by_channel: bool,
+    },
+    SoftCap,
+    NormAdd,
+    /// Each for a number of streams.
+    GateStreams(usize),
+    WeighStreams(usize),
+    WriteStreams(usize),
+    GateByMatch,
+    PoolKeys,
+    ScorePools(Scoring),
+    SelectPools,
 }
 
 macro_rules! files {
@@ -54,6 +68,9 @@ impl Kernel {
     pub(crate) fn threads(self) -> u32 {
         let threads = match self {
             Self::RmsNorm | Self::AddNorm | Self::GatedNorm => NORM_THREADS,
+            Self::NormAdd | Self::WeighStreams(_) | Self::WriteStreams(_) | Self::GateByMatch => NORM_THREADS,
+            Self::PoolKeys => LONGEST_INDEX_KEY,
+            Self::SelectPools => SELECT_THREADS,
             Self::Matvec(_) => MATVEC_THREADS,
             Self::Attend { blocking: Blocking { cores: Cores::Plain, tile, .. }, .. } => tile,
             _ => THREADS,
@@ -82,11 +99,23 @@ impl Kernel {
             Self::Combine => "combine".into(),
             Self::CombineListed => "combine_listed".into(),
             Self::StoreKv(_) => "store_kv".into(),
-            Self::Attend { blocking, .. } if blocking.cores == Cores::Tensor => "attend_tensor_cores".into(),
-            Self::Attend { .. } => "attend".into(),
+            Self::Attend { blocking, .. } => {
+                let cores = if blocking.cores == Cores::Tensor { "_tensor_cores" } else { "" };
+                format!("attend{cores}{}", if blocking.is_sparse { "_sparse" } else { "" })
+            }
             Self::MergeSplits(_) => "merge_splits".into(),
             Self::Convolve => "convolve".into(),
-            Self::DeltaRule(_) => "delta_rule".into(),
+            Self::DeltaRule { by_channel: false, .. } => "delta_rule".into(),
+            Self::DeltaRule { by_channel: true, .. } => "channel_delta_rule".into(),
+            Self::SoftCap => "soft_cap".into(),
+            Self::NormAdd => "norm_add".into(),
+            Self::GateStreams(_) => "gate_streams".into(),
+            Self::WeighStreams(_) => "weigh_streams".into(),
+            Self::WriteStreams(_) => "write_streams".into(),
+            Self::GateByMatch => "gate_by_match".into(),
+            Self::PoolKeys => "pool_keys".into(),
+            Self::ScorePools(_) => "score_pools".into(),
+            Self::SelectPools => "select_pools".into(),
         }
     }
 
@@ -120,25 +149,44 @@ impl Kernel {
                 routing() + &constants([("BLOCK_COLUMNS", COMBINED_COLUMNS)]) + files!("combine_listed.cu")
             }
             Self::StoreKv(shape) => heads(shape) + files!("store_kv.cu"),
-            Self::Attend { shape, blocking: Blocking { cores, rows, tile } } => {
+            Self::Attend { shape, blocking: Blocking { cores, rows, tile, is_sparse } } => {
                 let own = match cores {
                     Cores::Plain => files!("attend.cu"),
                     Cores::Tensor => files!("tensor_cores.cuh", "attend_tensor_cores.cu"),
                 };
-                heads(shape) + &constants([("ROWS", rows), ("TILE", tile)]) + own
+                let blocking = constants([("ROWS", rows), ("TILE", tile), ("SPARSE", is_sparse.into())]);
+                heads(shape) + &blocking + files!("sight.cuh") + own
             }
             Self::MergeSplits(shape) => heads(shape) + files!("merge_splits.cu"),
             Self::Convolve => files!("convolve.cu").into(),
-            Self::DeltaRule(heads) => {
+            Self::DeltaRule { heads, by_channel } => {
                 constants([
                     ("KEY_HEADS", heads.key_heads),
                     ("VALUE_HEADS", heads.value_heads),
                     ("KEY_DIM", heads.key_dim),
                     ("VALUE_DIM", heads.value_dim),
                     ("IN_TURNS", heads.in_turns.into()),
+                    ("BY_CHANNEL", by_channel.into()),
                     ("COLUMNS", DELTA_COLUMNS),
                 ]) + files!("delta_rule.cu")
             }
+            Self::SoftCap => files!("soft_cap.cu").into(),
+            Self::NormAdd => files!("norm.cuh", "handover.cuh", "norm_add.cu").into(),
+            Self::GateStreams(count) => streams(count) + files!("gate_streams.cu"),
+            Self::WeighStreams(count) => streams(count) + files!("norm.cuh", "weigh_streams.cu"),
+            Self::WriteStreams(count) => streams(count) + files!("norm.cuh", "handover.cuh", "write_streams.cu"),
+            Self::GateByMatch => files!("norm.cuh", "gate_by_match.cu").into(),
+            Self::PoolKeys => files!("norm.cuh", "rope.cuh", "pool_keys.cu").into(),
+            Self::ScorePools(scoring) => {
+                constants([
+                    ("HEADS", scoring.heads),
+                    ("DIM", scoring.dim),
+                    ("HEADS_AT_ONCE", scoring.heads_at_once),
+                    ("TOKENS", scoring.tokens_at_once),
+                    ("OWN_POOLS", OWN_POOLS),
+                ]) + files!("rope.cuh", "score_pools.cu")
+            }
+            Self::SelectPools => constants([("RUN", SELECT_RUN)]) + files!("ranking.cuh", "select_pools.cu"),
         };
         let name = format!("#define NAME {}\n", self.name());
         name + &constants([("THREADS", self.threads() as usize)]) + files!("common.cuh") + &body
@@ -147,6 +195,10 @@ impl Kernel {
 
 fn routing() -> String {
     constants([("PASS_USES", PASS_USES)]) + files!("routing.cuh")
+}
+
+fn streams(count: usize) -> String {
+    constants([("STREAMS", count)]) + files!("streams.cuh")
 }
 
 fn hits() -> String {
@@ -165,8 +217,15 @@ fn constants<const N: usize>(values: [(&str, usize); N]) -> String {
 
 fn heads(shape: KvCache) -> String {
     let KvCache { heads, kv_heads, head_dim, latent, key_type, value_type, .. } = shape;
-    let sizes = [("HEADS", heads), ("KV_HEADS", kv_heads), ("DIM", head_dim), ("LATENT", latent.unwrap_or(0))];
-    format!("#define KEY_TYPE {key_type}\n#define VALUE_TYPE {value_type}\n") + &constants(sizes) + files!("heads.cuh")
+    let sizes = constants([
+        ("HEADS", heads),
+        ("KV_HEADS", kv_heads),
+        ("DIM", head_dim),
+        ("LATENT", latent.unwrap_or(0)),
+        ("VALUES_IN_KEYS", shape.values_in_keys.into()),
+    ]);
+    let types = format!("#define KEY_TYPE {key_type}\n#define VALUE_TYPE {value_type}\n");
+    types + &sizes + files!("rope.cuh", "stored.cuh", "heads.cuh")
 }
 
 /// The file with a type's unpacking routine, after the table that it reads.
@@ -176,8 +235,8 @@ fn unpacking(dtype: DType) -> String {
         _ if dtype.is_float() => return files!("weights/floats.cuh").into(),
         (_, Some(entries)) => codebook(entries) + files!("weights/coded.cuh"),
         (IQ4_NL | IQ4_XS, _) => levels(IQ4_LEVELS) + files!("weights/levels.cuh"),
-        (MXFP4, _) => levels(MXFP4_LEVELS) + files!("weights/levels.cuh"),
-        _ if dtype.block_weights() == 32 => files!("weights/small_blocks.cuh").into(),
+        (MXFP4 | NVFP4, _) => levels(MXFP4_LEVELS) + files!("weights/levels.cuh"),
+        _ if dtype.block_weights() <= 64 => files!("weights/small_blocks.cuh").into(),
         _ => files!("weights/k_quants.cuh").into(),
     };
     files!("weights/quantised.cuh").to_owned() + &own

@@ -1,66 +1,18 @@
-//! The KV cache, and attention in tiles of a fixed size with a running softmax.
+//! Attention in tiles of a fixed size, with a running softmax.
 
-use candle_core::{D, Device, Result, Tensor};
-use hotseat_backend_api::DType;
-use hotseat_backend_api::op::{Attention, KvCache, RopePairs};
+use std::ops::Range;
 
-use crate::strict::{self, Bound};
+use candle_core::{Result, Tensor};
+use hotseat_backend_api::op::{Attention, KvCache, RopePairs, SparseAttention};
+
+use crate::kv_memory::KvMemory;
+use crate::strict::{self, Bind, Bound};
 
 const TILE_TOKENS: usize = 64;
 const TILE_POSITIONS: usize = 512;
-const QUANT_BLOCK: usize = 32;
-
-/// Keys or values, as `[head, position, dimension]`.
-pub(crate) struct Stored {
-    pub(crate) elements: Tensor,
-    /// For `Q8_0`, one for each 32 dimensions; the elements are then offset by 128.
-    pub(crate) scales: Option<Tensor>,
-}
-
-impl Stored {
-    fn new(shape: &KvCache, dtype: DType, dims: usize, device: &Device) -> Result<Self> {
-        let zeros = |dims: usize, dtype| Tensor::zeros((shape.kv_heads, shape.context, dims), dtype, device);
-        let element = match dtype {
-            DType::Q8_0 => candle_core::DType::U8,
-            DType::F16 => candle_core::DType::F16,
-            _ => candle_core::DType::F32,
-        };
-        let scales = (dtype == DType::Q8_0).then(|| zeros(dims / QUANT_BLOCK, candle_core::DType::F32)).transpose()?;
-        Ok(Self { elements: zeros(dims, element)?, scales })
-    }
-
-    fn put(&self, position: usize, values: &Tensor) -> Result<()> {
-        let set = |target: &Tensor, values: &Tensor| {
-            target.slice_set(&values.to_dtype(target.dtype())?.contiguous()?, 1, position)
-        };
-        let Some(scales) = &self.scales else { return set(&self.elements, values) };
-        let (heads, tokens, _) = values.dims3()?;
-        let blocks = values.reshape((heads, tokens, (), QUANT_BLOCK))?;
-        let steps = (blocks.abs()?.max_keepdim(D::Minus1)? / 127.0)?;
-        set(
-            &self.elements,
-            &(blocks.broadcast_div(&steps.maximum(1e-30)?)?.round()? + 128.0)?.reshape(values.shape())?,
-        )?;
-        set(scales, &steps.squeeze(D::Minus1)?)
-    }
-
-    fn get(&self, first: usize, len: usize) -> Result<Tensor> {
-        let get = |stored: &Tensor| stored.narrow(1, first, len)?.contiguous()?.to_dtype(candle_core::DType::F32);
-        let values = get(&self.elements)?;
-        let Some(scales) = &self.scales else { return Ok(values) };
-        let blocks = (values.reshape((values.dim(0)?, len, (), QUANT_BLOCK))? - 128.0)?;
-        blocks.broadcast_mul(&get(scales)?.unsqueeze(D::Minus1)?)?.reshape(values.shape())
-    }
-}
-
-pub(crate) struct KvMemory {
-    pub(crate) shape: KvCache,
-    pub(crate) keys: Stored,
-    pub(crate) values: Stored,
-}
 
 /// Rotates `[token, head, dimension]`: each dimension times a cosine, plus its partner times a signed sine.
-fn rotate(heads: &Tensor, rotation: &Tensor, pairs: RopePairs) -> Result<Tensor> {
+pub(super) fn rotate(heads: &Tensor, rotation: &Tensor, pairs: RopePairs) -> Result<Tensor> {
     let ((tokens, rotated), dims) = (rotation.dims2()?, heads.dim(2)? as u32);
     let half = rotated as u32 / 2;
     // For each dimension its partner, and its two factors among the cosines, sines, negated sines, a 1 and a 0.
@@ -79,43 +31,77 @@ fn rotate(heads: &Tensor, rotation: &Tensor, pairs: RopePairs) -> Result<Tensor>
 }
 
 impl KvMemory {
-    pub(crate) fn new(shape: KvCache, device: &Device) -> Result<Self> {
-        Ok(Self {
-            shape,
-            keys: Stored::new(&shape, shape.key_type, shape.head_dim, device)?,
-            values: Stored::new(&shape, shape.value_type, shape.value_dim(), device)?,
-        })
-    }
-
-    pub(crate) fn attend(&self, op: &Attention, bound: [Bound; 3], sinks: Option<Bound>) -> Result<()> {
-        let shape = &self.shape;
-        let KvCache { heads, kv_heads, head_dim, .. } = *shape;
-        let query_columns = (0..heads).flat_map(|head| shape.query_columns(head)).flatten();
-        let key_columns = (0..kv_heads).flat_map(|head| shape.key_columns(head));
-        let turning: Vec<u32> = query_columns.chain(key_columns).map(|column| column as u32).collect();
-        let values: Vec<u32> =
-            (0..kv_heads).flat_map(|head| shape.value_columns(head)).map(|column| column as u32).collect();
+    pub(crate) fn attend(&self, op: &Attention, bind: Bind) -> Result<()> {
         for first in (0..op.qkv.rows).step_by(TILE_TOKENS) {
-            let (tokens, position) = (TILE_TOKENS.min(op.qkv.rows - first), op.position + first);
-            let [qkv, rotation, output] = bound.map(|bound| bound.slice_rows(first..first + tokens));
-            let qkv = qkv.get()?;
-            let by_head = |columns: &[u32], dims: usize| strict::select(&qkv, columns, 1)?.reshape((tokens, (), dims));
-            let turned = rotate(&by_head(&turning, head_dim)?, &rotation.get()?, op.pairs)?.transpose(0, 1)?;
-            self.keys.put(position, &turned.narrow(0, heads, kv_heads)?)?;
-            self.values.put(position, &by_head(&values, shape.value_dim())?.transpose(0, 1)?)?;
-            let queries =
-                (turned.narrow(0, 0, heads)? * f64::from(op.scale))?.contiguous()?.reshape((kv_heads, (), head_dim))?;
-            let mixed = self.mix(&queries, sinks, position, tokens)?;
-            output.set(&mixed.reshape((heads, tokens, ()))?.transpose(0, 1)?.contiguous()?)?;
+            let rows = first..op.qkv.rows.min(first + TILE_TOKENS);
+            let position = op.position + first;
+            let queries = self.store(op, rows.clone(), bind)?;
+            let seen = Vec::from_iter(self.shape.first_seen(position)..op.position + rows.end);
+            let mixed = self.mix(&queries, op.sinks.map(bind), position..op.position + rows.end, &seen)?;
+            let by_token = mixed.reshape((self.shape.heads, rows.len(), ()))?.transpose(0, 1)?.contiguous()?;
+            bind(op.output).slice_rows(rows).set(&by_token)?;
         }
         Ok(())
     }
 
-    /// `queries` is `[KV head, head of its group × token, dimension]`.
-    fn mix(&self, queries: &Tensor, sinks: Option<Bound>, position: usize, tokens: usize) -> Result<Tensor> {
+    /// Reads the chosen pools back, and takes one token at a time.
+    pub(crate) fn attend_sparsely(&self, op: &SparseAttention, bind: Bind) -> Result<()> {
+        let chosen = strict::download::<f32>(&[bind(op.chosen).get()?])?;
+        for (row, pools) in chosen.chunks(op.chosen.width).enumerate() {
+            let own = op.attention.position + row;
+            let complete = (own + 1) / op.pool;
+            let starts = pools.iter().map(|&pool| (pool as usize).min(complete - 1) * op.pool);
+            let seen = Vec::from_iter(starts.flat_map(|start| start..start + op.pool).chain(complete * op.pool..=own));
+            let queries = self.store(&op.attention, row..row + 1, bind)?;
+            bind(op.attention.output).slice_rows(row..row + 1).set(&self.mix(
+                &queries,
+                None,
+                own..own + 1,
+                &seen,
+            )?)?;
+        }
+        Ok(())
+    }
+
+    /// Stores the keys and values of some of an operation's rows, and returns their queries as [`mix`](Self::mix) takes
+    /// them.
+    fn store(&self, op: &Attention, rows: Range<usize>, bind: Bind) -> Result<Tensor> {
+        let shape = &self.shape;
+        let KvCache { heads, kv_heads, head_dim, .. } = *shape;
+        let qkv = bind(op.qkv).slice_rows(rows.clone()).get()?;
+        let by_head = |columns: &mut dyn Iterator<Item = usize>, dims: usize| {
+            let columns = Vec::from_iter(columns.map(|column| column as u32));
+            strict::select(&qkv, &columns, 1)?.reshape((rows.len(), (), dims))
+        };
+        let query_columns = (0..heads).flat_map(|head| shape.query_columns(head)).flatten();
+        let key_columns = (0..kv_heads).flat_map(|head| shape.key_columns(head));
+        let mut turned = by_head(&mut query_columns.chain(key_columns), head_dim)?;
+        if op.rotation.width > 0 {
+            turned = rotate(&turned, &bind(op.rotation).slice_rows(rows.clone()).get()?, op.pairs)?;
+        }
+        let turned = turned.transpose(0, 1)?;
+
+        let runs = Vec::from_iter(self.slot_runs(op.position + rows.start..op.position + rows.end));
+        self.keys.put(&runs, &turned.narrow(0, heads, kv_heads)?)?;
+        if let Some(values) = &self.values {
+            let mut columns = (0..kv_heads).flat_map(|head| shape.value_columns(head));
+            values.put(&runs, &by_head(&mut columns, shape.value_dim())?.transpose(0, 1)?)?;
+        }
+        (turned.narrow(0, 0, heads)? * f64::from(op.scale))?.contiguous()?.reshape((kv_heads, (), head_dim))
+    }
+
+    fn values_of(&self, slots: &[u32]) -> Result<Tensor> {
+        let rows = self.value_rows().get(slots)?;
+        rows.narrow(2, rows.dim(2)? - self.shape.value_dim(), self.shape.value_dim())?.contiguous()
+    }
+
+    /// `queries` is `[KV head, head of its group × token, dimension]`, for the tokens at `positions`. Each attends to
+    /// those of `seen` that are in its window.
+    fn mix(&self, queries: &Tensor, sinks: Option<Bound>, positions: Range<usize>, seen: &[usize]) -> Result<Tensor> {
+        let tokens = positions.len();
         let (device, (kv_heads, rows, _)) = (queries.device(), queries.dims3()?);
         let for_each_row = |figure: &dyn Fn(usize) -> usize| {
-            Tensor::from_iter((0..rows).map(|row| figure(position + row % tokens) as f32), device)?
+            Tensor::from_iter((0..rows).map(|row| figure(positions.start + row % tokens) as f32), device)?
                 .reshape((1, rows, 1))
         };
         let (oldest, own) = (for_each_row(&|own| self.shape.first_seen(own))?, for_each_row(&|own| own)?);
@@ -126,16 +112,16 @@ impl KvMemory {
             let each_token = sinks.get()?.t()?.broadcast_as((self.shape.heads, tokens))?.reshape(largest.shape())?;
             (largest, total) = (largest.maximum(&each_token)?, total.ones_like()?);
         }
-        for first in (self.shape.first_seen(position)..position + tokens).step_by(TILE_POSITIONS) {
-            let len = TILE_POSITIONS.min(position + tokens - first);
-            let theirs = Tensor::arange(first as f32, (first + len) as f32, device)?.reshape((1, 1, len))?;
+        for tile in seen.chunks(TILE_POSITIONS) {
+            let slots = Vec::from_iter(tile.iter().map(|&position| self.shape.slot_of(position) as u32));
+            let theirs =
+                Tensor::from_iter(tile.iter().map(|&position| position as f32), device)?.reshape((1, 1, ()))?;
             let hidden = (theirs.broadcast_gt(&own)? + theirs.broadcast_lt(&oldest)?)?;
             let hidden = (hidden.to_dtype(candle_core::DType::F32)? * 1e30)?;
-            let scores = strict::matmul(queries, &self.keys.get(first, len)?, true)?.broadcast_sub(&hidden)?;
+            let scores = strict::matmul(queries, &self.keys.get(&slots)?, true)?.broadcast_sub(&hidden)?;
             let raised = largest.maximum(&scores.max_keepdim(2)?)?;
             let (weights, correction) = (scores.broadcast_sub(&raised)?.exp()?, (largest - &raised)?.exp()?);
-            sums =
-                (sums.broadcast_mul(&correction)? + strict::matmul(&weights, &self.values.get(first, len)?, false)?)?;
+            sums = (sums.broadcast_mul(&correction)? + strict::matmul(&weights, &self.values_of(&slots)?, false)?)?;
             (total, largest) = (((total * correction)? + weights.sum_keepdim(2)?)?, raised);
         }
         sums.broadcast_div(&total)

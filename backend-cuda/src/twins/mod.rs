@@ -1,33 +1,36 @@
 //! Every operation in candle's own, for any device.
 
 pub(crate) mod attention;
+pub(crate) mod indexer;
 pub(crate) mod picked;
 pub(crate) mod recurrent;
 pub(crate) mod routing;
+mod stored;
+pub(crate) mod streams;
 
-use candle_core::{DType, Result, Tensor};
-use hotseat_backend_api::op::{Activation, AddNorm, Experts, GatedNorm, Gating, RmsNorm};
+use candle_core::{Result, Tensor};
+use hotseat_backend_api::op::{Activation, AddNorm, Experts, GatedNorm, Gating, RmsNorm, SoftCap};
 use hotseat_backend_api::{HostBytes, Layout, Matrix};
 
 use crate::strict::{self, Bound};
 
-fn normalised(input: Bound, weight: Bound, span: usize, epsilon: f32) -> Result<Tensor> {
-    let spans = input.get()?.reshape(((), span))?;
+fn normalised(input: &Tensor, weight: Bound, span: usize, epsilon: f32) -> Result<Tensor> {
+    let spans = input.reshape(((), span))?;
     let normalised = spans.broadcast_div(&(spans.sqr()?.mean_keepdim(1)? + f64::from(epsilon))?.sqrt()?)?;
-    normalised.reshape((input.view.rows, ()))?.broadcast_mul(&weight.get()?)
+    normalised.reshape(input.shape())?.broadcast_mul(&weight.get()?)
 }
 
 pub(crate) fn rms_norm(op: &RmsNorm, [input, weight, output]: [Bound; 3]) -> Result<()> {
-    output.set(&normalised(input, weight, op.span, op.epsilon)?)
+    output.set(&normalised(&input.get()?, weight, op.span, op.epsilon)?)
 }
 
 pub(crate) fn add_norm(op: &AddNorm, [addend, sum, weight, output]: [Bound; 4]) -> Result<()> {
     sum.add_scaled(1.0, &addend.get()?)?;
-    output.set(&normalised(sum, weight, op.output.width, op.epsilon)?)
+    output.set(&normalised(&sum.get()?, weight, op.output.width, op.epsilon)?)
 }
 
 pub(crate) fn gated_norm(op: &GatedNorm, [input, weight, gate, output]: [Bound; 4]) -> Result<()> {
-    output.set(&gated(op.activation, &gate.get()?, &normalised(input, weight, op.span, op.epsilon)?)?)
+    output.set(&gated(op.activation, &gate.get()?, &normalised(&input.get()?, weight, op.span, op.epsilon)?)?)
 }
 
 /// Multiplies each head's columns of `[token, column]` by its part of `[head, row, column]`.
@@ -44,10 +47,21 @@ fn sigmoid(values: &Tensor) -> Result<Tensor> {
     (values.neg()?.exp()? + 1.0)?.recip()
 }
 
+fn softmax(logits: &Tensor, dim: usize) -> Result<Tensor> {
+    let powers = logits.broadcast_sub(&logits.max_keepdim(dim)?)?.exp()?;
+    powers.broadcast_div(&powers.sum_keepdim(dim)?)
+}
+
+pub(crate) fn soft_cap(op: &SoftCap, values: Bound) -> Result<()> {
+    let cap = f64::from(op.cap);
+    values.set(&((values.get()? / cap)?.tanh()? * cap)?)
+}
+
 fn gated(activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-    let Gating { slope, limit, shift, times_gate, .. } = activation.into();
+    let Gating { slope, limit, shift, cubic, times_gate, .. } = activation.into();
     let gate = gate.minimum(limit)?;
-    let opening = sigmoid(&(&gate * f64::from(slope))?)?;
+    let steepening = (((&gate * f64::from(cubic))? * &gate)? + 1.0)?;
+    let opening = sigmoid(&((&gate * f64::from(slope))? * steepening)?)?;
     let factor = if times_gate { (opening * gate)? } else { opening };
     (up.clamp(-limit, limit)? + f64::from(shift))?.broadcast_mul(&factor)
 }
@@ -78,17 +92,19 @@ pub(crate) fn experts(
     let mut sum = activations.zeros_like()?;
     for (slot, uses) in uses {
         let bytes = strict::download::<u8>(&[arena.narrow(0, slot * slot_bytes, op.shape.bytes())?])?;
-        let stored_biases = &bytes[op.shape.parts()[2].end..];
+        // Biases, and then factors.
+        let floats: Vec<f32> =
+            bytes[op.shape.parts()[2].end..].chunks(size_of::<f32>()).map(bytemuck::pod_read_unaligned).collect();
         let project = |part: usize, input: &Tensor| {
             let ((rows, cols), bytes) =
                 (op.shape.dims()[part], HostBytes::copy_of(&bytes[op.shape.parts()[part].clone()]));
             let matrix = bytes.and_then(|bytes| Matrix::new(op.shape.dtypes[part], rows, cols, Layout::Tiled, bytes));
             let weights =
                 Tensor::from_vec(matrix.map_err(candle_core::Error::wrap)?.to_f32(), (rows, cols), input.device())?;
-            let product = strict::matmul(input, &weights, true)?;
+            let factor = op.shape.scales().map_or(1.0, |scales| floats[scales + part]);
+            let product = (strict::matmul(input, &weights, true)? * f64::from(factor))?;
             let Some(biases) = op.shape.biases() else { return Ok(product) };
-            let all = Tensor::from_raw_buffer(stored_biases, DType::F32, &[1, biases[2].end], input.device())?;
-            product.broadcast_add(&all.narrow(1, biases[part].start, rows)?)
+            product.broadcast_add(&Tensor::new(&floats[biases[part].clone()], input.device())?)
         };
         let (tokens, weights): (Vec<u32>, Vec<f32>) = uses.into_iter().unzip();
         let theirs = strict::select(&activations, &tokens, 0)?;

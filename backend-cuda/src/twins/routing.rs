@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 use hotseat_backend_api::op::{Route, SigmoidRouting};
 
-use super::sigmoid;
+use super::{sigmoid, softmax};
 use crate::strict::Bound;
 
 /// Taken from a score, it leaves it below all others.
@@ -50,8 +50,8 @@ pub(crate) fn route(op: &Route, [logits, routing]: [Bound; 2], bias: Option<Boun
         let scores = in_best_groups(shares.broadcast_add(&bias.get()?)?, how)?;
         ((logits + bar_all_but(&scores, top_k)?)?, shares)
     } else {
-        let powers = logits.broadcast_sub(&logits.max_keepdim(1)?)?.exp()?;
-        (logits, powers.broadcast_div(&powers.sum_keepdim(1)?)?)
+        let shares = softmax(&logits, 1)?;
+        (logits, shares)
     };
     let (ids, places) = largest(&ranked, top_k)?;
     let weights = places.broadcast_mul(&shares.unsqueeze(1)?)?.sum(2)?;

@@ -1,7 +1,10 @@
 //! What a token costs at the driver, with experts on the host and a cache.
 
+use std::ops::Range;
+
 use hotseat_backend_api::op::{
-    Activation, Add, Attention, Experts, Gate, KvCache, Matmul, RmsNorm, RopePairs, Route, State,
+    Activation, Add, Attention, ChoosePools, Experts, Gate, KvCache, Matmul, PoolKeys, Pooling, RmsNorm, RopePairs,
+    Route, SparseAttention, State,
 };
 use hotseat_backend_api::{
     Backend, DType, ExpertShape, Matrix, MatrixId, Op, Overlap, PoolId, Result, SlotWriter, StateId, View,
@@ -160,6 +163,47 @@ fn a_token_creates_nothing_and_launches_one_graph_a_layer() {
         // Beside each layer's graph and hits, there are the last read and one upload.
         assert_eq!(after.submits - before.submits, 2 * LAYERS as u64 + 2);
         assert_eq!(decoder.backend.take_warnings(), [""; 0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_token_of_sparse_attention_creates_nothing_and_launches_one_graph() {
+    const POOL: usize = 4;
+    const BUDGET: usize = 40;
+    mock::run(|mock| {
+        let mut backend = mock.open_unchecked()?;
+        let mut cache = KvCache::new(4, 2, 64, 1024);
+        cache.sparse = true;
+        let state = backend.create_state(&State::KvCache(cache))?;
+        let mut zeros = |rows: usize, width: usize| put(&mut *backend, rows, &vec![0.0; rows * width]);
+        let rotation = zeros(1, 16)?;
+        let keys = zeros(cache.context / POOL, 32)?;
+        let mean = Pooling::Mean { rotation };
+        let mut pooling = PoolKeys::new(zeros(1, 32)?, mean, zeros(1, 32)?, 1e-5, 0, zeros(1, POOL * 32)?, keys);
+        let mut choosing = ChoosePools::new(zeros(1, 4 * 32)?, keys, POOL, 0, zeros(1, BUDGET)?);
+        let qkv = zeros(1, cache.qkv_width())?;
+        let mut attention = Attention::new(qkv, rotation, RopePairs::Halves, state, 0, 1.0, zeros(1, 4 * 64)?);
+
+        let mut tokens = |positions: Range<usize>| {
+            for position in positions {
+                pooling.position = position;
+                choosing.position = position;
+                attention.position = position;
+                backend.overlap().unwrap().begin_recording()?;
+                backend.enqueue(&Op::PoolKeys(pooling))?;
+                backend.enqueue(&Op::ChoosePools(choosing))?;
+                backend.enqueue(&Op::SparseAttention(SparseAttention::new(attention, choosing.output, POOL)))?;
+                backend.overlap().unwrap().end_recording()?;
+                backend.overlap().unwrap().queue_recording()?;
+            }
+            Ok(())
+        };
+        tokens(FIRST_POSITION..FIRST_POSITION + WARM_UP)?;
+        let later = FIRST_POSITION + WARM_UP..cache.context;
+        let calls = ["cuGraphLaunch", "cuGraphInstantiateWithFlags", "cuLaunchKernelEx", "cuMemAllocAsync"];
+        assert_eq!(mock.counts_of(calls, || tokens(later.clone()))?, [later.len() as i64, 0, 0, 0]);
+        assert_eq!(backend.take_warnings(), [""; 0]);
         Ok(())
     });
 }

@@ -22,6 +22,7 @@ fn every_gpu_conforms_or_the_lack_of_one_is_explained() {
     for device in devices {
         let mut backend = CudaPlugin.open(&device, &Default::default()).unwrap();
         conformance::run_with_sequences(&mut *backend).unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
+        conformance::run_extended(&mut *backend, "").unwrap_or_else(|failure| panic!("{}: {failure}", device.name));
         assert_eq!(backend.take_warnings(), [""; 0]);
     }
 }

@@ -13,7 +13,5 @@ KERNEL(NORM_PARAMETERS, const float* addend, u32 addend_stride, float* sum, u32 
                          sum[column] = added;
                          squares += added * added;
                      });
-    const float factor = norm.factor(squares);
-    norm.each_column([&](u32 column) { return sum[column] * factor * weight[column]; },
-                     [&](u32 column, float normed) { output[column] = normed; });
+    norm.write_normed(sum, norm.factor(squares), weight, output);
 }

@@ -1,5 +1,6 @@
 // The columns of a head's matrix never mix, so one block takes COLUMNS of them through all the tokens, in registers.
 // A few neighbouring lanes share each column, and sum by shuffles: the block meets only to stage a run of tokens.
+// With BY_CHANNEL, each key dimension has a forget gate and a bias of its own, and otherwise each head.
 constexpr u32 LANES = THREADS / COLUMNS, OWN = KEY_DIM / LANES;
 // Each column's lanes stage one query or one key.
 constexpr u32 RUN = COLUMNS / 2;
@@ -15,10 +16,11 @@ INLINE float dot(const float* a, const float* b) {
     return sum_of_lanes<LANES>(sums[0] + sums[1]);
 }
 
-KERNEL(const float* qkv, u32 qkv_stride, const float* gates, u32 gates_stride, float* output, u32 output_stride,
-       const float* decay, float* state, u32 tokens, u32 fresh, float epsilon) {
-    __shared__ Part staged[RUN][2][LANES];
-    __shared__ float values[RUN][COLUMNS], kept[RUN], learnt[RUN];
+KERNEL(const float* qkv, u32 qkv_stride, const float* write_gates, u32 write_stride, const float* forget_gates,
+       u32 forget_stride, float* output, u32 output_stride, const float* decay, float* state, u32 tokens, u32 fresh,
+       float epsilon, float least_log) {
+    __shared__ Part staged[RUN][2][LANES], kept_of_channels[BY_CHANNEL ? RUN : 1][LANES];
+    __shared__ float values[RUN][COLUMNS], kept_of_head[RUN], learnt[RUN];
     await_earlier_kernels();
     const u32 thread = threadIdx.x, lane = thread % LANES, own_column = thread / LANES, head = blockIdx.y;
     const u32 key_head = IN_TURNS ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS);
@@ -45,19 +47,32 @@ KERNEL(const float* qkv, u32 qkv_stride, const float* gates, u32 gates_stride, f
         for (u32 at = lane; at < count; at += LANES)
             values[at][own_column] =
                 qkv[(first + at) * qkv_stride + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column];
-        if (thread < count) {
-            const float* own = gates + (first + thread) * gates_stride + head;
-            const float a = own[VALUE_HEADS] + decay[VALUE_HEADS + head];
-            kept[thread] = expf(decay[head] * (fmaxf(a, 0) + log1pf(expf(-fabsf(a)))));
-            learnt[thread] = sigmoid(own[0]);
+        if (thread < count) learnt[thread] = sigmoid(write_gates[(first + thread) * write_stride + head]);
+        if (BY_CHANNEL) {
+#pragma unroll 4
+            for (u32 i = thread; i < count * KEY_DIM; i += THREADS) {
+                const u32 at = i / KEY_DIM, channel = i % KEY_DIM, gate = head * KEY_DIM + channel;
+                const float a = forget_gates[(first + at) * forget_stride + gate] + decay[VALUE_HEADS + gate];
+                const float share = expf(least_log * sigmoid(decay[head] * a));
+                kept_of_channels[at][channel % LANES].values[channel / LANES] = share;
+            }
+        } else if (thread < count) {
+            const float a = forget_gates[(first + thread) * forget_stride + head] + decay[VALUE_HEADS + head];
+            kept_of_head[thread] = expf(decay[head] * (fmaxf(a, 0) + log1pf(expf(-fabsf(a)))));
         }
         __syncthreads();
 
         for (u32 at = 0; at < count; at++) {
-            const Part key = staged[at][1][lane], query = staged[at][0][lane];
-            const float change = learnt[at] * (values[at][own_column] - kept[at] * dot(key.values, memory));
+            if (BY_CHANNEL) {
+                const Part shares = kept_of_channels[at][lane];
 #pragma unroll
-            for (u32 i = 0; i < OWN; i++) memory[i] = kept[at] * memory[i] + change * key.values[i];
+                for (u32 i = 0; i < OWN; i++) memory[i] *= shares.values[i];
+            }
+            const float kept = BY_CHANNEL ? 1 : kept_of_head[at];
+            const Part key = staged[at][1][lane], query = staged[at][0][lane];
+            const float change = learnt[at] * (values[at][own_column] - kept * dot(key.values, memory));
+#pragma unroll
+            for (u32 i = 0; i < OWN; i++) memory[i] = kept * memory[i] + change * key.values[i];
             const float result = dot(query.values, memory);
             if (is_real && lane == 0) output[(first + at) * output_stride + head * VALUE_DIM + column] = result;
         }

@@ -33,6 +33,7 @@ KERNEL(PRODUCT_PARAMETERS, BATCH_PARAMETERS) {
     for (u32 i = 0; i < 16; i++) {
         if (own_members + i % 4 >= batch.size) continue;
         const u32 output_row = batch.first_row + own_members + i % 4, row = ROWS * blockIdx.x + own_rows + i / 4 * 16;
-        product.store(output_row, row, sums[i / 4][i % 4], product.base(batch.slot, output_row, row));
+        const float scaled = product.factor(batch.slot, row) * sums[i / 4][i % 4];
+        product.store(output_row, row, scaled + product.base(batch.slot, output_row, row));
     }
 }

@@ -153,6 +153,9 @@ KERNEL_WITH_ROOM_FOR(2)(PRODUCT_PARAMETERS, BATCH_PARAMETERS) {
         }
     }
 
+    float row_factors[TILES];
+#pragma unroll
+    for (u32 tile = 0; tile < TILES; tile++) row_factors[tile] = product.factor(batch.slot, first_row + 8 * tile + g);
     // A member's bases are all read before any result is stored, so that those reads overlap.
 #pragma unroll
     for (u32 eight = 0; eight < BATCH / 8; eight++) {
@@ -166,8 +169,8 @@ KERNEL_WITH_ROOM_FOR(2)(PRODUCT_PARAMETERS, BATCH_PARAMETERS) {
                 bases[tile] = product.base(batch.slot, output_row, first_row + 8 * tile + g);
 #pragma unroll
             for (u32 tile = 0; tile < TILES; tile++)
-                product.store(output_row, first_row + 8 * tile + g, totals[tile / 2][eight][tile % 2 * 2 + second],
-                              bases[tile]);
+                product.store(output_row, first_row + 8 * tile + g,
+                              row_factors[tile] * totals[tile / 2][eight][tile % 2 * 2 + second] + bases[tile]);
         }
     }
 }

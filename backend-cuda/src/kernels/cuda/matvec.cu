@@ -33,6 +33,7 @@ KERNEL_WITH_ROOM_FOR(4)(PRODUCT_PARAMETERS, ROUTING_PARAMETERS, HIT_PARAMETERS, 
     if (!reads_routing) await_earlier_kernels();
 
     const float base = tile_thread < 8 ? product.base(slot, use, row) : 0;
+    const float factor = product.factor(slot, row);
     input += use / uses_per_input * input_stride + blockIdx.z * cols;
     float sum = 0;
     for (u32 first = 0; first < groups; first += STRETCH_GROUPS) {
@@ -63,5 +64,5 @@ KERNEL_WITH_ROOM_FOR(4)(PRODUCT_PARAMETERS, ROUTING_PARAMETERS, HIT_PARAMETERS, 
     __syncthreads();
     if (tile_thread >= 8) return;
     for (u32 other = 1; other < tile_warps; other++) sum += warp_sums[warp + other][thread % 8];
-    product.store(use, row, sum, base);
+    product.store(use, row, factor * sum + base);
 }

@@ -25,18 +25,26 @@ struct Norm {
         }
     }
 
-    // The factor that normalises the span, from the sum of this thread's squares. The whole block calls it.
-    INLINE float factor(float squares) const {
-        __shared__ float warp_squares[WARPS];
-        squares = sum_of_lanes(squares);
-        if (step == THREADS) {
-            if (threadIdx.x % WARP == 0) warp_squares[threadIdx.x / WARP] = squares;
-            __syncthreads();
-            squares = 0;
-            for (u32 warp = 0; warp < WARPS; warp++) squares += warp_squares[warp];
-        }
-        return rsqrtf(squares / span + epsilon);
+    // Starts to fetch this thread's columns of a row of weights, which need not wait for earlier kernels.
+    INLINE void prefetch_columns(const float* weight) const {
+        for (u32 column = first; column < end; column += step) prefetch(weight + column);
     }
+
+    // The sum of a value over the span's threads. The whole block calls it, and passes a barrier before the next call.
+    INLINE float total(float value) const {
+        __shared__ float warp_sums[WARPS];
+        value = sum_of_lanes(value);
+        if (step == THREADS) {
+            if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = value;
+            __syncthreads();
+            value = 0;
+            for (u32 warp = 0; warp < WARPS; warp++) value += warp_sums[warp];
+        }
+        return value;
+    }
+
+    // The factor that normalises the span, from the sum of this thread's squares. It is called as `total` is.
+    INLINE float factor(float squares) const { return rsqrtf(total(squares) / span + epsilon); }
 
     // The factor that normalises the span of a row. The whole block calls it.
     INLINE float factor_of(const float* row) const {
@@ -44,14 +52,24 @@ struct Norm {
         each_column([&](u32 column) { return row[column]; }, [&](u32, float value) { squares += value * value; });
         return factor(squares);
     }
+
+    // The output may be the input.
+    INLINE void write_normed(const float* input, float factor, const float* weight, float* output) const {
+        each_column([&](u32 column) { return input[column] * factor * weight[column]; },
+                    [&](u32 column, float normed) { output[column] = normed; });
+    }
 };
 
-// Finds this thread's columns, and starts to fetch their weights, which need not wait for earlier kernels.
+// Finds this thread's columns, and starts to fetch their weights.
 INLINE Norm own_span(const float* weight, u32 span, u32 spans, u32 span_threads, float epsilon) {
     const u32 index = blockIdx.x * (THREADS / span_threads) + threadIdx.x / span_threads;
     const u32 first = index * span + threadIdx.x % span_threads;
     const u32 end = index < spans ? (index + 1) * span : 0;
-    for (u32 column = first; column < end; column += span_threads) prefetch(weight + column);
-    return {first, end, span_threads, span, epsilon};
+    const Norm norm = {first, end, span_threads, span, epsilon};
+    norm.prefetch_columns(weight);
+    return norm;
 }
+
+// For a block whose threads all share `width` columns.
+INLINE Norm whole_block(u32 width, u32 span, float epsilon) { return {threadIdx.x, width, THREADS, span, epsilon}; }
 

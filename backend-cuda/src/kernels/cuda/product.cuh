@@ -2,14 +2,18 @@
 // dense one has one for each head, along the grid's third dimension, with columns of its own in input and output.
 using Type = WEIGHT_TYPE;
 
-#define PRODUCT_PARAMETERS                                                                                    \
-    const u8* weights, const u8* biases, u32 slot_bytes, u32 tile_bytes, u32 rows, u32 cols, float* output, \
-        u32 output_stride, float scale, u32 accumulate
-#define PRODUCT Product{weights, biases, slot_bytes, tile_bytes, rows, output, output_stride, scale, accumulate}
+// `biases` and `factors` lie in the slots too, and may be null. Gate and up may be one matrix, so the rows from
+// `second_factor_row` on take a second factor.
+#define PRODUCT_PARAMETERS                                                                                         \
+    const u8* weights, const u8* biases, const u8* factors, u32 second_factor_row, u32 slot_bytes, u32 tile_bytes, \
+        u32 rows, u32 cols, float* output, u32 output_stride, float scale, u32 accumulate
+#define PRODUCT                                                                       \
+    Product{weights, biases, factors, second_factor_row, slot_bytes, tile_bytes, rows, \
+            output, output_stride, scale, accumulate}
 
 struct Product {
-    const u8 *weights, *biases;
-    u32 slot_bytes, tile_bytes, rows;
+    const u8 *weights, *biases, *factors;
+    u32 second_factor_row, slot_bytes, tile_bytes, rows;
     float* output;
     u32 output_stride;
     float scale;
@@ -31,7 +35,14 @@ struct Product {
         return scale * bias + (accumulate ? *result(output_row, row) : 0.0f);
     }
 
-    INLINE void store(u32 output_row, u32 row, float product, float base) const {
-        if (row < rows) *result(output_row, row) = scale * product + base;
+    // What a row's products are multiplied by.
+    INLINE float factor(u32 slot, u32 row) const {
+        if (!factors) return scale;
+        return scale * reinterpret_cast<const float*>(factors + u64(slot) * slot_bytes)[row >= second_factor_row];
+    }
+
+    INLINE void store(u32 output_row, u32 row, float value) const {
+        if (row < rows) *result(output_row, row) = value;
     }
 };
+

@@ -5,7 +5,5 @@ KERNEL(NORM_PARAMETERS, const float* input, u32 input_stride, float* output, u32
     input += blockIdx.y * input_stride;
     output += blockIdx.y * output_stride;
 
-    const float factor = norm.factor_of(input);
-    norm.each_column([&](u32 column) { return input[column] * factor * weight[column]; },
-                     [&](u32 column, float normed) { output[column] = normed; });
+    norm.write_normed(input, norm.factor_of(input), weight, output);
 }

@@ -1,45 +1,38 @@
-// One warp takes one head of one token. The first KV_HEADS warps store a rotated key, and the next as many a value. If
-// `queries` is given, HEADS more write the rotated queries there as halves, for the tensor cores.
+// One warp takes one head of one token. The first KV_HEADS warps store a rotated key, and the next as many a value,
+// unless that lies in its key. If `queries` is given, HEADS more write the rotated queries there as halves, for the
+// tensor cores.
 
-// Stores a key or a value, of which a lane has every 32nd dimension.
-template <class Element, u32 OWN>
-INLINE void put(const float (&own)[OWN], u32 dims, Element* elements, float* scales, u64 index) {
+// Stores DIMS dimensions, of which a lane has every 32nd. It reads them all first, so that their latencies overlap.
+template <u32 DIMS, class Stored, class Read>
+INLINE void put(Stored stored, Read read) {
+    constexpr u32 OWN = (DIMS + WARP - 1) / WARP;
+    const u32 lane = threadIdx.x % WARP;
+    float own[OWN];
 #pragma unroll
-    for (u32 i = 0; i < OWN; i++) {
-        const u32 dim = i * WARP + threadIdx.x % WARP;
-        float step = 1;
-        if (Element::SCALED) {
-            step = fmaxf(largest_of_lanes(fabsf(own[i])) / 127, 1e-30f);
-            if (dim % WARP == 0 && dim < dims) scales[(index + dim) / 32] = step;
-        }
-        if (dim < dims) elements[index + dim].set(own[i] / step);
-    }
+    for (u32 i = 0; i < OWN; i++) own[i] = read(min(i * WARP + lane, DIMS - 1));
+#pragma unroll
+    for (u32 i = 0; i < OWN; i++) stored.put(i * WARP + lane, own[i]);
 }
 
-KERNEL(HEAD_PARAMETERS, F16* queries) {
+KERNEL(HEAD_PARAMETERS, void* queries) {
     await_earlier_kernels();
-    const u32 task = blockIdx.x * WARPS + threadIdx.x / WARP, token = blockIdx.y, at = position + token;
+    const u32 task = blockIdx.x * WARPS + threadIdx.x / WARP, token = blockIdx.y, slot = (position + token) % slots;
     qkv += token * qkv_stride;
     rotation += token * rotation_stride;
 
-    constexpr u32 OWN = (DIM + WARP - 1) / WARP;
-    auto own_dim = [&](u32 i, u32 dims) { return min(i * WARP + threadIdx.x % WARP, dims - 1); };
-    float own[OWN];
     if (task < KV_HEADS) {
         const float* key = qkv + (HEADS + task) * DIM;
-#pragma unroll
-        for (u32 i = 0; i < OWN; i++) own[i] = rotated(key, rotation, pairs, halves, own_dim(i, DIM));
-        put(own, DIM, keys, key_scales, cache_index(task, context, at, DIM));
+        put<DIM>(Key::at(keys, key_scales, cache_row(task, slots, slot)),
+                 [&](u32 dim) { return rotated(key, rotation, pairs, halves, dim); });
     } else if (task < 2 * KV_HEADS) {
+        if (VALUES_IN_KEYS) return;
         const u32 head = task - KV_HEADS;
         const float* value = qkv + (HEADS + head) * DIM + (LATENT ? DIM - LATENT : KV_HEADS * DIM);
-#pragma unroll
-        for (u32 i = 0; i < OWN; i++) own[i] = value[own_dim(i, VALUE_DIM)];
-        put(own, VALUE_DIM, values, value_scales, cache_index(head, context, at, VALUE_DIM));
+        put<VALUE_DIM>(Value::at(values, value_scales, cache_row(head, slots, slot)),
+                       [&](u32 dim) { return value[dim]; });
     } else if (queries && task < 2 * KV_HEADS + HEADS) {
         const u32 head = task - 2 * KV_HEADS;
-#pragma unroll
-        for (u32 i = 0; i < OWN; i++) own[i] = rotated_query(qkv, rotation, pairs, halves, head, own_dim(i, DIM));
-        put(own, DIM, queries, nullptr, (u64(token) * HEADS + head) * DIM);
+        put<DIM>(F16<DIM>::at(queries, nullptr, u64(token) * HEADS + head),
+                 [&](u32 dim) { return rotated_query(qkv, rotation, pairs, halves, head, dim); });
     }
 }
