@@ -82,7 +82,7 @@ impl Gpu<'_> {
 }
 
 pub(crate) fn check_conformance(report: &mut Report, backend: &mut dyn Backend) -> Result<()> {
-    let outcome = conformance::run_with_sequences(backend);
+    let outcome = conformance::run_with_sequences(backend).and_then(|()| conformance::run_extended(backend, ""));
     report_warnings(report, backend);
     outcome?;
     report.paragraph("It passes the conformance suite.");
