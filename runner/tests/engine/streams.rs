@@ -51,7 +51,7 @@ fn a_sparse_model_goes_back_to_a_snapshot_within_a_pool() {
 }
 
 /// What one token asks of a GPU that has all but the experts, beyond any indexer's budget.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 struct Demands {
     launches: u64,
     syncs: u64,
@@ -77,18 +77,22 @@ fn demands(family: &str, gpu: &str) -> Demands {
     }
 }
 
-/// A token waits once for each layer with experts and once for its logits, and allocates nothing.
+/// A token waits once for each layer with experts and once for its logits, and allocates nothing. The launches are for
+/// three layers and the output. Qwen3.5's show what a model with one plain stream takes.
 #[test]
-fn they_are_as_lean_on_a_gpu_as_the_others() {
+fn a_token_on_a_gpu_waits_no_more_than_in_other_families_and_allocates_nothing() {
     for gpu in conformance::devices_or_skip(&WgpuPlugin::default()) {
-        for (family, launches, syncs) in [
-            ("qwen3_5_moe_text", 0, 4),
-            ("gemma3_text", 0, 1),
-            ("gemma4_text", 0, 4),
-            ("glm5_next", 0, 3),
-            ("qwen4_exp_text", 0, 4),
+        for (family, most_launches, syncs) in [
+            ("qwen3_5_moe_text", 45, 4),
+            ("gemma3_text", 32, 1),
+            ("gemma4_text", 52, 4),
+            ("glm5_next", 62, 3),
+            ("qwen4_exp_text", 86, 4),
         ] {
-            eprintln!("{family} {:?} {launches} {syncs}", demands(family, &gpu.id));
+            let demands = demands(family, &gpu.id);
+            assert_eq!((demands.syncs, demands.allocations), (syncs, 0), "{family}");
+            // Metal adds a launch to each pass.
+            assert!(demands.launches <= most_launches || cfg!(target_os = "macos"), "{family}: {demands:?}");
         }
     }
 }

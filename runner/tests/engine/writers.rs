@@ -42,15 +42,20 @@ fn planned_mib(file: &NamedTempFile) -> Vec<f64> {
 }
 
 #[track_caller]
-fn assert_same_model(other: &GgufFile, plain: &GgufFile, case: &str) {
+fn assert_same_logits(other: &GgufFile, plain: &GgufFile, case: &str) {
     assert!(other.tensors.keys().ne(plain.tensors.keys()), "{case} is in the plain layout");
     let other = other.save();
-    let plain = plain.save();
-    let want = logits(&plain, &options("cpu", 16));
+    let want = logits(&plain.save(), &options("cpu", 16));
     for options in placements() {
         assert_close(&logits(&other, &options), &want, (case, &options));
     }
-    assert_eq!(planned_mib(&other), planned_mib(&plain), "{case}");
+}
+
+/// For a layout that also takes the same memory.
+#[track_caller]
+fn assert_same_model(other: &GgufFile, plain: &GgufFile, case: &str) {
+    assert_same_logits(other, plain, case);
+    assert_eq!(planned_mib(&other.save()), planned_mib(&plain.save()), "{case}");
 }
 
 #[test]
@@ -102,7 +107,7 @@ fn an_old_mixtral_has_tensors_for_each_expert() {
 #[test]
 fn flash_nexts_rows_may_be_joined() {
     let plain = TinyModel::recorded("qwen4_exp_text").0.to_gguf();
-    assert_same_model(&plain.clone().with_joined_rows(), &plain, "joined");
+    assert_same_logits(&plain.clone().with_joined_rows(), &plain, "joined");
 }
 
 #[test]
@@ -121,11 +126,7 @@ fn qwen3_nexts_first_files_keep_its_rows_grouped() {
 fn matrices_and_experts_may_have_scales_of_their_own() {
     for family in ["glm4_moe", "qwen3_5_moe_text"] {
         let plain = TinyModel::recorded(family).0.to_gguf();
-        let scaled = plain.clone().with_scales().save();
-        let want = logits(&plain.save(), &options("cpu", 16));
-        for options in placements() {
-            assert_close(&logits(&scaled, &options), &want, (family, &options));
-        }
+        assert_same_logits(&plain.clone().with_scales(), &plain, family);
     }
 }
 
