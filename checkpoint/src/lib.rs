@@ -98,8 +98,8 @@ impl Checkpoint {
         hub::outline(name, options, progress)
     }
 
-    /// Random weights in the shape of a real model, for timing without a download: `qwen3-30b-a3b` or
-    /// `qwen3.5-35b-a3b`, either of which may be followed by `:layers=N`.
+    /// Random weights in the shape of a real model, for timing without a download: `qwen3-30b-a3b`, `qwen3.5-35b-a3b`,
+    /// `qwen3.8-flash-next` or `glm-5.3-flash`, any of which may be followed by `:layers=N`.
     pub fn synthetic(specification: &str) -> Result<Self> {
         let (metadata, weights) = synthetic::generate(specification)?;
         let name = format!("synthetic {specification}");

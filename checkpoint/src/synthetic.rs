@@ -1,7 +1,9 @@
 //! Random weights in the shape of a real model.
 
+mod glm5_next;
 mod qwen3;
 mod qwen3_5;
+mod qwen4_exp;
 
 use hotseat_backend_api::{DType, HostBytes, Matrix};
 
@@ -9,7 +11,10 @@ use crate::gguf::{Metadata, Value};
 use crate::{Error, Result, Tensor, Weights};
 
 const MOST_LAYERS: usize = 256;
-const SHAPES: [Shape; 2] = [qwen3::SHAPE, qwen3_5::SHAPE];
+const SHAPES: [Shape; 4] = [qwen3::SHAPE, qwen3_5::SHAPE, qwen4_exp::SHAPE, glm5_next::SHAPE];
+
+/// Settings under GGUF's keys, without the architecture's prefix.
+type Settings = Vec<(&'static str, Value)>;
 
 /// A real model's sizes and weight types.
 struct Shape {
@@ -17,9 +22,12 @@ struct Shape {
     /// GGUF's name for its family.
     architecture: &'static str,
     layers: usize,
+    /// The fewest layers that it can be cut to.
+    least_layers: usize,
     /// Its whole-number settings, under GGUF's keys.
     sizes: &'static [(&'static str, usize)],
-    rope_base: f64,
+    /// Its other settings, for a number of layers.
+    settings: fn(usize) -> Settings,
     add_tensors: fn(&mut Builder) -> Result<()>,
 }
 
@@ -28,24 +36,37 @@ impl Shape {
     fn parse_layers(&self, specification: &str) -> Option<usize> {
         match specification.to_ascii_lowercase().strip_prefix(self.name)? {
             "" => Some(self.layers),
-            rest => rest.strip_prefix(":layers=")?.parse().ok().filter(|layers| (1..=MOST_LAYERS).contains(layers)),
+            rest => rest
+                .strip_prefix(":layers=")?
+                .parse()
+                .ok()
+                .filter(|layers| (self.least_layers..=MOST_LAYERS).contains(layers)),
         }
     }
 
     fn metadata(&self, layers: usize) -> Metadata {
-        let mut settings = vec![
-            ("block_count", Value::Integer(layers as i64)),
-            ("attention.layer_norm_rms_epsilon", Value::Float(1e-6)),
-            ("rope.freq_base", Value::Float(self.rope_base)),
-            // Large, so that routing follows the token, and not the average that random attention tends to.
-            ("embedding_scale", Value::Float(500.0)),
-        ];
+        let mut settings = (self.settings)(layers);
+        settings.push(("block_count", Value::Integer(layers as i64)));
         settings.extend(self.sizes.iter().map(|&(key, size)| (key, Value::Integer(size as i64))));
         let prefixed = settings.into_iter().map(|(key, value)| (format!("{}.{key}", self.architecture), value));
         let mut metadata = Metadata(prefixed.collect());
         metadata.0.insert("general.architecture".into(), Value::String(self.architecture.into()));
         metadata
     }
+}
+
+/// The settings of a model with one residual stream and a plain rope.
+fn plain_settings(rope_base: f64) -> Settings {
+    vec![
+        ("attention.layer_norm_rms_epsilon", Value::Float(1e-6)),
+        ("rope.freq_base", Value::Float(rope_base)),
+        // Large, so that routing follows the token, and not the average that random attention tends to.
+        ("embedding_scale", Value::Float(500.0)),
+    ]
+}
+
+fn integers(values: impl IntoIterator<Item = usize>) -> Value {
+    Value::Array(values.into_iter().map(|value| Value::Integer(value as i64)).collect())
 }
 
 pub(crate) fn generate(specification: &str) -> Result<(Metadata, Weights)> {
@@ -56,10 +77,11 @@ pub(crate) fn generate(specification: &str) -> Result<(Metadata, Weights)> {
             return Ok((shape.metadata(layers), builder.weights));
         }
     }
-    let names = SHAPES.map(|shape| format!("`{}`", shape.name)).join(" and ");
+    let names =
+        SHAPES.map(|shape| format!("`{}` ({} to {MOST_LAYERS} layers)", shape.name, shape.least_layers)).join(", ");
     Err(Error::Unavailable {
         name: specification.into(),
-        problem: format!("the synthetic models are {names}; add `:layers=N` for 1 to {MOST_LAYERS} layers"),
+        problem: format!("the synthetic models are {names}; add `:layers=N` for that many layers"),
     })
 }
 
@@ -78,9 +100,18 @@ impl Builder {
 
     /// Adds the embeddings, the last norm and the output matrix, in the types of a `Q4_K_M` file.
     fn ends(&mut self, vocabulary: usize, hidden: usize) -> Result<()> {
-        self.windows(vec!["token_embd.weight".into()], DType::Q4_K, &[vocabulary, hidden])?;
-        self.constants(vec!["output_norm.weight".into()], &[hidden], 1.0)?;
-        self.windows(vec!["output.weight".into()], DType::Q6_K, &[vocabulary, hidden])
+        self.ends_with_norm(vocabulary, hidden, "output_norm", hidden)
+    }
+
+    fn ends_with_norm(&mut self, vocabulary: usize, hidden: usize, norm: &str, norm_len: usize) -> Result<()> {
+        self.shared_matrix("token_embd", DType::Q4_K, &[vocabulary, hidden])?;
+        self.constants(vec![format!("{norm}.weight")], &[norm_len], 1.0)?;
+        self.shared_matrix("output", DType::Q6_K, &[vocabulary, hidden])
+    }
+
+    /// Adds a tensor of random weights that belongs to no layer.
+    fn shared_matrix(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Result<()> {
+        self.windows(vec![format!("{name}.weight")], dtype, shape)
     }
 
     /// Gives some layers a tensor of random weights.

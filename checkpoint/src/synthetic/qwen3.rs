@@ -2,7 +2,7 @@
 
 use hotseat_backend_api::DType::{F32, Q4_K};
 
-use super::{Builder, Shape};
+use super::{Builder, Shape, plain_settings};
 use crate::Result;
 
 const HIDDEN: usize = 2048;
@@ -17,6 +17,7 @@ pub(super) const SHAPE: Shape = Shape {
     name: "qwen3-30b-a3b",
     architecture: "qwen3moe",
     layers: 48,
+    least_layers: 1,
     sizes: &[
         ("context_length", 40_960),
         ("embedding_length", HIDDEN),
@@ -26,7 +27,7 @@ pub(super) const SHAPE: Shape = Shape {
         ("expert_count", EXPERTS),
         ("expert_used_count", 8),
     ],
-    rope_base: 1e6,
+    settings: |_| plain_settings(1e6),
     add_tensors,
 };
 

@@ -2,7 +2,7 @@
 
 use hotseat_backend_api::DType::{F32, Q4_K, Q6_K};
 
-use super::{Builder, Shape};
+use super::{Builder, Shape, plain_settings};
 use crate::Result;
 
 const HIDDEN: usize = 2048;
@@ -24,6 +24,7 @@ pub(super) const SHAPE: Shape = Shape {
     name: "qwen3.5-35b-a3b",
     architecture: "qwen35moe",
     layers: 40,
+    least_layers: 1,
     sizes: &[
         ("context_length", 262_144),
         ("embedding_length", HIDDEN),
@@ -39,7 +40,7 @@ pub(super) const SHAPE: Shape = Shape {
         ("expert_count", EXPERTS),
         ("expert_used_count", 8),
     ],
-    rope_base: 1e7,
+    settings: |_| plain_settings(1e7),
     add_tensors,
 };
 

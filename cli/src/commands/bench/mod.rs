@@ -44,7 +44,8 @@ pub(crate) struct Args {
     /// The text to feed [default: a built-in one]
     #[arg(short, long)]
     file: Option<PathBuf>,
-    /// Random weights in the shape of a real model, in place of --model: qwen3-30b-a3b or qwen3.5-35b-a3b, with :layers=N for fewer layers
+    /// Random weights in the shape of a real model, in place of --model: qwen3-30b-a3b, qwen3.5-35b-a3b,
+    /// qwen3.8-flash-next or glm-5.3-flash, with :layers=N for fewer layers
     #[arg(long, value_name = "SHAPE", conflicts_with_all = ["model", "quantize"])]
     synthetic: Option<String>,
     /// Overrule the routers with a recorded routing [default: a seeded one with --synthetic]
