@@ -30,13 +30,13 @@ impl Engine {
         self.sequence.tokens()
     }
 
-    /// Forgets all but the first `len` tokens at most, and returns how many are left: a recurrent model goes back
-    /// only to a [`snapshot`](Self::snapshot), or to the start. The expert cache keeps its contents.
+    /// Forgets all but the first `len` tokens at most, and returns how many are left, which may be only those of a
+    /// [`snapshot`](Self::snapshot), or none: see [`Sequence::truncate`]. The expert cache keeps its contents.
     pub fn truncate(&mut self, len: usize) -> usize {
         self.sequence.truncate(len)
     }
 
-    /// Lets a recurrent model come back to this length. See [`Runner::snapshot`].
+    /// Lets any model come back to this length. See [`Runner::snapshot`].
     pub fn snapshot(&mut self) -> Result<()> {
         self.runner.snapshot(&mut self.sequence)
     }

@@ -55,7 +55,7 @@ pub enum Error {
     /// There is nothing to predict from.
     #[error("the prompt has no tokens")]
     EmptyPrompt,
-    /// A step failed part of the way through a recurrent model.
+    /// A step failed part of the way through a recurrent model, or a prompt after it had overwritten a window.
     #[error("an earlier step failed and left the model's state undefined; truncate the sequence before extending it")]
     StateLost,
     /// The cache policy, or a back end, panicked. If that was within a step, steps fail until the cache is reset.

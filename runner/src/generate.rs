@@ -30,18 +30,51 @@ impl Engine {
         // The last token runs in any case, for its logits.
         let reused = self.truncate(shared.min(prompt.len().saturating_sub(1)));
 
-        // The next prompt is likely to part from this one where this one parted from the last, or near its end.
-        let forks = [shared, prompt.len().saturating_sub(REWRITTEN_TOKENS)];
-        for fork in forks.into_iter().filter(|&fork| fork < prompt.len()) {
-            if self.sequence.is_recurrent() && fork > self.tokens().len() {
-                self.prefill(&prompt[self.tokens().len()..fork])?;
+        let logits = if self.sequence.is_recurrent() {
+            self.prefill_keeping_states(prompt, shared)?
+        } else if self.sequence.has_rings() {
+            self.prefill_keeping_windows(prompt, shared)?
+        } else {
+            self.prefill_rest(prompt)?
+        };
+        self.runner.stats_mut().reused += reused as u64;
+        Ok(Generation { engine: self, sampler, logits, next: Some(Next::Sample) })
+    }
+
+    /// Appends what the sequence lacks of a prompt that it is the start of.
+    fn prefill_rest(&mut self, prompt: &[u32]) -> Result<Tensor> {
+        self.prefill(&prompt[self.tokens().len()..])
+    }
+
+    /// Takes snapshots where the next prompt is likely to part from this one: after the `shared` tokens, where this one
+    /// parted from the last, and near and at its end.
+    fn prefill_keeping_states(&mut self, prompt: &[u32], shared: usize) -> Result<Tensor> {
+        for fork in [shared, prompt.len().saturating_sub(REWRITTEN_TOKENS)] {
+            if self.tokens().len() < fork && fork < prompt.len() {
+                self.prefill_rest(&prompt[..fork])?;
                 self.snapshot()?;
             }
         }
-        let logits = self.prefill(&prompt[self.tokens().len()..])?;
+        let logits = self.prefill_rest(prompt)?;
         self.snapshot()?;
-        self.runner.stats_mut().reused += reused as u64;
-        Ok(Generation { engine: self, sampler, logits, next: Some(Next::Sample) })
+        Ok(logits)
+    }
+
+    /// Windows can take hundreds of MiB, so one snapshot serves for the few tokens after it too. The one near the end
+    /// needs no step of its own, since a ring still holds those windows when the whole prompt has run.
+    fn prefill_keeping_windows(&mut self, prompt: &[u32], shared: usize) -> Result<Tensor> {
+        let near_end = prompt.len().saturating_sub(REWRITTEN_TOKENS);
+        // A fork needs a snapshot if it was missed, or if the next prompt could otherwise go back only to the start.
+        let fallback = if self.sequence.has_snapshots() { self.tokens().len() } else { 0 };
+        if fallback + REWRITTEN_TOKENS < shared && shared < near_end {
+            if self.tokens().len() < shared {
+                self.prefill_rest(&prompt[..shared])?;
+            }
+            self.snapshot()?;
+        }
+        let logits = self.prefill_rest(prompt)?;
+        self.runner.snapshot_at(&mut self.sequence, near_end)?;
+        Ok(logits)
     }
 }
 

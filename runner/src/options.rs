@@ -131,10 +131,13 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Where the CPU's threads and weights go on a machine with several NUMA nodes; by default as its plugin sees fit.
     pub numa: Option<Numa>,
-    /// How keys are stored.
+    /// How keys are stored: `F16`, `F32`, `Q8_0` or `Q4_0`.
     pub key_type: DType,
-    /// How values are stored.
+    /// How values are stored. Latent attention reads them from its keys; if the types differ, the plan has a warning.
     pub value_type: DType,
+    /// Whether a layer with a sliding window keeps the whole context, as it does by default. Otherwise it keeps only the
+    /// window and a micro-batch, and a sequence cannot be [cut back](crate::Sequence::truncate) to just any length.
+    pub swa_full: bool,
     /// How the CPU's weights are held.
     pub load_mode: LoadMode,
     /// Whether the CPU's codebook weights are widened. Mapped ones never are.
@@ -208,6 +211,7 @@ impl Default for Options {
             numa: None,
             key_type: DType::F16,
             value_type: DType::F16,
+            swa_full: true,
             load_mode: LoadMode::Auto,
             widen: Widen::Off,
             lock_memory: false,

@@ -3,8 +3,8 @@
 #[cfg(test)]
 mod tests;
 
-use hotseat_backend_api::Error::Invalid;
-use hotseat_backend_api::op::Experts;
+use hotseat_backend_api::Error::{Invalid, Unsupported};
+use hotseat_backend_api::op::{Experts, KvCache, State};
 use hotseat_backend_api::{Backend, DeviceInfo, Op, OpenOptions};
 use hotseat_checkpoint::Checkpoint;
 
@@ -166,11 +166,14 @@ impl Opener<'_> {
         // Measuring leaves its experts with the host's back end, so it gets one of its own.
         let speeds = calibration::speeds(&mut *self.open_host()?, gpu, calibration, self.options.device_bytes)?;
         let mut backend = gpu.unwrap_or(&self.host).open(&self.open_options())?;
+        let has_windows = self.outline.kv_caches().any(|cache| cache.window.is_some());
+        let wants_rings = has_windows && !self.options.swa_full && backend.device().extensions.compact_kv;
         let described = Described {
             info: backend.device().clone(),
             speeds,
             by_type: TypeSpeeds::default(),
             declined: declined_layers(self.outline, &mut *backend),
+            cannot_save: wants_rings && declines_saving(&mut *backend)?,
             lock_limit: if gpu.is_none() { lock_limit() } else { None },
         };
         Ok(Opened { described, backend })
@@ -197,6 +200,19 @@ fn declined_layers(outline: &Outline, backend: &mut dyn Backend) -> Vec<usize> {
         }
     }
     declined
+}
+
+/// Tries with the smallest of caches. A back end that wraps another may pass on its claims, and not its optional methods.
+fn declines_saving(backend: &mut dyn Backend) -> Result<bool> {
+    let is_declined = |outcome| match outcome {
+        Ok(()) => Ok(false),
+        Err(Unsupported { .. }) => Ok(true),
+        Err(error) => Err(Error::Backend(error)),
+    };
+    let cache = backend.create_state(&State::KvCache(KvCache::new(1, 1, 32, 1)))?;
+    let cannot_save = is_declined(backend.read_state(cache, 1).map(drop))?;
+    let _is_kept = is_declined(backend.free_state(cache))?;
+    Ok(cannot_save)
 }
 
 impl Plan {

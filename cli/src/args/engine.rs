@@ -55,6 +55,8 @@ enum KvType {
     F16,
     #[value(name = "q8_0")]
     Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
     F32,
 }
 
@@ -184,6 +186,9 @@ pub(crate) struct EngineArgs {
     /// [-ctv] How values are stored
     #[arg(long, help_heading = "Engine", value_name = "TYPE", ignore_case = true, default_value = "f16")]
     cache_type_v: KvType,
+    /// Let a sliding window's layers keep the whole context, so that any prefix of a prompt can be reused
+    #[arg(long, help_heading = "Engine")]
+    swa_full: bool,
     /// [-fa] Accepted and without effect: attention always works block by block
     #[arg(long, help_heading = "Engine", value_name = "MODE", num_args = 0..=1, value_parser = ["on", "off", "auto"])]
     flash_attn: Option<Option<String>>,
@@ -291,6 +296,7 @@ impl EngineArgs {
         let kv_type = |kv_type| match kv_type {
             KvType::F16 => DType::F16,
             KvType::Q8_0 => DType::Q8_0,
+            KvType::Q4_0 => DType::Q4_0,
             KvType::F32 => DType::F32,
         };
         let mut options = Options::default();
@@ -321,6 +327,7 @@ impl EngineArgs {
         });
         options.key_type = kv_type(self.cache_type_k);
         options.value_type = kv_type(self.cache_type_v);
+        options.swa_full = self.swa_full;
         options.load_mode = match self.load_mode {
             _ if self.no_mmap => LoadMode::Copied,
             Load::Auto => LoadMode::Auto,

@@ -120,6 +120,22 @@ fn a_pasted_line_works_and_the_last_repeat_wins() {
 }
 
 #[test]
+fn windows_are_rings_unless_swa_full_is_given_and_only_q4_0_is_held_in_four_bits() {
+    let swa_full = |line, variables| options(&server(line, variables).0).swa_full;
+    assert!(!swa_full("-m a.gguf", &[]));
+    assert!(swa_full("-m a.gguf --swa-full", &[]));
+    assert!(swa_full("-m a.gguf", &[("LLAMA_ARG_SWA_FULL", "1")]));
+    assert!(!swa_full("-m a.gguf --swa-full off", &[("LLAMA_ARG_SWA_FULL", "1")]));
+    let preset = options(&first_preset("[a]\nm = a.gguf\nswa-full = true\ncache-type-v = q4_0", "-t 1"));
+    assert!(preset.swa_full && preset.value_type == DType::Q4_0);
+
+    let (args, notices) = server("-m a.gguf -ctv iq4_nl --swa-full", &[("LLAMA_ARG_CACHE_TYPE_K", "q4_0")]);
+    assert_eq!(options(&args).key_type, DType::Q4_0);
+    assert_eq!(options(&args).value_type, DType::Q8_0);
+    assert_eq!(notices.without_effect, ["-ctv iq4_nl (as q8_0)"]);
+}
+
+#[test]
 fn what_would_change_the_result_is_refused_by_name_unless_its_value_is_neutral() {
     for (option, harmful, neutral) in [
         ("--dry-multiplier", "0.8", "0.0"),

@@ -2,6 +2,7 @@
 
 mod compare;
 mod hub;
+mod kv;
 #[cfg(unix)]
 mod mishaps;
 mod paced;

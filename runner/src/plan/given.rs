@@ -94,9 +94,8 @@ impl Planner<'_> {
         }
         let needed = layout.footprints[gpu];
         let room_for_kv = self.budgets[gpu].usable.saturating_sub(needed.total() - needed.kv);
-        if room_for_kv > 0 {
-            // This takes the KV cache to grow in proportion to the context, which windows and recurrent layers do not.
-            let context = u128::from(room_for_kv) * self.context as u128 / u128::from(needed.kv.max(1));
+        let context = self.longest_context(layout, gpu, room_for_kv);
+        if room_for_kv > 0 && context > 0 {
             remedies.push(format!("use about -c {context} at most"));
         }
         remedies

@@ -8,6 +8,7 @@ mod context;
 mod cost;
 mod given;
 mod holding;
+mod kv;
 mod layout;
 mod lending;
 mod ngram_table;
@@ -54,6 +55,8 @@ pub(crate) struct Described {
     pub(crate) by_type: TypeSpeeds,
     /// The layers whose experts it cannot compute, which then stay on the host and are not cached.
     pub(crate) declined: Vec<usize>,
+    /// Whether it was found unable to copy a KV cache out. Its rings could have no snapshots, so it gets none.
+    pub(crate) cannot_save: bool,
     /// For the host, the bytes that the process may lock in RAM, if there is a limit.
     pub(crate) lock_limit: Option<u64>,
 }
@@ -214,13 +217,7 @@ impl<'a> Planner<'a> {
 
 impl Plan {
     pub(crate) fn choose(mut outline: Outline, devices: &[Described], options: &Options) -> Result<Self> {
-        for layer in &mut outline.layers {
-            for cache in &mut layer.memory.kv_caches {
-                cache.key_type = options.key_type;
-                cache.value_type = options.value_type;
-                cache.check()?;
-            }
-        }
+        outline.set_kv_types(options)?;
         context::plan(&outline, devices, options)
     }
 
@@ -241,6 +238,7 @@ impl Plan {
 
         planner.check_ram(&layout)?;
         let ngram_table_in_ram = planner.place_ngram_table(&mut layout);
+        let outline_as_placed = planner.outline_as_placed(&layout.placement)?;
         let host_expert_cost = |layer| planner.cost(&layout, Part::Experts(layer), HOST);
         Ok(Self {
             host_expert_costs: (0..outline.layers.len()).map(host_expert_cost).collect(),
@@ -255,7 +253,7 @@ impl Plan {
             context_origin: ContextOrigin::Given,
             speeds: planner.speeds,
             budgets: planner.budgets,
-            outline: outline.clone(),
+            outline: outline_as_placed,
             layout,
             alternatives,
         })

@@ -38,9 +38,10 @@ impl Planner<'_> {
     /// The seconds for a layer's dense part, and for reading its memory after `depth` tokens.
     pub(super) fn dense(&self, layout: &Layout, index: usize, device: usize, tokens: usize, depth: usize) -> f64 {
         let layer = &self.outline.layers[index];
-        let products = layer.memory.multiply_adds(depth);
+        let memory = self.memory(index, device);
+        let products = memory.multiply_adds(depth);
         let (speeds, operations) = (&self.speeds[device], layer.operations + EXPERT_OPERATIONS);
-        let mixing = (layer.memory.bytes_read(depth) as f64 / speeds.read)
+        let mixing = (memory.bytes_read(depth) as f64 / speeds.read)
             .max((tokens * products) as f64 * ATTENTION_WORK / speeds.batch);
         let weights = self.cost(layout, Part::Dense(index), device).seconds(tokens as f64);
         weights + mixing + operations as f64 * speeds.operation

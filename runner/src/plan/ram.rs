@@ -97,7 +97,7 @@ impl Planner<'_> {
         let Some(total) = self.devices[HOST].info.memory else { return Ok(()) };
         let needed = layout.footprints[HOST];
         if needed.kv > total {
-            let most = u128::from(total) * self.context as u128 / u128::from(needed.kv);
+            let most = self.longest_context(layout, HOST, total);
             return Err(Error::Options(format!(
                 "a context of {} takes {}, and there is {} of RAM; use well below -c {most}",
                 self.context,

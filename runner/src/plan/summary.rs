@@ -51,6 +51,9 @@ impl fmt::Display for Plan {
         if let Some(table) = self.describe_ngram_table() {
             write!(f, "\nn-grams {table}")?;
         }
+        if let Some(rings) = self.describe_rings() {
+            write!(f, "\nwindows {rings}")?;
+        }
         let widening = self.widening();
         if widening.codebook_mib > 0.0 {
             write!(f, "\nwiden   {widening}")?;

@@ -1,6 +1,7 @@
 //! The planner on described machines. The first three are those on which others have published what goes wrong.
 
 mod by_type;
+mod kv;
 
 use hotseat_backend_api::op::KvCache;
 use hotseat_backend_api::{DType, DeviceKind};
@@ -56,7 +57,14 @@ fn machine(free_mib: u64, read: f64, link: f64) -> Vec<Described> {
     let device = |id: &str, kind, free: u64, speeds| {
         let mut info = DeviceInfo::new(id, id, kind);
         (info.memory, info.free_memory) = (Some(free << 20), Some(free << 20));
-        Described { info, speeds, by_type: TypeSpeeds::default(), declined: Vec::new(), lock_limit: None }
+        Described {
+            info,
+            speeds,
+            by_type: TypeSpeeds::default(),
+            declined: Vec::new(),
+            cannot_save: false,
+            lock_limit: None,
+        }
     };
     let gpu = Speeds { read, link, contended_link: 0.9 * link, ..Speeds::GPU };
     vec![

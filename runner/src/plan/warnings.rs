@@ -22,6 +22,7 @@ impl Planner<'_> {
             self.beyond_ram(layout).or_else(|| self.context_beyond_ram(layout)),
             self.beyond_locking(layout),
             self.not_widened(layout),
+            self.value_type_unused(layout),
         ];
         let of_gpus = (1..self.devices.len()).flat_map(|gpu| self.of_gpu(gpu, layout));
         of_gpus

@@ -100,11 +100,17 @@ impl Runner {
         self.allocator.free_dropped(&mut self.executor.devices)
     }
 
-    /// Lets a recurrent sequence be [cut back](Sequence::truncate) to its present length. The shortest snapshot and the
-    /// three that were last made or used are kept. Other sequences need none.
+    /// Lets a sequence be [cut back](Sequence::truncate) to its present length, if it is recurrent or keeps
+    /// [only its windows](crate::Options::swa_full). The shortest snapshot and the three that were last made or used are
+    /// kept. Other sequences need none.
     pub fn snapshot(&mut self, sequence: &mut Sequence) -> Result<()> {
+        self.snapshot_at(sequence, sequence.tokens().len())
+    }
+
+    /// A sequence that is not recurrent may also be given a snapshot of a length that it has only just passed.
+    pub(crate) fn snapshot_at(&mut self, sequence: &mut Sequence, len: usize) -> Result<()> {
         self.allocator.check_made(sequence)?;
-        sequence.snapshot(&mut self.executor.devices)
+        sequence.snapshot(len, &mut self.executor.devices)
     }
 
     /// Copies a sequence to RAM, its snapshots included, and leaves it as it is. A back end may decline.

@@ -11,6 +11,7 @@ use crate::{Error, Logits, Result, Segment, Sequence};
 impl Runner {
     /// Appends a prompt of any length, given as a tensor of integers of shape `[tokens]`, and returns the logits of its
     /// last token, of shape `[vocabulary]`. If it is interrupted, the sequence keeps the micro-batches that had run.
+    /// If it fails, a sequence that is recurrent or has rings may have to be [truncated](Sequence::truncate).
     pub fn prefill(&mut self, sequence: &mut Sequence, tokens: &Tensor) -> Result<Tensor> {
         self.prefill_ids(sequence, &token_ids(tokens)?)
     }
@@ -45,7 +46,7 @@ impl Runner {
     fn pipeline(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
         let micro_batch = self.plan.micro_batch();
         let mut open_step = self.executor.begin_step(tokens.len(), &[]);
-        sequence.begin_step(&mut self.executor.devices)?;
+        sequence.begin_step(tokens.len(), &mut self.executor.devices)?;
 
         let batches = tokens
             .chunks(micro_batch)

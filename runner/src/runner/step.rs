@@ -106,7 +106,7 @@ impl Runner {
         self.allocator.free_dropped(&mut self.executor.devices)?;
         let open_step = self.executor.begin_step(schedule.prompts.len(), &ids[schedule.decoded.clone()]);
         for segment in segments.iter_mut() {
-            segment.sequence.begin_step(&mut self.executor.devices)?;
+            segment.sequence.begin_step(segment.tokens.len(), &mut self.executor.devices)?;
         }
 
         let mut spans = Vec::new();

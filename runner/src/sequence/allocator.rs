@@ -11,7 +11,7 @@ use hotseat_backend_api::op::{KvCache, State};
 use super::Sequence;
 use super::memory::{KvState, LayerMemory, SequenceMemory};
 use crate::device::Device;
-use crate::model::{Memory, with_context};
+use crate::model::{Indexer, Memory, with_context};
 use crate::plan::mib;
 use crate::{Error, Plan, Result};
 
@@ -50,6 +50,7 @@ struct Account {
     /// What the back end declined to free. A later sequence whose context is no longer uses it again.
     spare_kv_caches: Vec<KvState>,
     spare_recurrent: Vec<View>,
+    spare_index_keys: Vec<View>,
 }
 
 pub(crate) struct Allocator {
@@ -101,7 +102,13 @@ impl Allocator {
         let memory = SequenceMemory { layers: Vec::new(), context };
         let mut lease = Lease { runner: self.runner, memory, give_back: self.give_back.clone() };
         for LayerNeed { device, memory } in &self.layers {
-            let layer = LayerMemory { device: *device, kv_caches: Vec::new(), recurrent: Vec::new(), index_keys: None };
+            let layer = LayerMemory {
+                device: *device,
+                kv_caches: Vec::new(),
+                recurrent: Vec::new(),
+                index_keys: None,
+                pool: memory.indexer.map(|indexer| indexer.pool),
+            };
             let layer = lease.memory.layers.push_mut(layer);
             let account = &mut self.accounts[*device];
             let device = &mut devices[*device];
@@ -112,9 +119,7 @@ impl Allocator {
                 layer.recurrent.push(account.create_recurrent(state.floats, device)?);
             }
             if let Some(indexer) = memory.indexer {
-                let rows = indexer.key_rows(context);
-                let floats = account.create_recurrent(rows * indexer.key_dim, device)?;
-                layer.index_keys = Some(View::new(floats.buffer, rows, indexer.key_dim));
+                layer.index_keys = Some(account.create_index_keys(indexer, context, device)?);
             }
         }
         Ok(Sequence::new(lease))
@@ -131,6 +136,9 @@ impl Allocator {
             }
             for state in layer.recurrent {
                 outcome = outcome.and(account.free_recurrent(state, device));
+            }
+            if let Some(keys) = layer.index_keys {
+                outcome = outcome.and(account.free_index_keys(keys, device));
             }
         }
         outcome
@@ -173,10 +181,26 @@ impl Account {
         if let Some(spare) = self.spare_recurrent.iter().position(|spare| spare.width == floats) {
             return Ok(self.spare_recurrent.swap_remove(spare));
         }
-        self.check_room(float_bytes(floats), device)?;
-        let buffer = device.backend.create_buffer(floats)?;
-        self.held += float_bytes(floats);
-        Ok(View::new(buffer, 1, floats))
+        self.create_floats(1, floats, device)
+    }
+
+    fn create_index_keys(&mut self, indexer: Indexer, context: usize, device: &mut Device) -> Result<View> {
+        let rows = indexer.key_rows(context);
+        let spares = &self.spare_index_keys;
+        let serves = |spare: View| spare.rows >= rows && spare.width == indexer.key_dim;
+        let fitting = (0..spares.len()).filter(|&spare| serves(spares[spare]));
+        if let Some(spare) = fitting.min_by_key(|&spare| spares[spare].rows) {
+            return Ok(self.spare_index_keys.swap_remove(spare));
+        }
+        self.create_floats(rows, indexer.key_dim, device)
+    }
+
+    /// The whole of a new buffer.
+    fn create_floats(&mut self, rows: usize, width: usize, device: &mut Device) -> Result<View> {
+        self.check_room(float_bytes(rows * width), device)?;
+        let buffer = device.backend.create_buffer(rows * width)?;
+        self.held += float_bytes(rows * width);
+        Ok(View::new(buffer, rows, width))
     }
 
     fn free_kv_cache(&mut self, cache: KvState, device: &mut Device) -> Result<()> {
@@ -189,11 +213,26 @@ impl Account {
     }
 
     fn free_recurrent(&mut self, state: View, device: &mut Device) -> Result<()> {
-        match device.backend.free_buffer(state.buffer) {
-            Ok(()) => self.held -= float_bytes(state.width),
-            Err(Unsupported { .. }) => self.spare_recurrent.push(state),
-            Err(error) => return Err(error.into()),
-        }
+        let spare = self.free_floats(state, device)?;
+        self.spare_recurrent.extend(spare);
         Ok(())
+    }
+
+    fn free_index_keys(&mut self, keys: View, device: &mut Device) -> Result<()> {
+        let spare = self.free_floats(keys, device)?;
+        self.spare_index_keys.extend(spare);
+        Ok(())
+    }
+
+    /// Frees the buffer of which this is the whole, or returns it if the back end declines.
+    fn free_floats(&mut self, whole: View, device: &mut Device) -> Result<Option<View>> {
+        match device.backend.free_buffer(whole.buffer) {
+            Ok(()) => {
+                self.held -= float_bytes(whole.floats());
+                Ok(None)
+            }
+            Err(Unsupported { .. }) => Ok(Some(whole)),
+            Err(error) => Err(error.into()),
+        }
     }
 }

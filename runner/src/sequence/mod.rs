@@ -1,10 +1,12 @@
 //! A sequence: some tokens, and what the model's layers remember of them.
 //!
-//! A KV cache can be cut back to any length. A recurrent state cannot, since each token overwrites it. So a sequence of
-//! a recurrent model keeps a few *snapshots* of those states in RAM, and goes back only to one of them, or to its start.
+//! A whole KV cache can be cut back to any length. A recurrent state cannot, since each token overwrites it, and a *ring*,
+//! which keeps only a sliding window's latest positions, can for just a little way. So such a sequence keeps a few
+//! *snapshots* of its states and windows in RAM, and goes further back only to one of them, or to its start.
 
 mod allocator;
 mod memory;
+mod rings;
 mod saved;
 mod snapshots;
 
@@ -13,6 +15,8 @@ use std::fmt;
 pub(crate) use allocator::Allocator;
 use allocator::Lease;
 pub(crate) use memory::SequenceMemory;
+use memory::{Caches, read_floats, write_floats};
+use rings::EarliestCut;
 pub use saved::SavedSequence;
 use snapshots::{Snapshot, Snapshots};
 
@@ -31,13 +35,22 @@ pub struct Sequence {
     /// Whether the recurrent states on the devices have seen exactly `tokens`. They have not after a cut or a step that
     /// failed, and must then be set from a snapshot.
     states_are_current: bool,
+    /// If the sequence is shorter than this, its rings must be set from a snapshot.
+    earliest_cut: EarliestCut,
     /// What a trace calls it, once it is in one. Every cut makes it another request.
     pub(crate) request: Option<RequestNumber>,
 }
 
 impl Sequence {
     fn new(lease: Lease) -> Self {
-        Self { tokens: Vec::new(), lease, snapshots: Snapshots::default(), states_are_current: true, request: None }
+        Self {
+            tokens: Vec::new(),
+            lease,
+            snapshots: Snapshots::default(),
+            states_are_current: true,
+            earliest_cut: EarliestCut::default(),
+            request: None,
+        }
     }
 
     /// Its tokens so far.
@@ -50,18 +63,21 @@ impl Sequence {
         self.memory().context
     }
 
-    /// Whether it can be cut back only to a [snapshot](crate::Runner::snapshot).
+    /// Whether it has recurrent states, and so can be cut back only to a [snapshot](crate::Runner::snapshot).
     pub fn is_recurrent(&self) -> bool {
         self.memory().is_recurrent()
     }
 
-    /// Forgets all but the first `len` tokens at most, and returns how many are left: a recurrent sequence goes back to
-    /// its longest [snapshot](crate::Runner::snapshot) within them, or to its start.
+    /// Forgets all but the first `len` tokens at most, and returns how many are left.
+    ///
+    /// A recurrent sequence goes back to its longest [snapshot](crate::Runner::snapshot) within them, or to its start.
+    /// Without [`swa_full`](crate::Options::swa_full), so does one whose sliding window before `len` is overwritten.
     pub fn truncate(&mut self, len: usize) -> usize {
         self.request = None;
         let mut len = len.min(self.tokens.len());
-        let keeps_states = self.states_are_current && len == self.tokens.len();
-        if self.is_recurrent() && !keeps_states {
+        if self.can_go_on_from(len) {
+            self.snapshots.drop_beyond(len);
+        } else {
             len = self.snapshots.go_back_within(len);
             self.states_are_current = false;
         }
@@ -73,24 +89,59 @@ impl Sequence {
         &self.lease.memory
     }
 
-    pub(crate) fn snapshot(&mut self, devices: &mut [Device]) -> Result<()> {
-        let len = self.tokens.len();
+    pub(crate) fn has_rings(&self) -> bool {
+        self.memory().rings().next().is_some()
+    }
+
+    pub(crate) fn has_snapshots(&self) -> bool {
+        !self.snapshots.is_empty()
+    }
+
+    /// Whether later tokens overwrite anything that a cut would need again.
+    fn needs_snapshots(&self) -> bool {
+        self.is_recurrent() || self.has_rings()
+    }
+
+    /// Whether the devices hold all that the token after the first `len` needs.
+    fn can_go_on_from(&self, len: usize) -> bool {
+        let has_states = !self.is_recurrent() || (self.states_are_current && len == self.tokens.len());
+        has_states && len >= self.earliest_cut.get()
+    }
+
+    /// Takes a snapshot of the first `len` tokens, if the devices hold what that needs.
+    pub(crate) fn snapshot(&mut self, len: usize, devices: &mut [Device]) -> Result<()> {
         // An empty sequence needs none, since any can go back to its start.
-        if len > 0 && self.is_recurrent() && self.states_are_current && self.snapshots.at(len).is_none() {
-            self.snapshots.add(self.read_snapshot(devices)?);
+        if len > 0 && self.needs_snapshots() && self.can_go_on_from(len) && self.snapshots.at(len).is_none() {
+            self.snapshots.add(self.read_snapshot(len, devices)?);
         }
         Ok(())
     }
 
-    fn read_snapshot(&self, devices: &mut [Device]) -> Result<Snapshot> {
-        Ok(Snapshot { len: self.tokens.len(), states: self.memory().read_recurrent(devices)?.into() })
+    fn read_snapshot(&self, len: usize, devices: &mut [Device]) -> Result<Snapshot> {
+        let memory = self.memory();
+        Ok(Snapshot {
+            len,
+            states: read_floats(&memory.recurrent_states(), devices)?.into(),
+            windows: memory.read_kv(Caches::Rings, devices, len)?.into(),
+            earliest_cut: self.earliest_cut.of_copy(memory.rings(), len),
+        })
     }
 
-    /// The snapshot from which the recurrent states must be set before it can go on, if they must. It is an error if
+    fn write_snapshot(&mut self, snapshot: &Snapshot, devices: &mut [Device]) -> Result<()> {
+        let memory = &self.lease.memory;
+        // If a write fails, the rings hold a part of each.
+        self.earliest_cut = EarliestCut::at(usize::MAX);
+        write_floats(&memory.recurrent_states(), devices, &snapshot.states)?;
+        memory.write_kv(Caches::Rings, devices, snapshot.len, &snapshot.windows)?;
+        self.earliest_cut = snapshot.earliest_cut;
+        Ok(())
+    }
+
+    /// The snapshot from which its states and rings must be set before it can go on, if they must. It is an error if
     /// they must and there is none.
     fn pending_snapshot(&self) -> Result<Option<&Snapshot>> {
-        // The first token of a sequence takes the states for zero, whatever they hold.
-        if self.states_are_current || self.tokens.is_empty() || !self.is_recurrent() {
+        // The first token of a sequence takes the states for zero, whatever they hold, and has no window before it.
+        if self.tokens.is_empty() || self.can_go_on_from(self.tokens.len()) {
             return Ok(None);
         }
         self.snapshots.at(self.tokens.len()).map(Some).ok_or(Error::StateLost)
@@ -105,18 +156,23 @@ impl Sequence {
         self.pending_snapshot().map(drop)
     }
 
-    /// Readies its states for a step. Unless [`end_step`](Self::end_step) follows, they are taken to be spoilt.
-    pub(crate) fn begin_step(&mut self, devices: &mut [Device]) -> Result<()> {
-        if let Some(snapshot) = self.pending_snapshot()? {
-            self.memory().write_recurrent(devices, &snapshot.states)?;
+    /// Readies it for a step of at most this many tokens. Unless [`end_step`](Self::end_step) follows, its states are
+    /// taken to be spoilt, and all those tokens to have been written to its rings.
+    pub(crate) fn begin_step(&mut self, tokens: usize, devices: &mut [Device]) -> Result<()> {
+        if let Some(snapshot) = self.pending_snapshot()?.cloned() {
+            self.write_snapshot(&snapshot, devices)?;
+        } else if self.tokens.is_empty() {
+            self.earliest_cut = EarliestCut::default();
         }
         self.states_are_current = false;
+        self.earliest_cut.begin_step(self.lease.memory.rings(), self.tokens.len() + tokens);
         Ok(())
     }
 
     pub(crate) fn end_step(&mut self, tokens: &[u32]) {
         self.tokens.extend_from_slice(tokens);
         self.states_are_current = true;
+        self.earliest_cut.end_step(self.lease.memory.rings(), self.tokens.len());
     }
 }
 

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use super::allocator::RunnerId;
-use super::snapshots::{Snapshot, Snapshots};
+use super::memory::{Caches, read_floats, write_floats};
+use super::snapshots::{Snapshot, Snapshots, bytes_of};
 use super::{Allocator, Sequence};
 use crate::device::Device;
 use crate::{Error, Result};
@@ -14,9 +15,11 @@ use crate::{Error, Result};
 pub struct SavedSequence {
     runner: RunnerId,
     tokens: Vec<u32>,
-    /// Every KV cache, in its back end's own form. There are none if there are no tokens.
+    /// Every KV cache that is no ring, in its back end's own form. There are none if there are no tokens.
     kv_caches: Vec<Vec<u8>>,
-    /// The recurrent states after all the tokens, unless one of the snapshots has them.
+    /// The indexers' keys of the complete pools.
+    index_keys: Vec<Vec<f32>>,
+    /// The recurrent states and the windows after all the tokens, unless one of the snapshots has them.
     latest: Option<Snapshot>,
     snapshots: Snapshots,
 }
@@ -29,26 +32,28 @@ impl SavedSequence {
 
     /// The RAM that it holds, in bytes.
     pub fn bytes(&self) -> usize {
-        let kv_bytes: usize = self.kv_caches.iter().map(Vec::len).sum();
+        let kv_bytes = bytes_of(&self.kv_caches) + bytes_of(&self.index_keys);
         let latest_bytes = self.latest.as_ref().map_or(0, Snapshot::bytes);
         size_of_val(self.tokens.as_slice()) + kv_bytes + latest_bytes + self.snapshots.bytes()
     }
 
     pub(crate) fn of(sequence: &Sequence, devices: &mut [Device]) -> Result<Self> {
         let len = sequence.tokens.len();
-        // States that a failed step has spoilt are not worth saving.
+        // What a failed step has spoilt is not worth saving.
         sequence.pending_snapshot()?;
         let mut saved = Self {
             runner: sequence.lease.runner,
             tokens: sequence.tokens.clone(),
             kv_caches: Vec::new(),
+            index_keys: Vec::new(),
             latest: None,
             snapshots: sequence.snapshots.clone(),
         };
         if len > 0 {
-            saved.kv_caches = sequence.memory().read_kv(devices, len)?;
-            if sequence.is_recurrent() && sequence.snapshots.at(len).is_none() {
-                saved.latest = Some(sequence.read_snapshot(devices)?);
+            saved.kv_caches = sequence.memory().read_kv(Caches::Whole, devices, len)?;
+            saved.index_keys = read_floats(&sequence.memory().index_keys(len), devices)?;
+            if sequence.needs_snapshots() && sequence.snapshots.at(len).is_none() {
+                saved.latest = Some(sequence.read_snapshot(len, devices)?);
             }
         }
         Ok(saved)
@@ -66,9 +71,10 @@ impl SavedSequence {
             return Err(Error::ContextFull { needed: len, context });
         }
         let mut sequence = allocator.new_sequence(context, devices)?;
-        sequence.memory().write_kv(devices, len, &self.kv_caches)?;
+        sequence.memory().write_kv(Caches::Whole, devices, len, &self.kv_caches)?;
+        write_floats(&sequence.memory().index_keys(len), devices, &self.index_keys)?;
         if let Some(snapshot) = self.latest.as_ref().or(self.snapshots.at(len)) {
-            sequence.memory().write_recurrent(devices, &snapshot.states)?;
+            sequence.write_snapshot(snapshot, devices)?;
         }
         sequence.tokens = self.tokens.clone();
         sequence.snapshots = self.snapshots.clone();

@@ -1,24 +1,34 @@
-//! Copies in RAM of a sequence's recurrent states, at the lengths that it may be cut back to.
+//! Copies in RAM of what later tokens overwrite, at the lengths that a sequence may be cut back to.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// Enough for a shared system prompt, and the two ends of the last prompt. Each takes tens of MiB of RAM.
+use super::rings::EarliestCut;
+
+/// Enough for a shared system prompt, and the two ends of the last prompt. Each takes tens or hundreds of MiB of RAM.
 const MOST_SNAPSHOTS: usize = 4;
 
-/// Cloning copies no states.
+/// Cloning copies no states and no windows.
 #[derive(Clone)]
 pub(super) struct Snapshot {
-    /// The number of tokens that the states had seen.
+    /// The number of tokens that it comes after.
     pub(super) len: usize,
     /// Every recurrent state, layer by layer.
     pub(super) states: Arc<[Vec<f32>]>,
+    /// Every ring's window, in its back end's own form.
+    pub(super) windows: Arc<[Vec<u8>]>,
+    /// That of rings which are set from these windows.
+    pub(super) earliest_cut: EarliestCut,
 }
 
 impl Snapshot {
     pub(super) fn bytes(&self) -> usize {
-        self.states.iter().map(|state| size_of_val(state.as_slice())).sum()
+        bytes_of(&self.states) + bytes_of(&self.windows)
     }
+}
+
+pub(super) fn bytes_of<T>(copies: &[Vec<T>]) -> usize {
+    copies.iter().map(|copy| size_of_val(copy.as_slice())).sum()
 }
 
 /// All are of prefixes of the sequence as it is now. The least recently used comes first.
@@ -26,6 +36,10 @@ impl Snapshot {
 pub(super) struct Snapshots(VecDeque<Snapshot>);
 
 impl Snapshots {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn at(&self, len: usize) -> Option<&Snapshot> {
         self.0.iter().find(|snapshot| snapshot.len == len)
     }
@@ -42,9 +56,13 @@ impl Snapshots {
         self.0.push_back(snapshot);
     }
 
+    pub(super) fn drop_beyond(&mut self, len: usize) {
+        self.0.retain(|snapshot| snapshot.len <= len);
+    }
+
     /// Drops those beyond `len`, and returns the length of the longest that is left, which counts as used, or else 0.
     pub(super) fn go_back_within(&mut self, len: usize) -> usize {
-        self.0.retain(|snapshot| snapshot.len <= len);
+        self.drop_beyond(len);
         let Some(index) = (0..self.0.len()).max_by_key(|&index| self.0[index].len) else { return 0 };
         let longest = self.0[index].clone();
         let len = longest.len;

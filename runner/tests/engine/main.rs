@@ -11,6 +11,7 @@ mod oracle;
 mod overlap;
 mod placement;
 mod prefill;
+mod rings;
 mod sequences;
 mod soak;
 mod spy;

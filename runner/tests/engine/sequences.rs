@@ -11,6 +11,8 @@ use crate::spy::Controls;
 use crate::*;
 
 const RECURRENT: &str = "qwen3_5_moe_text";
+/// Recurrent too. Beyond 11 tokens its indexer chooses 2 pools of 4.
+const SPARSE: &str = "qwen4_exp_text";
 
 pub(crate) fn ids(tokens: &[u32]) -> Tensor {
     Tensor::new(tokens, &Device::Cpu).unwrap()
@@ -49,7 +51,7 @@ fn every_device() -> impl Iterator<Item = String> {
 
 #[test]
 fn a_restored_sequence_goes_on_as_the_saved_one_did() {
-    for family in ["gpt_oss", "deepseek_v3", RECURRENT] {
+    for family in ["gpt_oss", "deepseek_v3", RECURRENT, SPARSE, "glm5_next"] {
         for device in every_device() {
             let mut runner = load_runner(&TinyModel::recorded(family).0, &options(&device, 16));
             let mut sequence = sequence_of(&mut runner, 40, &text()[..30]);
@@ -79,8 +81,26 @@ fn a_saved_sequence_takes_ram_for_its_tokens_and_not_for_its_context() {
 }
 
 #[test]
+fn an_indexers_keys_are_saved_for_the_complete_pools_of_a_long_sequence() {
+    // More pools than are copied at once.
+    const TOKENS: usize = 4402;
+    let mut options = options("cpu", 512);
+    options.context = Some(5000);
+    let mut runner = load_runner(&TinyModel::recorded(SPARSE).0, &options);
+    let prompt: Vec<u32> = (0..TOKENS as u32).map(|at| at * at % 4099 % VOCABULARY as u32).collect();
+    let short = sequence_of(&mut runner, 5000, &prompt[..2]);
+    let mut long = sequence_of(&mut runner, 5000, &prompt);
+    let saved = runner.save(&long).unwrap();
+    // A token has its id, and a key and a value in 2 heads of 32 floats. A pool has a key of 16 floats.
+    assert_eq!(saved.bytes() - runner.save(&short).unwrap().bytes(), 4400 * (4 + 2 * 2 * 32 * 4) + 1100 * 16 * 4);
+
+    let mut restored = runner.restore(&saved, 4500).unwrap();
+    assert_eq!(decode(&mut runner, &mut restored, &text()), decode(&mut runner, &mut long, &text()));
+}
+
+#[test]
 fn a_rejected_draft_leaves_nothing_behind_even_across_a_save() {
-    for family in ["gpt_oss", RECURRENT] {
+    for family in ["gpt_oss", RECURRENT, SPARSE] {
         let (model, _) = TinyModel::recorded(family);
         let want = score(&mut load(&model, &options("cpu", 16)), &text());
         for device in every_device() {
@@ -104,7 +124,7 @@ fn a_rejected_draft_leaves_nothing_behind_even_across_a_save() {
 #[test]
 fn sequences_that_are_freed_or_dropped_leave_memory_level() {
     for gpu in gpus() {
-        let mut runner = load_runner(&TinyModel::recorded(RECURRENT).0, &options(&gpu, 16));
+        let mut runner = load_runner(&TinyModel::recorded(SPARSE).0, &options(&gpu, 16));
         let context = runner.plan().context();
         let mut peaks = Vec::new();
         for round in 0..6 {
@@ -143,9 +163,9 @@ fn the_plan_has_room_for_the_sequences_that_it_was_told_of_and_refuses_more() {
 
 #[test]
 fn a_back_end_that_can_neither_free_nor_save_has_its_memory_used_again() {
-    // The spy has none of the trait's optional methods for states.
+    // The spy declines all of the trait's optional methods for states.
     let controls = Arc::<Controls>::default();
-    let (model, _) = TinyModel::recorded(RECURRENT);
+    let (model, _) = TinyModel::recorded(SPARSE);
     let want = score(&mut load(&model, &options("cpu", 16)), &text());
     let mut runner = load_runner_with(&model, &controls.plugins(), &options("candle0", 16));
     let context = runner.plan().context();

@@ -43,6 +43,8 @@ pub(crate) struct Controls {
     /// If this is set, the back ends pass on [`Overlap`] and `enqueue_beside`. Otherwise they are like the first release's.
     pub(crate) overlap: Option<Readiness>,
     pub(crate) declines_experts: bool,
+    /// The back ends pass on `read_state` and `write_state`.
+    pub(crate) saves: bool,
     /// A GPU claims to support everything, and then refuses the operations that the first release did not have.
     pub(crate) refuses_newer_operations: bool,
     /// The back ends are as old as the first release's in what they claim.
@@ -175,6 +177,20 @@ impl Backend for Watched {
             return Err(self.info.unsupported("so long a context"));
         }
         self.checked()?.create_state(state)
+    }
+
+    fn read_state(&mut self, state: StateId, tokens: usize) -> Result<Vec<u8>> {
+        if !self.controls.saves {
+            return Err(self.info.unsupported("saving a state"));
+        }
+        self.checked()?.read_state(state, tokens)
+    }
+
+    fn write_state(&mut self, state: StateId, tokens: usize, bytes: &[u8]) -> Result<()> {
+        if !self.controls.saves {
+            return Err(self.info.unsupported("restoring a state"));
+        }
+        self.checked()?.write_state(state, tokens, bytes)
     }
 
     fn load_matrix(&mut self, matrix: &Matrix) -> Result<MatrixId> {

@@ -75,7 +75,7 @@ fn kv_type(option: &str, name: &str) -> Verdict {
     let more_exact = match name.to_ascii_lowercase().as_str() {
         "bf16" => "f16",
         // The last two are ik_llama.cpp's.
-        "q4_0" | "q4_1" | "iq4_nl" | "q5_0" | "q5_1" | "f8_e4m3" | "q6_0" | "q8_kv" => "q8_0",
+        "q4_1" | "iq4_nl" | "q5_0" | "q5_1" | "f8_e4m3" | "q6_0" | "q8_kv" => "q8_0",
         _ => return honoured(option, name),
     };
     Verdict::StandIn { settings: vec![Setting::text(option, more_exact)], what: more_exact }

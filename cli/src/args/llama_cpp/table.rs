@@ -99,7 +99,7 @@ const PLACEMENT: &[Entry] = &[
     value("--rpc -rpc").refused("Hotseat uses this machine's devices only; leave it out"),
 ];
 
-const KV_TYPES: &str = "`f32`, `f16` and `q8_0`; `bf16` is held as `f16`, and the narrower types as `q8_0`.";
+const KV_TYPES: &str = "`f32`, `f16`, `q8_0` and `q4_0`; `bf16` is held as `f16`, and the other types as `q8_0`.";
 
 const CONTEXT: &[Entry] = &[
     value("-c --ctx-size").honoured(),
@@ -111,7 +111,7 @@ const CONTEXT: &[Entry] = &[
     switch("-fa --flash-attn").off("-no-fa --no-flash-attn"),
     switch("--context-shift").off("--no-context-shift").remark("a full context ends the reply"),
     value("--keep"),
-    switch("--swa-full"),
+    switch("--swa-full").honoured(),
     switch("-kvu --kv-unified").off("-no-kvu --no-kv-unified").variable("KV_SPLIT"),
     value("--kv-unified-per-slot").remark("-c is the limit of each request"),
     value("-dt --defrag-thold"),

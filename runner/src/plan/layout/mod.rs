@@ -193,15 +193,17 @@ impl Planner<'_> {
     fn footprint(&self, layout: &Layout, device: usize) -> Footprint {
         let mut footprint = Footprint {
             scratch: self.outline.buffers.for_batch(self.micro_batch).bytes() as u64,
+            kv: self.kv_bytes(&layout.placement, device, self.context),
             ..Footprint::default()
         };
+        // A back end has one buffer for each of these, which all layers use in turn.
         let mut staged_state = 0;
+        let mut index_scores = 0;
         for (layer, place) in self.outline.layers.iter().zip(&layout.placement.layers) {
             if place.device == device {
-                let all_sequences = layer.memory.bytes(self.context).saturating_mul(self.options.sequences as u64);
                 footprint.weights += layer.dense.bytes;
-                footprint.kv = footprint.kv.saturating_add(all_sequences);
                 staged_state = staged_state.max(layer.memory.recurrent_bytes());
+                index_scores = index_scores.max(layer.memory.score_bytes(self.context, self.micro_batch));
             }
             if place.experts == device {
                 footprint.weights += layer.expert.bytes * self.outline.experts as u64;
@@ -216,8 +218,8 @@ impl Planner<'_> {
         if device == HOST && !(self.outline.is_tied && layout.placement.output == HOST) {
             footprint.weights += self.outline.embedding_bytes;
         }
-        footprint.scratch +=
-            staged_state + layout.streams[device].map_or(0, |stream| stream.slots * stream.slot_bytes) as u64;
+        footprint.scratch += staged_state + index_scores;
+        footprint.scratch += layout.streams[device].map_or(0, |stream| stream.slots * stream.slot_bytes) as u64;
         for DevicePool { pool, cache_slots, scratch_slots, .. } in
             layout.device_pools().filter(|pool| pool.device == device)
         {

@@ -1,0 +1,31 @@
+//! The options that size the KV cache.
+
+use crate::*;
+
+/// Two of its three layers slide over 9 positions.
+fn sliding() -> Bench {
+    Bench { folder: TinyModel::recorded("qwen2").0.save(), environment: Vec::new() }
+}
+
+fn kv_bytes(bench: &Bench, options: &str) -> f64 {
+    let plan = bench.json(&format!("plan -m . -dev cpu -t 1 --deterministic -c 256 -ub 16 -o json{options}"));
+    plan["memory"][0]["kv_mib"].as_f64().unwrap() * f64::from(1 << 20)
+}
+
+#[test]
+fn windows_take_less_memory_and_change_no_reply() {
+    let bench = sliding();
+    // Each layer has 2 KV heads, with a key and a value of 16 halves.
+    assert_eq!(kv_bytes(&bench, ""), f64::from((256 + 2 * 128) * 128));
+    assert_eq!(kv_bytes(&bench, " --swa-full"), f64::from(3 * 256 * 128));
+
+    let line = "run -m . -dev cpu -t 1 -ub 16 -p hi -n 200 -s 1 --ignore-eos";
+    let with_rings = bench.run(line);
+    assert!(with_rings.err.contains("windows 2 sliding layers keep 128 positions"), "{}", with_rings.err);
+    assert_eq!(with_rings.out, bench.run(&format!("{line} --swa-full")).out);
+}
+
+#[test]
+fn q4_0_is_refused_for_heads_that_are_no_whole_blocks() {
+    sliding().assert_refused("run -m . -dev cpu -p hi -ctk q4_0", 1, "a q4_0 KV cache needs heads of a multiple of 32");
+}
