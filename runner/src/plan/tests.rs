@@ -2,6 +2,8 @@
 
 mod by_type;
 mod kv;
+#[cfg(unix)]
+mod real_size;
 
 use hotseat_backend_api::op::KvCache;
 use hotseat_backend_api::{DType, DeviceKind};
