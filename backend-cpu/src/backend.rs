@@ -17,7 +17,7 @@ use crate::machine::{CallerSeat, Placer, Seating, start_pool};
 use crate::ops::attention::{Choice, KvMemory};
 use crate::ops::experts::ExpertScratch;
 use crate::ops::indexer::{self, ChoiceScratch};
-use crate::ops::{Executor, bandwidth, channel_decay, handover, matmul, recurrent, rowwise, streams};
+use crate::ops::{Executor, bandwidth, channel_decay, hadamard, handover, matmul, recurrent, rowwise, streams};
 use crate::pool::{Grid, GridMut, Relay};
 use crate::{CpuPlugin, KernelLevel};
 
@@ -127,6 +127,7 @@ impl CpuBackend {
                     kernels.gate(op.activation.into(), out, &ups[op.up.row(row)]);
                 })
             }
+            Op::Hadamard(op) => hadamard::transform(executor, buffers, op, output),
             Op::SoftCap(op) => rowwise::soft_cap(executor, op, output),
             Op::Route(op) => {
                 let (logits, bias) = (&*buffers.read(op.logits), op.sigmoid.map(|how| buffers.read_row(how.bias)));
@@ -215,6 +216,7 @@ impl Backend for CpuBackend {
                 | Experts(_)
                 | NormAdd(_)
                 | SoftCap(_)
+                | Hadamard(_)
                 | GateStreams(_)
                 | WeighStreams(_)
                 | WriteStreams(_)

@@ -40,6 +40,7 @@ impl<D: Driver> CandleBackend<D> {
             Op::PoolKeys(op) if !matches!(op.pooling, Pooling::Mean { .. } | Pooling::Gated { .. }) => false,
             Op::NormAdd(_)
             | Op::SoftCap(_)
+            | Op::Hadamard(_)
             | Op::GateStreams(_)
             | Op::WeighStreams(_)
             | Op::WriteStreams(_)
@@ -72,6 +73,7 @@ impl<D: Driver> CandleBackend<D> {
             Op::Gather(_) | Op::ScatterAdd(_) => Family::PickedRows,
             Op::NormAdd(_) => Family::NormAdd,
             Op::SoftCap(_) => Family::SoftCap,
+            Op::Hadamard(_) => Family::Hadamard,
             Op::GateStreams(op) => Family::Streams(op.count()),
             Op::WeighStreams(op) => Family::Streams(op.count()),
             Op::WriteStreams(op) => Family::Streams(op.count()),
@@ -163,6 +165,8 @@ impl<D: Driver> CandleBackend<D> {
             Op::PoolKeys(op) => twins::indexer::pool_keys(op, &bind),
             Op::ChoosePools(op) if by_kernels => launcher.choose_pools(op, &bind),
             Op::ChoosePools(op) => twins::indexer::choose_pools(op, &bind),
+            Op::Hadamard(op) if by_kernels => launcher.hadamard(op, &bind),
+            Op::Hadamard(op) => twins::hadamard::transform(op, &bind),
             Op::SoftCap(op) if by_kernels => launcher.soft_cap(op, bind(op.values)),
             Op::SoftCap(op) => twins::soft_cap(op, bind(op.values)),
             Op::NormAdd(op) if by_kernels => launcher.norm_add(op, &bind),

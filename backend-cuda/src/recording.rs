@@ -52,6 +52,7 @@ impl Deferred {
             Op::Gather(op) => Op::Gather(op),
             Op::ScatterAdd(op) => Op::ScatterAdd(op),
             Op::NormAdd(op) => Op::NormAdd(op),
+            Op::Hadamard(op) => Op::Hadamard(op),
             Op::SoftCap(op) => Op::SoftCap(op),
             Op::GateStreams(op) => Op::GateStreams(op),
             Op::WeighStreams(op) => Op::WeighStreams(op),

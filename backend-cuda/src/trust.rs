@@ -34,6 +34,7 @@ pub(crate) enum Family {
     },
     NormAdd,
     SoftCap,
+    Hadamard,
     /// All operations on so many residual streams.
     Streams(usize),
     Convolve,
@@ -106,6 +107,7 @@ impl Family {
             Self::PoolKeys => rig.pool_keys(),
             Self::ChoosePools { heads, dim } => rig.choose_pools(heads, dim),
             Self::NormAdd => rig.norm_add(),
+            Self::Hadamard => rig.hadamard(),
             Self::SoftCap => rig.soft_cap(),
             Self::Streams(count) => rig.streams(count),
             Self::ChannelDeltaRule(heads) => rig.channel_delta_rule(heads),

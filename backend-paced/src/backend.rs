@@ -139,6 +139,7 @@ impl PacedBackend {
                 card.attention(op, cache)
             }
             Op::NormAdd(op) => card.handover(&[op.weight], op.addend, op.extra, op.sum, op.next),
+            Op::Hadamard(op) => card.light(&[op.input, output]),
             Op::SoftCap(_) => card.light(&[output, output]),
             Op::GateStreams(op) => card.light(&[op.streams, op.gates, output]),
             Op::WeighStreams(op) => card.light(&[op.streams, op.logits.raw, op.logits.affine, op.weight, output]),
@@ -275,6 +276,7 @@ impl Backend for PacedBackend {
                 | Op::ScatterAdd(_)
                 | Op::NormAdd(_)
                 | Op::SoftCap(_)
+                | Op::Hadamard(_)
                 | Op::GateStreams(_)
                 | Op::WeighStreams(_)
                 | Op::WriteStreams(_)

@@ -23,7 +23,8 @@ pub struct Attention {
     pub qkv: View,
     /// For each token the cosine of each pair's angle, then the sines. Its width is the number of dimensions that are
     /// rotated, which are the first of each query and key. For a back end with
-    /// [`sparse_attention`](crate::Extensions::sparse_attention) it may be no columns of `qkv`, and nothing is rotated.
+    /// [`compact_kv`](crate::Extensions::compact_kv) or [`sparse_attention`](crate::Extensions::sparse_attention)
+    /// it may be no columns of `qkv`, and nothing is rotated.
     pub rotation: View,
     /// How the rotated dimensions pair up.
     pub pairs: RopePairs,

@@ -6,12 +6,13 @@
 //! sequence.
 //!
 //! [`AddNorm`], [`GatedNorm`], [`ScaledGate`], [`Gather`] and [`ScatterAdd`] only save time, and a back end may do
-//! without them. Those from [`NormAdd`] on are needed by only some model families, which a back end that declines them
+//! without them. Those from [`NormAdd`] on are needed by only some model families and cache types, which a back end that declines them
 //! cannot run.
 
 mod attention;
 mod check;
 mod fused;
+mod hadamard;
 mod kv_cache;
 mod matmul;
 mod norm_add;
@@ -26,6 +27,7 @@ mod tests;
 
 pub use attention::{Attention, RopePairs};
 pub use fused::{AddNorm, GatedNorm, ScaledGate};
+pub use hadamard::{Hadamard, HeadRope};
 pub use kv_cache::{KvCache, State};
 pub use matmul::Matmul;
 pub use norm_add::{NextNorm, NormAdd};
@@ -94,6 +96,8 @@ pub enum Op<'a> {
     ChoosePools(ChoosePools),
     /// Attends over a part of a KV cache, and adds the tokens to it.
     SparseAttention(SparseAttention),
+    /// Spreads outliers, before and after attention on a cache of four bits.
+    Hadamard(Hadamard),
 }
 
 impl Op<'_> {
@@ -136,6 +140,7 @@ impl Op<'_> {
             Op::PoolKeys(op) => op.check(buffer_floats),
             Op::ChoosePools(op) => op.check(buffer_floats),
             Op::SparseAttention(op) => op.check(buffer_floats),
+            Op::Hadamard(op) => op.check(buffer_floats),
         }
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod bandwidth;
 pub(crate) mod channel_decay;
 mod cuts;
 pub(crate) mod experts;
+pub(crate) mod hadamard;
 pub(crate) mod handover;
 pub(crate) mod indexer;
 mod kv;

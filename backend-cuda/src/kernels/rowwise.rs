@@ -1,12 +1,12 @@
 //! The small operations, in which every token stands alone.
 
 use candle_core::Result;
-use hotseat_backend_api::op::{Activation, AddNorm, GatedNorm, RmsNorm, Route, SoftCap};
+use hotseat_backend_api::op::{Activation, AddNorm, GatedNorm, Hadamard, RmsNorm, RopePairs, Route, SoftCap};
 
 use super::Argument::{self, Float, Size};
 use super::{Kernel, Launcher, Output, WARP, each_element, first, gating, rows, rows_or_null};
 use crate::driver::Driver;
-use crate::strict::Bound;
+use crate::strict::{Bind, Bound};
 
 pub(super) const NORM_THREADS: usize = 256;
 /// The longest span that one warp normalises alone.
@@ -53,6 +53,21 @@ impl<D: Driver> Launcher<D> {
 
     pub(crate) fn soft_cap(&self, op: &SoftCap, values: Bound) -> Result<()> {
         self.launch(Kernel::SoftCap, each_element(values), &[&rows(values), &[Size(op.values.width), Float(op.cap)]])
+    }
+
+    pub(crate) fn hadamard(&self, op: &Hadamard, bind: Bind) -> Result<()> {
+        let heads = match op.rope {
+            Some(rope) => {
+                let halves = rope.pairs == RopePairs::Halves;
+                [rope.first_column, rope.end_column(), rope.head_dim, rope.rotation.width / 2, halves.into()]
+            }
+            None => [0, 0, Hadamard::SPAN, 0, 0],
+        };
+        let output = bind(op.output);
+        let rotation = rows_or_null(op.rope.map(|rope| bind(rope.rotation)));
+        let arguments =
+            [&rows(bind(op.input))[..], &rows(output), &rotation, &[Size(op.output.width)], &heads.map(Size)];
+        self.launch(Kernel::Hadamard, each_element(output), &arguments)
     }
 
     pub(crate) fn rms_norm(&self, op: &RmsNorm, [input, weight, output]: [Bound; 3]) -> Result<()> {

@@ -48,6 +48,7 @@ pub(crate) enum Kernel {
         by_channel: bool,
     },
     SoftCap,
+    Hadamard,
     NormAdd,
     /// Each for a number of streams.
     GateStreams(usize),
@@ -107,6 +108,7 @@ impl Kernel {
             Self::Convolve => "convolve".into(),
             Self::DeltaRule { by_channel: false, .. } => "delta_rule".into(),
             Self::DeltaRule { by_channel: true, .. } => "channel_delta_rule".into(),
+            Self::Hadamard => "hadamard".into(),
             Self::SoftCap => "soft_cap".into(),
             Self::NormAdd => "norm_add".into(),
             Self::GateStreams(_) => "gate_streams".into(),
@@ -170,6 +172,7 @@ impl Kernel {
                     ("COLUMNS", DELTA_COLUMNS),
                 ]) + files!("delta_rule.cu")
             }
+            Self::Hadamard => files!("hadamard.cu").into(),
             Self::SoftCap => files!("soft_cap.cu").into(),
             Self::NormAdd => files!("norm.cuh", "handover.cuh", "norm_add.cu").into(),
             Self::GateStreams(count) => streams(count) + files!("gate_streams.cu"),

@@ -1,6 +1,6 @@
-//! The checks of the kernels for residual streams.
+//! The checks of the kernels for residual streams, and of other light ones that few models use.
 
-use hotseat_backend_api::op::{self, NextNorm, Sinkhorn, StreamLogits};
+use hotseat_backend_api::op::{self, HeadRope, NextNorm, RopePairs, Sinkhorn, StreamLogits};
 use hotseat_backend_api::{Op, Result};
 
 use super::Rig;
@@ -35,6 +35,17 @@ impl Rig<'_> {
     pub(super) fn soft_cap(&mut self) -> Result<()> {
         let values = self.random(TOKENS, WIDTH)?;
         self.run(Op::SoftCap(op::SoftCap::new(values, 0.3)), values)
+    }
+
+    pub(super) fn hadamard(&mut self) -> Result<()> {
+        let input = self.random(TOKENS, 320)?;
+        let output = self.random(TOKENS, 320)?;
+        let rotation = self.random(TOKENS, 48)?;
+        for pairs in [RopePairs::Halves, RopePairs::Adjacent] {
+            let rope = HeadRope::new(rotation, pairs, 32, 4, 64);
+            self.run(Op::Hadamard(op::Hadamard::new(input, Some(rope), output)), output)?;
+        }
+        Ok(())
     }
 
     pub(super) fn streams(&mut self, count: usize) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Every operation in candle's own, for any device.
 
 pub(crate) mod attention;
+pub(crate) mod hadamard;
 pub(crate) mod indexer;
 pub(crate) mod picked;
 pub(crate) mod recurrent;

@@ -41,6 +41,7 @@ pub(crate) enum Kernel {
     Add,
     Gather,
     ScatterAdd,
+    Hadamard,
     Light(LightKernel),
     Route {
         experts: usize,
@@ -112,6 +113,7 @@ impl Kernel {
     pub(crate) fn source(self, features: Features) -> String {
         match self {
             Self::Add => shaders!("rows", "add").into(),
+            Self::Hadamard => shaders!("rows", "hadamard").into(),
             Self::Gather => concat!("const SCATTERS = false;\n", shaders!("rows", "pick")).into(),
             Self::ScatterAdd => concat!("const SCATTERS = true;\n", shaders!("rows", "pick")).into(),
             Self::Light(kernel) => kernel.source(features),

@@ -84,6 +84,7 @@ fn kernels() -> Vec<Kernel> {
     let both_fadings = |heads| [Fading::ByHead, Fading::ByChannel].map(|fading| Kernel::DeltaRule(heads, fading));
     samples_of_every_variant! {
         Kernel::Add => [Kernel::Add],
+        Kernel::Hadamard => [Kernel::Hadamard],
         Kernel::Gather => [Kernel::Gather],
         Kernel::ScatterAdd => [Kernel::ScatterAdd],
         Kernel::Light(_) => light_kernels(),

@@ -4,6 +4,7 @@ pub(crate) mod attention;
 mod choose_pools;
 pub(crate) mod experts;
 mod gate;
+mod hadamard;
 mod handover;
 mod norm;
 mod pool_keys;

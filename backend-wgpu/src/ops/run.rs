@@ -18,7 +18,7 @@ pub(crate) fn declined(op: &Op) -> Option<String> {
     match op {
         Op::Add(_) | Op::RmsNorm(_) | Op::Matmul(_) | Op::Attention(_) | Op::Gate(_) => None,
         Op::AddNorm(_) | Op::GatedNorm(_) | Op::ScaledGate(_) | Op::Gather(_) | Op::ScatterAdd(_) => None,
-        Op::NormAdd(_) | Op::SoftCap(_) | Op::GateByMatch(_) => None,
+        Op::NormAdd(_) | Op::SoftCap(_) | Op::Hadamard(_) | Op::GateByMatch(_) => None,
         Op::GateStreams(_) | Op::WeighStreams(_) | Op::WriteStreams(_) => None,
         Op::PoolKeys(_) | Op::ChoosePools(_) | Op::SparseAttention(_) => None,
         Op::Route(op) => (op.logits.width > MOST_EXPERTS || op.routing.width / 2 > MOST_CHOSEN)
@@ -58,6 +58,7 @@ impl WgpuBackend {
             Op::AddNorm(op) => executor.add_norm(op, buffers),
             Op::GatedNorm(op) => executor.gated_norm(op, buffers),
             Op::NormAdd(op) => executor.norm_add(op, buffers),
+            Op::Hadamard(op) => executor.hadamard(op, buffers),
             Op::SoftCap(op) => executor.soft_cap(op, buffers),
             Op::GateStreams(op) => executor.gate_streams(op, buffers),
             Op::WeighStreams(op) => executor.weigh_streams(op, buffers),

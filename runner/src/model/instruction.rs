@@ -84,6 +84,17 @@ pub(crate) struct StreamLogits {
     pub(crate) affine: VectorIndex,
 }
 
+/// Rope for some neighbouring heads of a row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HeadRope {
+    /// An index into [`Model::ropes`](super::Model::ropes).
+    pub(crate) rope: usize,
+    pub(crate) pairs: RopePairs,
+    pub(crate) first_column: usize,
+    pub(crate) heads: usize,
+    pub(crate) head_dim: usize,
+}
+
 /// How an indexer makes a pool's key.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Pooling {
@@ -188,6 +199,11 @@ pub(crate) enum Instruction {
         overall: Operand,
         /// Room for the first gate's result, for a back end that takes the two one by one.
         unscaled: Operand,
+        output: Operand,
+    },
+    Hadamard {
+        input: Operand,
+        rope: Option<HeadRope>,
         output: Operand,
     },
     Attend {
@@ -296,6 +312,7 @@ impl Instruction {
         match *self {
             Self::Norm { input, output, .. }
             | Self::Add { input, output }
+            | Self::Hadamard { input, output, .. }
             | Self::Product { input, output, .. }
             | Self::Convolve { input, output, .. } => vec![input, output],
             Self::Bias { output, .. } => vec![output],

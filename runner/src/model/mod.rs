@@ -13,8 +13,9 @@ mod scope;
 mod scratch;
 mod weight;
 
+use hotseat_backend_api::DType;
 use hotseat_checkpoint::{Checkpoint, Config, Rope};
-pub(crate) use instruction::{Activations, Choice, Instruction, NextNorm, Operand, Pooling, StreamLogits};
+pub(crate) use instruction::{Activations, Choice, HeadRope, Instruction, NextNorm, Operand, Pooling, StreamLogits};
 pub(crate) use memory::{Indexer, Memory, with_context};
 pub(crate) use ngram_weights::NgramWeights;
 use reader::Reader;
@@ -76,9 +77,11 @@ pub(crate) struct Routed {
 }
 
 impl Model {
-    pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Self> {
-        let family = families::find(&checkpoint.architecture()?)?;
-        Reader::new(checkpoint, family)?.read()
+    /// `kv_types` are those in which keys and values will be cached.
+    pub(crate) fn read(checkpoint: &Checkpoint, kv_types: &[DType]) -> Result<Self> {
+        let mut reader = Reader::new(checkpoint, families::find(&checkpoint.architecture()?)?)?;
+        reader.spreads_outliers = kv_types.contains(&DType::Q4_0);
+        reader.read()
     }
 
     /// Reads a model as if its family's rules had changed its configuration.

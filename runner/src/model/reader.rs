@@ -11,6 +11,8 @@ pub(super) struct Reader {
     pub(super) family: &'static Family,
     pub(super) config: Config,
     pub(super) is_gguf: bool,
+    /// Whether attention's inputs are transformed for a KV cache that is too coarse for their outliers.
+    pub(super) spreads_outliers: bool,
     /// The tensors that no block has taken yet.
     pub(super) weights: Weights,
     /// The different ropes of the layers so far.
@@ -35,6 +37,7 @@ impl Reader {
             family,
             config,
             is_gguf: checkpoint.format() == Format::Gguf,
+            spreads_outliers: false,
             weights,
             ropes: Vec::new(),
             carried: Vec::new(),

@@ -19,9 +19,7 @@ pub(super) fn check_layer(layer: &Layer, device: &DeviceInfo) -> Result<()> {
             Instruction::Gate { activation, .. } | Instruction::ScaledGate { activation, .. } => {
                 check_activation(activation, device)?;
             }
-            Instruction::Attend { rope, choice, .. }
-                if (rope.is_none() || choice.is_some()) && !device.extensions.sparse_attention =>
-            {
+            Instruction::Attend { choice: Some(_), .. } if !device.extensions.sparse_attention => {
                 return Err(device.unsupported("sparse attention"));
             }
             _ => {}

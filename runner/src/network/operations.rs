@@ -7,7 +7,7 @@ use hotseat_backend_api::{Op, View, op};
 use super::{Layer, Span};
 use crate::Result;
 use crate::device::Device;
-use crate::model::{Activations, Choice, Instruction, NextNorm, Operand, Pooling, StreamLogits};
+use crate::model::{Activations, Choice, HeadRope, Instruction, NextNorm, Operand, Pooling, StreamLogits};
 
 impl Layer {
     pub(super) fn view(&self, operand: Operand, device: &Device, rows: &Range<usize>) -> View {
@@ -67,6 +67,12 @@ impl Layer {
                 norm_add.scale = scale;
                 norm_add.next = next.map(next_norm);
                 Op::NormAdd(norm_add)
+            }
+            Instruction::Hadamard { input, rope, output } => {
+                let rope = rope.map(|HeadRope { rope, pairs, first_column, heads, head_dim }| {
+                    op::HeadRope::new(device.rotation(rope, rows), pairs, first_column, heads, head_dim)
+                });
+                Op::Hadamard(op::Hadamard::new(view(input), rope, view(output)))
             }
             Instruction::GateStreams { streams, gates, output } => {
                 Op::GateStreams(op::GateStreams::new(view(streams), view(gates), view(output)))

@@ -23,6 +23,11 @@ fn logits(model: &TinyModel, device: &str, change: impl FnOnce(&mut LayerShape))
     let folder = model.save();
     let checkpoint = Checkpoint::open(folder.path()).unwrap();
     let model = Model::read_changed(&checkpoint, |config| change(&mut config.layer_shapes[CHANGED_LAYER])).unwrap();
+    logits_of(model, device)
+}
+
+/// With a KV cache of floats, whatever the model was read for.
+fn logits_of(model: Model, device: &str) -> Vec<f32> {
     let options = Options {
         device: Some(device.into()),
         calibration: Calibration::Nominal,
@@ -90,4 +95,32 @@ fn a_layer_may_have_a_rope_of_its_own() {
     }
     assert_same_function(&model, |shape| shape.rope.frequencies.reverse());
     assert!(error(&logits(&model, "cpu", |_| ())) > 1e-2, "with the model's own rope it must differ");
+}
+
+/// DeepSeek with rotated parts that are long enough to be quantised.
+fn latent_with_long_rope() -> TinyModel {
+    let mut model = TinyModel::recorded("deepseek_v3").0;
+    model.config["qk_rope_head_dim"] = 32.into();
+    for (name, tensor) in &mut model.tensors {
+        let rows = match name {
+            _ if name.contains("q_b_proj") => 4 * (24 + 32),
+            _ if name.contains("kv_a_proj") => 32 + 32,
+            _ => continue,
+        };
+        *tensor = tensor.repeat((3, 1)).unwrap().narrow(0, 0, rows).unwrap();
+    }
+    model
+}
+
+#[test]
+fn spreading_outliers_changes_nothing_but_the_rounding() {
+    let recorded = ["qwen3_5_moe_text", "glm5_next", "qwen4_exp_text"].map(|family| TinyModel::recorded(family).0);
+    for model in recorded.into_iter().chain([latent_with_long_rope()]) {
+        let folder = model.save();
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let [plain, spread] =
+            [DType::F32, DType::Q4_0].map(|dtype| logits_of(Model::read(&checkpoint, &[dtype]).unwrap(), "cpu"));
+        assert_ne!(plain, spread);
+        assert!(plain.iter().zip(&spread).all(|(plain, spread)| (plain - spread).abs() < 1e-4), "{}", model.config);
+    }
 }

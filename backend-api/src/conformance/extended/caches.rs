@@ -111,12 +111,13 @@ pub(super) fn compact(rig: &mut Rig) -> Outcome {
     let short: &[usize] = &[1, 70, 3];
     for (shape, rotated, steps) in [
         (cache(4, 2, 96, [Q4_0, Q4_0]), 96, short),
-        (cache(2, 1, 64, [Q8_0, Q4_0]), 16, short),
+        (cache(2, 1, 64, [Q8_0, Q4_0]), 0, short),
         (cache(2, 1, 32, [Q4_0, F16]), 16, short),
         (cache(4, 1, 512, [F16, F16]), 512, short),
         (latent(3, 576, 512, F16), 64, short),
         (latent(5, 64, 32, Q8_0), 32, short),
         (latent(5, 96, 64, Q4_0), 32, short),
+        (latent(5, 96, 64, Q4_0), 0, short),
         (latent(2, 40, 32, F32), 8, short),
         (in_ring(5, cache(2, 1, 16, [F32, F32])), 16, long),
         (in_ring(58, cache(4, 2, 64, [F16, F16])), 64, long),

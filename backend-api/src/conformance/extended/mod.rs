@@ -3,6 +3,7 @@
 
 mod caches;
 mod channel_decay;
+mod hadamard;
 mod indexer;
 mod light;
 mod streams;
@@ -29,6 +30,7 @@ pub(super) const CASES: &[Case] = &[
     Case { name: "gate by match", run: streams::gate_by_match },
     Case { name: "channel decay", run: channel_decay::delta_rule },
     Case { name: "compact caches", run: caches::compact },
+    Case { name: "hadamard", run: hadamard::transform },
     Case { name: "sparse attention", run: caches::sparse },
     Case { name: "pool keys", run: indexer::pool_keys },
     Case { name: "choose pools", run: indexer::choose_pools },

@@ -37,7 +37,7 @@ impl Kernel {
         }
         all.extend([24, 128, 256].map(|dim| DeltaRule { heads: DeltaHeads::new(16, 32, dim, dim), by_channel: false }));
         all.push(DeltaRule { heads: DeltaHeads::new(64, 64, 128, 128), by_channel: true });
-        all.extend([SoftCap, NormAdd, GateByMatch, PoolKeys, SelectPools]);
+        all.extend([SoftCap, Hadamard, NormAdd, GateByMatch, PoolKeys, SelectPools]);
         for streams in [4, MOST_STREAMS] {
             all.extend([GateStreams(streams), WeighStreams(streams), WriteStreams(streams)]);
         }

@@ -4,9 +4,10 @@ use hotseat_backend_api::op::{Activation, KvCache, RopePairs};
 use hotseat_checkpoint::LayerShape;
 
 use super::ATTENTION_OUTPUT;
+use super::attend::Attend;
 use crate::Result;
+use crate::model::Operand;
 use crate::model::scope::{Names, Projection, Scope};
-use crate::model::{Instruction, Operand};
 
 pub(super) const QUERY: Names = ("attn_q", "self_attn.q_proj");
 pub(super) const KEY: Names = ("attn_k", "self_attn.k_proj");
@@ -45,7 +46,7 @@ pub(in crate::model) struct Attention {
 
 impl Scope<'_> {
     pub(in crate::model) fn attention(&mut self, how: Attention) -> Result<()> {
-        let &LayerShape { heads, kv_heads, head_dim, window, attention_scale: scale, .. } = self.shape();
+        let &LayerShape { heads, kv_heads, head_dim, window, .. } = self.shape();
         let query_width = heads * head_dim;
         let key_width = kv_heads * head_dim;
 
@@ -61,17 +62,13 @@ impl Scope<'_> {
 
         let mut cache = KvCache::new(heads, kv_heads, head_dim, 1);
         cache.window = window;
-        cache.sparse = choice.is_some();
-        let kv_cache = self.kv_cache(cache);
-        let rope = self.rope();
         let pairs = if how.reordered_in_gguf && self.is_gguf() { RopePairs::Adjacent } else { RopePairs::Halves };
         let mut sinks = None;
         if how.sinks {
             let scores = self.values(("attn_sinks", "self_attn.sinks"), &[heads])?;
             sinks = Some(self.vector(scores));
         }
-        let mut result = self.scratch(query_width);
-        self.push(Instruction::Attend { qkv, rope, pairs, scale, sinks, kv_cache, choice, output: result });
+        let mut result = self.attend(cache, Attend { qkv, pairs, sinks, choice });
 
         if how.gated {
             let [_, gates] = projected.split([qkv.width, query_width]);

@@ -5,8 +5,9 @@ use hotseat_backend_api::op::{KvCache, RopePairs};
 use hotseat_checkpoint::{Latent, LayerShape};
 
 use super::ATTENTION_OUTPUT;
+use super::attend::Attend;
 use crate::model::scope::{Names, Projection, Scope};
-use crate::model::{Instruction, Operand, Weight};
+use crate::model::{Operand, Weight};
 use crate::{Error, Result};
 
 /// Each head's matrices between its own dimensions and the latent space.
@@ -20,7 +21,7 @@ struct Expansions {
 impl Scope<'_> {
     /// `epsilon` is for the two norms on compressed vectors.
     pub(in crate::model) fn latent_attention(&mut self, epsilon: f32) -> Result<()> {
-        let &LayerShape { heads, head_dim, attention_scale: scale, .. } = self.shape();
+        let &LayerShape { heads, head_dim, .. } = self.shape();
         let Some(latent) = self.config().latent else {
             return Err(Error::Unsupported(
                 "the model's family has latent attention, but it has no kv_lora_rank".into(),
@@ -46,12 +47,8 @@ impl Scope<'_> {
         self.product_into(plain_queries, vec![expansions.into_latent.in_heads(heads)], latent_queries);
 
         let choice = self.index_by_gates(source)?;
-        cache.sparse = choice.is_some();
-        let kv_cache = self.kv_cache(cache);
-        let rope = self.rope();
         let pairs = if interleaved { RopePairs::Adjacent } else { RopePairs::Halves };
-        let attended = self.scratch(heads * rank);
-        self.push(Instruction::Attend { qkv, rope, pairs, scale, sinks: None, kv_cache, choice, output: attended });
+        let attended = self.attend(cache, Attend { qkv, pairs, sinks: None, choice });
         let values = self.product(attended, vec![expansions.out_of_latent.in_heads(heads)]);
         self.add_to_residual(values, ATTENTION_OUTPUT)
     }

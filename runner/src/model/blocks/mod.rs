@@ -1,6 +1,7 @@
 //! The blocks that families share. Each reads the normalised residual stream, and adds to
 //! [`Activations::Residual`](super::Activations::Residual).
 
+mod attend;
 mod attention;
 mod channel_delta_net;
 mod convolution;

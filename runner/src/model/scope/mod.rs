@@ -61,6 +61,10 @@ impl<'a> Scope<'a> {
         self.reader.is_gguf
     }
 
+    pub(super) fn spreads_outliers(&self) -> bool {
+        self.reader.spreads_outliers
+    }
+
     /// What the next block reads: the result of the latest [`norm`](Self::norm).
     pub(super) fn block_input(&self) -> Operand {
         self.block_input
