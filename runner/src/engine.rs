@@ -41,6 +41,12 @@ impl Engine {
         self.runner.snapshot(&mut self.sequence)
     }
 
+    /// Copies the snapshot that a cut went back to onto the devices. The next step does so anyway, so this is only for
+    /// a benchmark that leaves the copy out of that step's time.
+    pub fn resume(&mut self) -> Result<()> {
+        self.runner.resume(&mut self.sequence)
+    }
+
     /// Appends a prompt, and returns the logits of its last token, of shape `[vocabulary]`.
     pub fn prefill(&mut self, tokens: &[u32]) -> Result<Tensor> {
         self.runner.prefill_ids(&mut self.sequence, tokens)

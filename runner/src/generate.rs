@@ -27,13 +27,15 @@ impl Engine {
     pub fn generate<'a>(&'a mut self, prompt: &[u32], sampler: &'a mut Sampler) -> Result<Generation<'a>> {
         self.check_prompt(prompt)?;
         let shared = self.tokens().iter().zip(prompt).take_while(|(held, new)| held == new).count();
+        // The next turn of a conversation parts from the last prompt near its end, if at all.
+        let is_fork = self.sequence.longest_snapshot().is_none_or(|end| shared + REWRITTEN_TOKENS < end);
         // The last token runs in any case, for its logits.
         let reused = self.truncate(shared.min(prompt.len().saturating_sub(1)));
 
         let logits = if self.sequence.is_recurrent() {
-            self.prefill_keeping_states(prompt, shared)?
+            self.prefill_keeping_states(prompt, shared, is_fork)?
         } else if self.sequence.has_rings() {
-            self.prefill_keeping_windows(prompt, shared)?
+            self.prefill_keeping_windows(prompt, shared, is_fork)?
         } else {
             self.prefill_rest(prompt)?
         };
@@ -48,32 +50,42 @@ impl Engine {
 
     /// Takes snapshots where the next prompt is likely to part from this one: after the `shared` tokens, where this one
     /// parted from the last, and near and at its end.
-    fn prefill_keeping_states(&mut self, prompt: &[u32], shared: usize) -> Result<Tensor> {
-        for fork in [shared, prompt.len().saturating_sub(REWRITTEN_TOKENS)] {
-            if self.tokens().len() < fork && fork < prompt.len() {
-                self.prefill_rest(&prompt[..fork])?;
-                self.snapshot()?;
-            }
+    fn prefill_keeping_states(&mut self, prompt: &[u32], shared: usize, is_fork: bool) -> Result<Tensor> {
+        self.snapshot_on_the_way(prompt, shared)?;
+        if is_fork {
+            self.sequence.mark_fork();
         }
+        self.snapshot_on_the_way(prompt, prompt.len().saturating_sub(REWRITTEN_TOKENS))?;
         let logits = self.prefill_rest(prompt)?;
         self.snapshot()?;
         Ok(logits)
     }
 
-    /// Windows can take hundreds of MiB, so one snapshot serves for the few tokens after it too. The one near the end
-    /// needs no step of its own, since a ring still holds those windows when the whole prompt has run.
-    fn prefill_keeping_windows(&mut self, prompt: &[u32], shared: usize) -> Result<Tensor> {
-        let near_end = prompt.len().saturating_sub(REWRITTEN_TOKENS);
-        // A fork needs a snapshot if it was missed, or if the next prompt could otherwise go back only to the start.
-        let fallback = if self.sequence.has_snapshots() { self.tokens().len() } else { 0 };
-        if fallback + REWRITTEN_TOKENS < shared && shared < near_end {
-            if self.tokens().len() < shared {
-                self.prefill_rest(&prompt[..shared])?;
-            }
+    /// Runs the prompt up to `len` and takes a snapshot, if that is between the sequence's end and the prompt's.
+    fn snapshot_on_the_way(&mut self, prompt: &[u32], len: usize) -> Result<()> {
+        if self.tokens().len() < len && len < prompt.len() {
+            self.prefill_rest(&prompt[..len])?;
             self.snapshot()?;
         }
+        Ok(())
+    }
+
+    /// Windows can take hundreds of MiB, so one snapshot serves for the few tokens after it too. The one near the end
+    /// needs no step of its own, since a ring still holds those windows when the whole prompt has run.
+    fn prefill_keeping_windows(&mut self, prompt: &[u32], shared: usize, is_fork: bool) -> Result<Tensor> {
+        let near_end = prompt.len().saturating_sub(REWRITTEN_TOKENS);
+        if is_fork && shared < near_end {
+            let fallback = self.sequence.longest_snapshot().unwrap_or(0);
+            if fallback + REWRITTEN_TOKENS < shared {
+                if self.tokens().len() < shared {
+                    self.prefill_rest(&prompt[..shared])?;
+                }
+                self.snapshot()?;
+            }
+            self.sequence.mark_fork();
+        }
         let logits = self.prefill_rest(prompt)?;
-        self.runner.snapshot_at(&mut self.sequence, near_end)?;
+        self.sequence.defer_snapshot(near_end);
         Ok(logits)
     }
 }

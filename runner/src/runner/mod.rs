@@ -104,13 +104,13 @@ impl Runner {
     /// [only its windows](crate::Options::swa_full). The shortest snapshot and the three that were last made or used are
     /// kept. Other sequences need none.
     pub fn snapshot(&mut self, sequence: &mut Sequence) -> Result<()> {
-        self.snapshot_at(sequence, sequence.tokens().len())
+        self.allocator.check_made(sequence)?;
+        sequence.snapshot(sequence.tokens().len(), &mut self.executor.devices)
     }
 
-    /// A sequence that is not recurrent may also be given a snapshot of a length that it has only just passed.
-    pub(crate) fn snapshot_at(&mut self, sequence: &mut Sequence, len: usize) -> Result<()> {
+    pub(crate) fn resume(&mut self, sequence: &mut Sequence) -> Result<()> {
         self.allocator.check_made(sequence)?;
-        sequence.snapshot(len, &mut self.executor.devices)
+        sequence.resume(&mut self.executor.devices)
     }
 
     /// Copies a sequence to RAM, its snapshots included, and leaves it as it is. A back end may decline.

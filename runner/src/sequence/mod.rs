@@ -32,6 +32,8 @@ pub struct Sequence {
     tokens: Vec<u32>,
     lease: Lease,
     snapshots: Snapshots,
+    /// A length that gets a snapshot only once a step is about to overwrite its windows, which a short reply never does.
+    deferred_snapshot: Option<usize>,
     /// Whether the recurrent states on the devices have seen exactly `tokens`. They have not after a cut or a step that
     /// failed, and must then be set from a snapshot.
     states_are_current: bool,
@@ -47,6 +49,7 @@ impl Sequence {
             tokens: Vec::new(),
             lease,
             snapshots: Snapshots::default(),
+            deferred_snapshot: None,
             states_are_current: true,
             earliest_cut: EarliestCut::default(),
             request: None,
@@ -81,6 +84,7 @@ impl Sequence {
             len = self.snapshots.go_back_within(len);
             self.states_are_current = false;
         }
+        self.deferred_snapshot.take_if(|deferred| *deferred > len);
         self.tokens.truncate(len);
         len
     }
@@ -93,8 +97,19 @@ impl Sequence {
         self.memory().rings().next().is_some()
     }
 
-    pub(crate) fn has_snapshots(&self) -> bool {
-        !self.snapshots.is_empty()
+    /// The length of its longest snapshot, taken or deferred.
+    pub(crate) fn longest_snapshot(&self) -> Option<usize> {
+        self.snapshots.longest().max(self.deferred_snapshot)
+    }
+
+    /// Notes that another conversation shares its longest snapshot, so that later ones do not push it out.
+    pub(crate) fn mark_fork(&mut self) {
+        self.snapshots.mark_fork();
+    }
+
+    /// Lets a sequence that has rings and no recurrent states come back to a length that it has only just passed.
+    pub(crate) fn defer_snapshot(&mut self, len: usize) {
+        self.deferred_snapshot = Some(len);
     }
 
     /// Whether later tokens overwrite anything that a cut would need again.
@@ -110,11 +125,16 @@ impl Sequence {
 
     /// Takes a snapshot of the first `len` tokens, if the devices hold what that needs.
     pub(crate) fn snapshot(&mut self, len: usize, devices: &mut [Device]) -> Result<()> {
-        // An empty sequence needs none, since any can go back to its start.
-        if len > 0 && self.needs_snapshots() && self.can_go_on_from(len) && self.snapshots.at(len).is_none() {
+        if self.lacks_snapshot(len) {
             self.snapshots.add(self.read_snapshot(len, devices)?);
         }
         Ok(())
+    }
+
+    /// Whether a snapshot of the first `len` tokens would be of use, and can be taken.
+    fn lacks_snapshot(&self, len: usize) -> bool {
+        // An empty sequence needs none, since any can go back to its start.
+        len > 0 && self.needs_snapshots() && self.can_go_on_from(len) && self.snapshots.at(len).is_none()
     }
 
     fn read_snapshot(&self, len: usize, devices: &mut [Device]) -> Result<Snapshot> {
@@ -156,16 +176,28 @@ impl Sequence {
         self.pending_snapshot().map(drop)
     }
 
-    /// Readies it for a step of at most this many tokens. Unless [`end_step`](Self::end_step) follows, its states are
-    /// taken to be spoilt, and all those tokens to have been written to its rings.
-    pub(crate) fn begin_step(&mut self, tokens: usize, devices: &mut [Device]) -> Result<()> {
+    /// Sets its states and rings from the snapshot that a cut went back to, if one did.
+    pub(crate) fn resume(&mut self, devices: &mut [Device]) -> Result<()> {
         if let Some(snapshot) = self.pending_snapshot()?.cloned() {
             self.write_snapshot(&snapshot, devices)?;
         } else if self.tokens.is_empty() {
             self.earliest_cut = EarliestCut::default();
         }
+        self.states_are_current = true;
+        Ok(())
+    }
+
+    /// Readies it for a step of at most this many tokens. Unless [`end_step`](Self::end_step) follows, its states are
+    /// taken to be spoilt, and all those tokens to have been written to its rings.
+    pub(crate) fn begin_step(&mut self, tokens: usize, devices: &mut [Device]) -> Result<()> {
+        self.resume(devices)?;
+        let mut earliest_cut = self.earliest_cut;
+        earliest_cut.begin_step(self.memory().rings(), self.tokens.len() + tokens);
+        if let Some(len) = self.deferred_snapshot.take_if(|len| *len < earliest_cut.get()) {
+            self.snapshot(len, devices)?;
+        }
         self.states_are_current = false;
-        self.earliest_cut.begin_step(self.lease.memory.rings(), self.tokens.len() + tokens);
+        self.earliest_cut = earliest_cut;
         Ok(())
     }
 

@@ -49,10 +49,13 @@ impl SavedSequence {
             latest: None,
             snapshots: sequence.snapshots.clone(),
         };
+        if let Some(deferred) = sequence.deferred_snapshot.filter(|&deferred| sequence.lacks_snapshot(deferred)) {
+            saved.snapshots.add(sequence.read_snapshot(deferred, devices)?);
+        }
         if len > 0 {
             saved.kv_caches = sequence.memory().read_kv(Caches::Whole, devices, len)?;
             saved.index_keys = read_floats(&sequence.memory().index_keys(len), devices)?;
-            if sequence.needs_snapshots() && sequence.snapshots.at(len).is_none() {
+            if sequence.needs_snapshots() && saved.snapshots.at(len).is_none() {
                 saved.latest = Some(sequence.read_snapshot(len, devices)?);
             }
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::rings::EarliestCut;
 
-/// Enough for a shared system prompt, and the two ends of the last prompt. Each takes tens or hundreds of MiB of RAM.
-const MOST_SNAPSHOTS: usize = 4;
+/// Enough for the two ends of the last prompt, and one before. Each takes tens or hundreds of MiB of RAM.
+const MOST_RECENT: usize = 3;
 
 /// Cloning copies no states and no windows.
 #[derive(Clone)]
@@ -31,47 +31,58 @@ pub(super) fn bytes_of<T>(copies: &[Vec<T>]) -> usize {
     copies.iter().map(|copy| size_of_val(copy.as_slice())).sum()
 }
 
-/// All are of prefixes of the sequence as it is now. The least recently used comes first.
+/// All are of prefixes of the sequence as it is now.
 #[derive(Clone, Default)]
-pub(super) struct Snapshots(VecDeque<Snapshot>);
+pub(super) struct Snapshots {
+    /// The least recently used comes first.
+    kept: VecDeque<Snapshot>,
+    /// The length of the one where a conversation last parted from another.
+    fork: Option<usize>,
+}
 
 impl Snapshots {
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// The length of the longest.
+    pub(super) fn longest(&self) -> Option<usize> {
+        self.kept.iter().map(|snapshot| snapshot.len).max()
+    }
+
+    /// Keeps the longest for as long as no other is marked so.
+    pub(super) fn mark_fork(&mut self) {
+        self.fork = self.longest();
     }
 
     pub(super) fn at(&self, len: usize) -> Option<&Snapshot> {
-        self.0.iter().find(|snapshot| snapshot.len == len)
+        self.kept.iter().find(|snapshot| snapshot.len == len)
     }
 
-    /// If there is no room, the least recently used makes way. The shortest never does, since it is the one that
-    /// another conversation may share.
+    /// If there is no room, the least recently used makes way. The shortest and the fork's never do, since another
+    /// conversation may share them.
     pub(super) fn add(&mut self, snapshot: Snapshot) {
-        if self.0.len() >= MOST_SNAPSHOTS {
-            let shortest = self.0.iter().map(|kept| kept.len).min();
-            if let Some(victim) = self.0.iter().position(|kept| Some(kept.len) != shortest) {
-                self.0.remove(victim);
-            }
-        }
-        self.0.push_back(snapshot);
+        let shortest = self.kept.iter().map(|kept| kept.len).min();
+        let shared = [shortest, self.fork];
+        self.kept.push_back(snapshot);
+        let others = self.kept.iter().map(|kept| kept.len).filter(|&len| !shared.contains(&Some(len)));
+        let victims: Vec<usize> = others.rev().skip(MOST_RECENT).collect();
+        self.kept.retain(|kept| !victims.contains(&kept.len));
     }
 
     pub(super) fn drop_beyond(&mut self, len: usize) {
-        self.0.retain(|snapshot| snapshot.len <= len);
+        self.kept.retain(|snapshot| snapshot.len <= len);
+        self.fork.take_if(|fork| *fork > len);
     }
 
     /// Drops those beyond `len`, and returns the length of the longest that is left, which counts as used, or else 0.
     pub(super) fn go_back_within(&mut self, len: usize) -> usize {
         self.drop_beyond(len);
-        let Some(index) = (0..self.0.len()).max_by_key(|&index| self.0[index].len) else { return 0 };
-        let longest = self.0[index].clone();
+        let Some(index) = (0..self.kept.len()).max_by_key(|&index| self.kept[index].len) else { return 0 };
+        let longest = self.kept[index].clone();
         let len = longest.len;
-        self.0.remove(index);
-        self.0.push_back(longest);
+        self.kept.remove(index);
+        self.kept.push_back(longest);
         len
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.0.iter().map(Snapshot::bytes).sum()
+        self.kept.iter().map(Snapshot::bytes).sum()
     }
 }

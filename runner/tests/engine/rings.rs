@@ -244,3 +244,37 @@ fn a_conversation_reuses_its_prefix_after_long_replies() {
         }
     }
 }
+
+#[test]
+fn a_system_prompt_stays_reusable_after_a_request_that_shares_less() {
+    let system = stretch(0, 0..150);
+    for family in ["gpt_oss", "qwen3_5_moe_text"] {
+        let mut engine = load(&TinyModel::recorded(family).0, &windowed("cpu", false));
+        let mut reused_by = |prompt: &[u32]| {
+            engine.generate(prompt, &mut Sampler::new(Sampling::default(), 0)).unwrap();
+            engine.take_stats().timings().cache_n
+        };
+        reused_by(&[&system[..20], &stretch(9, 20..40)].concat());
+        // Each turn goes right round the ring, and there are more turns than recent snapshots.
+        let first_turns = [1, 2, 3, 4].map(|text| {
+            let conversation = [system.clone(), stretch(text, 150..CONTEXT)].concat();
+            [160, 270, 380, 490, 600].map(|end| reused_by(&conversation[..end]))[0]
+        });
+        assert_eq!(first_turns[2..], [150, 150], "{family}");
+    }
+}
+
+#[test]
+fn windows_are_copied_only_when_they_are_about_to_be_overwritten() {
+    let controls = Arc::new(Controls { saves: true, ..Controls::default() });
+    let mut engine = try_load(&sliding_mixtral(), &controls.plugins(), &windowed("cpu", false)).unwrap();
+    let saved_states = || controls.saved_states.swap(0, Ordering::Relaxed);
+    let _while_loading = saved_states();
+    let mut sampler = Sampler::new(Sampling::default(), 0);
+    let mut generation = engine.generate(&stretch(0, 0..200), &mut sampler).unwrap();
+    generation.nth(100).unwrap().unwrap();
+    assert_eq!(saved_states(), 0);
+    generation.nth(200).unwrap().unwrap();
+    assert_eq!(saved_states(), sliding_mixtral().config["num_hidden_layers"]);
+    assert_eq!(engine.truncate(200), 196);
+}

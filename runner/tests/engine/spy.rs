@@ -45,6 +45,7 @@ pub(crate) struct Controls {
     pub(crate) declines_experts: bool,
     /// The back ends pass on `read_state` and `write_state`.
     pub(crate) saves: bool,
+    pub(crate) saved_states: AtomicUsize,
     /// A GPU claims to support everything, and then refuses the operations that the first release did not have.
     pub(crate) refuses_newer_operations: bool,
     /// The back ends are as old as the first release's in what they claim.
@@ -183,6 +184,7 @@ impl Backend for Watched {
         if !self.controls.saves {
             return Err(self.info.unsupported("saving a state"));
         }
+        self.controls.saved_states.fetch_add(1, Ordering::Relaxed);
         self.checked()?.read_state(state, tokens)
     }
 

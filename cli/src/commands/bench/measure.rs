@@ -80,6 +80,7 @@ impl Test {
         let repeat = |engine: &mut Engine, repetition: usize| -> Result<Vec<f64>> {
             let tokens = text.stretch(self.depth + repetition * self.tokens(), self.tokens(), engine.vocabulary());
             engine.truncate(self.depth);
+            engine.resume()?;
             bar.set_position(repetition as u64);
             let (prompt, steps) = tokens.split_at(self.prompt);
             let mut seconds = Vec::with_capacity(1 + steps.len());
