@@ -23,6 +23,9 @@ pub struct RecommendedSampling {
     pub repeat_penalty: Option<f32>,
     /// The tokens that count as recent; -1 for all.
     pub repeat_last_n: Option<i64>,
+    /// Tokens that must never be chosen, such as those that stand for a picture. In GGUF they are
+    /// `tokenizer.ggml.suppress_tokens`.
+    pub suppressed_tokens: Vec<u32>,
     /// Each setting that is out of range, or that turns on another sampler, as `name = value`.
     pub unused: Vec<String>,
 }
@@ -51,6 +54,8 @@ impl RecommendedSampling {
                 sampling.take(name, value.float(), &shown);
             }
         }
+        let suppressed = metadata.array("tokenizer.ggml.suppress_tokens").unwrap_or_default();
+        sampling.suppressed_tokens = token_ids(suppressed.iter().filter_map(Value::integer));
         sampling.unused.sort();
         sampling
     }
@@ -61,6 +66,8 @@ impl RecommendedSampling {
         for (name, value) in config.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
             sampling.take(name, value.as_f64(), &value.to_string());
         }
+        let suppressed = config["suppress_tokens"].as_array().into_iter().flatten();
+        sampling.suppressed_tokens = token_ids(suppressed.filter_map(Json::as_u64));
         if config["do_sample"] == false {
             sampling.temperature = Some(0.0);
         }
@@ -90,6 +97,11 @@ impl RecommendedSampling {
     }
 }
 
+/// A number that is too large for an id names no token, and so can be left out.
+fn token_ids(numbers: impl Iterator<Item = u64>) -> Vec<u32> {
+    numbers.filter_map(|number| number.try_into().ok()).collect()
+}
+
 /// Stores a value, and tells whether there was one.
 fn keep<T>(field: &mut Option<T>, value: Option<T>) -> bool {
     *field = value;
@@ -111,16 +123,19 @@ mod tests {
             ("penalty_repeat", Value::Float(1.05)),
             ("mirostat", Value::Integer(0)),
         ];
-        let metadata =
+        let mut metadata =
             Metadata(keys.into_iter().map(|(key, value)| (format!("general.sampling.{key}"), value)).collect());
+        let suppressed = Value::Array([7, 9].map(Value::Integer).into());
+        metadata.0.insert("tokenizer.ggml.suppress_tokens".into(), suppressed);
         let config = json!({
-            "do_sample": true, "eos_token_id": [1, 2], "min_p": null,
+            "do_sample": true, "eos_token_id": [1, 2], "min_p": null, "suppress_tokens": [7, 9],
             "temperature": 0.6, "top_k": 20, "top_p": 9.5, "repetition_penalty": 1.05,
         });
         let expected = RecommendedSampling {
             temperature: Some(0.6),
             top_k: Some(20),
             repeat_penalty: Some(1.05),
+            suppressed_tokens: vec![7, 9],
             unused: vec!["top_p = 9.5".into()],
             ..Default::default()
         };

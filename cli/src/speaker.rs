@@ -89,7 +89,7 @@ impl Speaker {
         );
         let mut sampling = args.sampling.sampling(checkpoint)?;
         if args.sampling.ignore_eos {
-            sampling.banned = tokenizer.end_tokens().to_vec();
+            sampling.banned.extend(tokenizer.end_tokens());
         }
         let seed = args.sampling.seed().unwrap_or_else(|| RandomState::new().hash_one(()));
         let mut rules = Rules::default();

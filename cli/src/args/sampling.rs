@@ -119,6 +119,7 @@ impl SamplingArgs {
         sampling.penalty_window = window.map_or(usual.penalty_window, |tokens| tokens.try_into().unwrap_or(usize::MAX));
         sampling.presence_penalty = self.presence_penalty;
         sampling.frequency_penalty = self.frequency_penalty;
+        sampling.banned = model.suppressed_tokens.clone();
         sampling.bias = self.logit_bias.clone();
         if let Some(stages) = &self.samplers {
             for &stage in Stage::value_variants().iter().filter(|stage| !stages.contains(stage)) {
