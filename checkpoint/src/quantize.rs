@@ -16,6 +16,9 @@ use crate::{Error, Progress, Result, Tensor, Weights, files, gguf};
 
 const VERSION_KEY: &str = "hotseat.quantized.version";
 const VERSION: u32 = 1;
+const WEIGHTS_PER_TASK: usize = 1 << 16;
+/// A tensor is quantised and written in pieces, since an n-gram table can be larger than RAM.
+const WEIGHTS_PER_PIECE: usize = if cfg!(test) { 2 } else { 2048 } * WEIGHTS_PER_TASK;
 
 /// What float weights can be turned into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,9 +41,10 @@ impl fmt::Display for Quantization {
 
 impl Quantization {
     /// Norms, biases and gates stay as they are: they are small, and an error in a router changes which experts run.
-    /// So do an indexer, whose errors change which tokens are seen, the weights of residual streams' shares, and latent attention's `kv_b`, half of which is used transposed.
+    /// An indexer stays because its errors change which tokens are seen, and the matrices that weigh residual streams
+    /// because they are gates too. Latent attention's `kv_b` stays because half of it is used transposed.
     pub(crate) fn target(self, tensor: &Tensor) -> Option<(DType, GgmlDType)> {
-        const KEPT: [&str; 29] = [
+        const KEPT: [&str; 30] = [
             "gate",
             "router",
             "ffn_gate_inp",
@@ -69,6 +73,7 @@ impl Quantization {
             "audio_tower",
             "multi_modal_projector",
             "embed_vision",
+            "vision_embedder",
             "embed_audio",
         ];
         let named = |parts: &[&str]| tensor.name.split('.').any(|part| parts.contains(&part));
@@ -130,13 +135,18 @@ fn write(path: &Path, jobs: &[Job], progress: &Progress) -> Result<()> {
 
     let (mut done, total) = (0, jobs.iter().map(|(tensor, _)| tensor.bytes.len() as u64).sum());
     for &(tensor, (_, target)) in jobs {
-        let mut bytes =
-            quantize(tensor, target).map_err(|error| tensor.error(format!("cannot quantise it: {error}")))?;
-        bytes.resize(bytes.len().next_multiple_of(gguf::ALIGNMENT), 0);
-        out.write_all(&bytes).map_err(&failed)?;
-        tensor.bytes.release();
-        done += tensor.bytes.len() as u64;
-        progress.report("quantising", done, total);
+        let rows = tensor.rows()?;
+        let mut written = 0;
+        for floats in rows.chunks(tensor.dtype.row_bytes(WEIGHTS_PER_PIECE)) {
+            let blocks = quantize(floats, tensor.dtype, target)
+                .map_err(|error| tensor.error(format!("cannot quantise it: {error}")))?;
+            out.write_all(&blocks).map_err(&failed)?;
+            written += blocks.len();
+            tensor.bytes.release();
+            done += floats.len() as u64;
+            progress.report("quantising", done, total);
+        }
+        out.write_all(&vec![0; written.next_multiple_of(gguf::ALIGNMENT) - written]).map_err(&failed)?;
     }
     out.flush().map_err(&failed)?;
     drop(out);
@@ -144,13 +154,11 @@ fn write(path: &Path, jobs: &[Job], progress: &Progress) -> Result<()> {
     file.persist(path).map(drop).map_err(|error| failed(error.error))
 }
 
-fn quantize(tensor: &Tensor, target: GgmlDType) -> candle_core::Result<Vec<u8>> {
-    const WEIGHTS_PER_TASK: usize = 1 << 16;
-    let rows = tensor.rows().map_err(candle_core::Error::wrap)?;
-    let tasks = rows.par_chunks(tensor.dtype.row_bytes(WEIGHTS_PER_TASK)).map(|bytes| {
-        let count = bytes.len() / tensor.dtype.block_bytes() * tensor.dtype.block_weights();
+fn quantize(floats: &[u8], dtype: DType, target: GgmlDType) -> candle_core::Result<Vec<u8>> {
+    let tasks = floats.par_chunks(dtype.row_bytes(WEIGHTS_PER_TASK)).map(|bytes| {
+        let count = bytes.len() / dtype.block_bytes() * dtype.block_weights();
         let mut values = vec![0.0; count];
-        tensor.dtype.dequantize(bytes, &mut values);
+        dtype.dequantize(bytes, &mut values);
         let values = candle_core::Tensor::from_vec(values, count, &candle_core::Device::Cpu)?;
         Ok(QTensor::quantize(&values, target)?.data()?.into_owned())
     });
@@ -186,7 +194,8 @@ mod tests {
         let progress = Progress::new(move |_, _, _| _ = counted.fetch_add(1, Ordering::Relaxed));
         quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
         let weights = quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
-        assert_eq!(reports.load(Ordering::Relaxed), 3);
+        // The widest of the three matrices is two pieces.
+        assert_eq!(reports.load(Ordering::Relaxed), 4);
 
         // As after a kill, and a copy that was cut short.
         let kept =
@@ -198,7 +207,7 @@ mod tests {
             .into_iter()
             .for_each(|written| written.unwrap());
         quantized(&source, Quantization::Q4K, folder.path(), &progress).unwrap();
-        assert!(reports.load(Ordering::Relaxed) == 6 && !path.with_extension("partial").exists());
+        assert!(reports.load(Ordering::Relaxed) == 8 && !path.with_extension("partial").exists());
 
         for (name, cols, dtype, tolerance) in cases {
             let [got, want] = [&weights, &source].map(|weights| weights.tensors[name].matrix(&[301, cols]).unwrap());
