@@ -15,7 +15,7 @@ pub(crate) enum Activations {
     /// What every block and its experts add their result to. In most families it is the residual stream, and all that
     /// passes from one layer to the next. In the others it is cleared after each block.
     Residual,
-    /// What those others pass on beside it: their [`STREAMS`](Self::STREAMS), and a [`NOTE`](Self::NOTE).
+    /// What those others pass on beside it: their [`STREAMS`](Self::STREAMS), and [scratch](Self::CARRIED_SCRATCH).
     Carried(usize),
     /// What the host has looked up in the n-gram table.
     NgramRows,
@@ -27,7 +27,7 @@ impl Activations {
     /// The residual streams, side by side. Each starts as the token's embedding.
     pub(crate) const STREAMS: usize = 0;
     /// What the instruction that takes a block's result needs from before that block.
-    pub(crate) const NOTE: usize = 1;
+    pub(crate) const CARRIED_SCRATCH: usize = 1;
 }
 
 /// Some columns of activations, which an instruction reads or writes.

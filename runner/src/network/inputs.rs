@@ -84,8 +84,8 @@ impl Network {
         device.write(device.ngram_rows(&batch.rows()), &executor.staged)
     }
 
-    /// Hears that `tokens` will be the step after the next, so that the disk can fetch their n-grams meanwhile. They
-    /// follow `before` in their sequence.
+    /// Starts fetching the n-gram rows of `tokens` from disk, so that they are in RAM when a later step needs them.
+    /// `before` is what precedes them in their sequence.
     pub(crate) fn expect_tokens(&self, before: &[u32], tokens: &[u32]) {
         let Some(table) = self.ngrams.as_ref().filter(|table| table.is_on_disk()) else { return };
         let mut rows = Vec::new();

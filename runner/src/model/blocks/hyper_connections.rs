@@ -69,7 +69,8 @@ impl Scope<'_> {
         let norm = self.norm_weight(names(&tensors.of("norm", "hc_norm")), count * hidden)?;
         let streams = self.norm_of_streams(norm, hidden);
 
-        let product = self.note(weights.iter().map(|weight| weight.rows).sum());
+        let product = self.carried_scratch(weights.iter().map(|weight| weight.rows).sum());
+        // The model divides both the gates' input and the logits for writing back by the number of streams.
         let weights = weights.iter().map(|weight| weight.scaled((count as f32).recip())).collect();
         self.product_into(streams, weights, product);
         // A value that is gated by its own sigmoid is its SiLU.
@@ -101,7 +102,7 @@ impl Scope<'_> {
         let factors: Vec<f32> = scales.iter().zip(parts).flat_map(|(&scale, len)| vec![scale; len]).collect();
 
         let normed = self.norm_of_streams(vec![1.0; width], width);
-        let logits = self.note(total);
+        let logits = self.carried_scratch(total);
         self.product_into(normed, vec![matrix], logits);
         let [to_read, to_write] = logits.split([count, total - count]);
         self.weigh_by(to_read, [&factors[..count], &biases[..count]].concat(), mixing.epsilon, norm)?;
@@ -113,7 +114,7 @@ impl Scope<'_> {
         let count = self.stream_count();
         // With factors of zero the logits count for nothing, and the sigmoid of this bias is 1 / count.
         let bias = -((count - 1) as f32).ln();
-        let ignored = self.note(count);
+        let ignored = self.carried_scratch(count);
         self.weigh_by(ignored, [vec![0.0; count], vec![bias; count]].concat(), 0.0, norm)
     }
 

@@ -38,7 +38,7 @@ impl Scope<'_> {
         self.run_routed_experts(mixture)?;
 
         self.norm(BEFORE_FFN)?;
-        let both = self.note(hidden);
+        let both = self.carried_scratch(hidden);
         self.gated_ffn(&DENSE, None, both)?;
         let after_dense = self.norm_weight(("post_ffw_norm_1", "post_feedforward_layernorm_1"), hidden)?;
         self.norm_in_place(both, after_dense, hidden, self.config().norm_epsilon);

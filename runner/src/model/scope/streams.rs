@@ -25,8 +25,8 @@ impl Scope<'_> {
     }
 
     /// Room for something that a deferred instruction needs. Each use overwrites the one before.
-    pub(in crate::model) fn note(&mut self, width: usize) -> Operand {
-        self.carried(Activations::NOTE, width)
+    pub(in crate::model) fn carried_scratch(&mut self, width: usize) -> Operand {
+        self.carried(Activations::CARRIED_SCRATCH, width)
     }
 
     fn carried(&mut self, index: usize, width: usize) -> Operand {

@@ -81,8 +81,8 @@ impl Scope<'_> {
         Weight::new(tensor, &shape)
     }
 
-    /// The factors that GGUF may give a matrix, or each of a stack of `count`. `NVFP4`'s own scales reach too short
-    /// without them.
+    /// The factors that GGUF may give a matrix, or each of a stack of `count`. `NVFP4` needs them, since its
+    /// blocks' own scales have only eight bits and so a narrow range.
     pub(in crate::model) fn scales(&mut self, (gguf_name, _): Names, count: usize) -> Result<Option<Vec<f32>>> {
         if !self.is_gguf() {
             return Ok(None);
