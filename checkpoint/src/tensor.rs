@@ -127,6 +127,11 @@ impl Weights {
         self.tensors.keys().chain(self.integers.keys()).map(String::as_str)
     }
 
+    /// Whether the file has its experts in an order that no kernel reads. They are then copied, and cannot stay mapped.
+    pub fn has_reordered_experts(&self) -> bool {
+        self.tensors.values().any(|tensor| matches!(tensor.storage, Storage::Transposed | Storage::Nibbles { .. }))
+    }
+
     pub(crate) fn into_outline(mut self) -> Self {
         self.tensors.values_mut().for_each(|tensor| tensor.storage = Storage::Absent);
         self

@@ -137,6 +137,7 @@ impl Config {
     fn read(all_settings: &Settings, family: &Family) -> Parsed<Self> {
         let settings = &all_settings.without(family.own_settings);
         let factor = |names, default| settings.factor(names, Some(default)).map(|factor| factor as f32);
+        (family.check)(all_settings)?;
         refuse_other_maths(settings)?;
 
         let prediction_layers =

@@ -27,9 +27,8 @@ impl Rope {
     }
 
     pub(super) fn read(settings: &Settings, family: &Family, dims: usize, trained_context: usize) -> Parsed<Self> {
-        let base_in_ollama = settings.factor(("rope.global.freq_base", &[]), Some(family.rope_base))?;
-        let base =
-            settings.factor(("rope.freq_base", &["rope_parameters.rope_theta", "rope_theta"]), Some(base_in_ollama))?;
+        let base = settings
+            .factor(("rope.freq_base", &["rope_parameters.rope_theta", "rope_theta"]), Some(family.rope_base))?;
         let mut rope = Self::with_base(base, dims);
 
         let kind = settings.choice(

@@ -165,6 +165,7 @@ fn outline(weights: &[ExpertWeights], top_k: usize) -> Result<Outline> {
         ngram_table_bytes: 0,
         is_tied: false,
         is_in_ram: true,
+        experts_are_reordered: false,
         trained_context: usize::MAX,
         buffers: BufferSizes::without_attention(hidden, scratch, expert_width, weights.len(), top_k),
     })

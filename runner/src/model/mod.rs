@@ -39,6 +39,8 @@ pub(crate) struct Model {
     pub(crate) head_result: Operand,
     /// Absent where the embedding serves.
     pub(crate) output: Option<Weight>,
+    /// See [`Weights::has_reordered_experts`](hotseat_checkpoint::Weights::has_reordered_experts).
+    pub(crate) experts_are_reordered: bool,
 }
 
 /// A rope, at the position of each token or of one before it.

@@ -48,6 +48,7 @@ impl Reader {
     }
 
     pub(super) fn read(mut self) -> Result<Model> {
+        let experts_are_reordered = self.weights.has_reordered_experts();
         self.apply_rope_divisors()?;
         let layers = (0..self.config.layers).map(|index| self.read_layer(index)).collect::<Result<_>>()?;
 
@@ -72,7 +73,18 @@ impl Reader {
 
         self.refuse_left_over_tensors()?;
         let Self { config, ropes, carried, ngrams, .. } = self;
-        Ok(Model { config, embedding, layers, ropes, carried, ngrams, head, head_result, output })
+        Ok(Model {
+            config,
+            embedding,
+            layers,
+            ropes,
+            carried,
+            ngrams,
+            head,
+            head_result,
+            output,
+            experts_are_reordered,
+        })
     }
 
     fn layer_prefix(&self) -> String {
@@ -121,10 +133,11 @@ impl Reader {
 
     /// Whether a tensor belongs to a vision or an audio tower or a block for multi-token prediction, or is computed anyway.
     fn is_skipped(&self, name: &str) -> bool {
-        const OTHER_MODELS: [&str; 10] = [
+        const OTHER_MODELS: [&str; 11] = [
             "visual",
             "vision_tower",
             "embed_vision",
+            "vision_embedder",
             "multi_modal_projector",
             "audio_tower",
             "embed_audio",

@@ -110,8 +110,13 @@ impl Overrides {
             overrides.layers.push(LayerTargets { dense, experts });
         }
         overrides.output = find(rules, "output.weight");
-        if find(rules, "token_embd.weight").is_some_and(|target| target != Target::Device(HOST)) {
+        let is_gpu = |target| target != Target::Device(HOST);
+        if find(rules, "token_embd.weight").is_some_and(is_gpu) {
             overrides.warnings.push("-ot cannot move the embeddings, which are looked up on the CPU".into());
+        }
+        let has_ngram_table = outline.ngram_table_bytes > 0;
+        if has_ngram_table && find(rules, "per_layer_token_embd.weight").is_some_and(is_gpu) {
+            overrides.warnings.push("-ot cannot move the n-gram table, which is looked up on the CPU".into());
         }
         if divided > 0 {
             overrides.warnings.push(format!(

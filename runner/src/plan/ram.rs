@@ -34,7 +34,13 @@ impl Layout {
         (host.weights + host.scratch + passing).saturating_add(self.ram_for_gpus)
     }
 
-    /// The same with the context full. The host's KV cache takes memory only as it fills.
+    fn host_expert_bytes(&self, outline: &Outline) -> u64 {
+        let layers = outline.layers.iter().zip(&self.placement.layers);
+        let on_host = layers.filter(|(_, place)| place.experts == HOST);
+        on_host.map(|(layer, _)| layer.expert.bytes * outline.experts as u64).sum()
+    }
+
+    /// What [`ram_to_start`](Self::ram_to_start) grows to with the context full. The host's KV cache takes memory only as it fills.
     pub(super) fn ram_when_full(&self, outline: &Outline) -> u64 {
         self.ram_to_start(outline).saturating_add(self.footprints[HOST].kv)
     }
@@ -105,6 +111,14 @@ impl Planner<'_> {
                 mib(total)
             )));
         }
+        let expert_bytes = layout.host_expert_bytes(self.outline);
+        if self.outline.experts_are_reordered && expert_bytes > total {
+            return Err(Error::Options(format!(
+                "the CPU's experts take {}, and there is {} of RAM; they cannot stay mapped, since this file has them in another order, so use a GGUF file",
+                mib(expert_bytes),
+                mib(total)
+            )));
+        }
         if self.options.load_mode == LoadMode::Copied && needed.weights > total {
             return Err(Error::Options(format!(
                 "the CPU's weights take {}, and there is {} of RAM; use --load-mode mmap, or a smaller file",
@@ -137,7 +151,7 @@ impl Planner<'_> {
                 mib(self.available_ram()),
             ));
         }
-        let source = if self.copies_weights(layout) { "swap" } else { "disk" };
+        let source = if self.copies_weights(layout) || self.outline.experts_are_reordered { "swap" } else { "disk" };
         let remedy = match self.most_experts(usize::MAX).filter(|other| self.fits_ram(other)) {
             Some(other) => format!("-ngl 99 -ncmoe {} without a cache would fit", other.cut.cpu_expert_layers),
             None => "free some RAM, or use a smaller file".into(),

@@ -38,6 +38,7 @@ fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_k
         ngram_table_bytes: 0,
         is_tied: false,
         is_in_ram: false,
+        experts_are_reordered: false,
         experts,
         top_k,
         trained_context: 1 << 17,
@@ -123,6 +124,30 @@ fn a_narrow_link_is_not_waited_for_and_a_cache_too_large_is_refused() {
         "{refusal}"
     );
     assert!(cached(&model, 7056).is_ok());
+}
+
+#[test]
+fn experts_that_cannot_stay_mapped_must_fit_in_ram() {
+    let mut devices = machine(11_300, 400e9, 20e9);
+    devices[0].info.memory = Some(16 << 30);
+    devices[0].info.free_memory = Some(12 << 30);
+    assert_warns(&plan(large(), &devices, |_| ()).unwrap(), &["read from disk"]);
+    let refusal = plan(Outline { experts_are_reordered: true, ..large() }, &devices, |_| ()).unwrap_err();
+    assert!(refusal.contains("cannot stay mapped") && refusal.contains("GGUF"), "{refusal}");
+}
+
+#[test]
+fn the_ngram_table_may_be_sent_to_the_cpu_where_it_is() {
+    let warnings = |device: &str| {
+        let model = Outline { ngram_table_bytes: 1 << 30, ..medium() };
+        let rule = ("per_layer_token_embd".to_owned(), device.to_owned());
+        let plan = plan(model, &machine(11_300, 400e9, 20e9), |options| {
+            options.tensor_overrides = vec![rule.clone()];
+        });
+        plan.unwrap().warnings.into_iter().filter(|warning| warning.contains("-ot")).collect::<Vec<_>>()
+    };
+    assert_eq!(warnings("CPU"), [""; 0]);
+    assert_eq!(warnings("gpu0"), ["-ot cannot move the n-gram table, which is looked up on the CPU"]);
 }
 
 #[test]

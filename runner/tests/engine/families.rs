@@ -31,6 +31,13 @@ fn safetensors_agree_on_the_cpu() {
     }
 }
 
+/// It is Gemma 4 without experts, and so needs no tests of its own on other devices and in GGUF.
+#[test]
+fn unified_gemma_4_agrees() {
+    let (model, want) = TinyModel::recorded("gemma4_unified_text");
+    assert_agrees(model.save().path(), &want, &options("cpu", 16), "gemma4_unified_text");
+}
+
 #[test]
 fn gguf_files_agree() {
     // GGUF cannot say which of Qwen2's layers slide.

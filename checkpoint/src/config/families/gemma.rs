@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 
 use super::Family;
 use crate::config::settings::Settings;
-use crate::config::{Config, LayerShape, Parsed, Rope, fields};
+use crate::config::{Config, LayerShape, Parsed, Rope, check_rotation, fields};
 use crate::gguf::Value;
 
 pub(super) const GLOBAL_BASE: f64 = 1e6;
@@ -61,15 +61,17 @@ pub(super) fn window(settings: &Settings) -> Parsed<Option<usize>> {
 pub(super) fn rope(settings: &Settings, family: &Family, shape: &LayerShape, slides: bool) -> Parsed<Rope> {
     let trained_context = settings.size(("context_length", &["max_position_embeddings"]), None)?;
     if let Some(json) = settings.json() {
+        check_rotation(shape.head_dim, shape.head_dim)?;
         return rope_in_json(json, family, shape.head_dim, slides, trained_context);
     }
     if !slides {
         let dims = settings.size(("rope.dimension_count", &[]), Some(shape.head_dim))?;
+        check_rotation(dims, shape.head_dim)?;
         return Rope::read(settings, family, dims, trained_context);
     }
     let dims = settings.size(("rope.dimension_count_swa", &[]), Some(shape.head_dim))?;
-    let base_in_ollama = settings.factor(("rope.local.freq_base", &[]), Some(SLIDING_BASE))?;
-    Ok(Rope::with_base(settings.factor(("rope.freq_base_swa", &[]), Some(base_in_ollama))?, dims))
+    check_rotation(dims, shape.head_dim)?;
+    Ok(Rope::with_base(settings.factor(("rope.freq_base_swa", &[]), Some(SLIDING_BASE))?, dims))
 }
 
 /// `rope_parameters` has a set for each kind of layer. Older files have the bases at the top, and a `rope_scaling` that

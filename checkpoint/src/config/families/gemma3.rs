@@ -19,12 +19,26 @@ pub(super) const FAMILY: Family = Family {
         "rope_parameters",
         "rope_scaling",
     ],
+    check: refuse_ollamas_conversion,
     expert_activation: gemma::activation,
     rope_base: gemma::GLOBAL_BASE,
     shape_layers,
     finish: gemma::finish,
     ..Family::PLAIN
 };
+
+/// Ollama's `convert/convert_gemma3.go` writes these keys. It leaves out the larger models' rope scaling, and has given the
+/// smallest a cap on logits that it does not have.
+fn refuse_ollamas_conversion(settings: &Settings) -> Parsed<()> {
+    for key in ["rope.local.freq_base", "vision.block_count"] {
+        if settings.optional_factor((key, &[]))?.is_some() {
+            return Err(format!(
+                "it has gemma3.{key}, and so is Ollama's conversion, which leaves out settings that change the result; use a file that llama.cpp converted"
+            ));
+        }
+    }
+    Ok(())
+}
 
 fn shape_layers(settings: &Settings, shapes: &mut [LayerShape]) -> Parsed<()> {
     settings.choice(("", &["use_bidirectional_attention"]), &["false"])?;

@@ -25,13 +25,27 @@ pub(super) const FAMILY: Family = Family {
     ..Family::PLAIN
 };
 
+/// The 12B model, which has no towers for pictures and sound. For text only its defaults differ.
+pub(super) const UNIFIED: Family =
+    Family { names: &["gemma4_unified", "gemma4_unified_text"], defaults: unified_defaults, ..FAMILY };
+
+fn unified_defaults() -> Json {
+    let mut defaults = defaults();
+    defaults["sliding_window"] = 1024.into();
+    defaults["max_position_embeddings"] = 262_144.into();
+    defaults["hidden_size_per_layer_input"] = 0.into();
+    defaults
+}
+
 fn defaults() -> Json {
     gemma::defaults(json!({
         "num_hidden_layers": 30,
         "sliding_window": 512,
         "global_head_dim": 512,
         "hidden_size_per_layer_input": 256,
-        "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": gemma::GLOBAL_BASE},
+        },
     }))
 }
 

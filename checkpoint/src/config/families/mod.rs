@@ -32,6 +32,7 @@ const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
+    gemma4::UNIFIED,
     glm4_moe::FAMILY,
     glm4_moe_lite::FAMILY,
     glm5_next::FAMILY,
@@ -60,6 +61,8 @@ pub(super) struct Family {
     /// Settings that only this family's rules read, by their key in GGUF (after the architecture's prefix) or at the
     /// top of `config.json`. The shared rules take them as absent, and so do not refuse a value for each layer, say.
     pub(super) own_settings: &'static [&'static str],
+    /// Refuses a file before its settings are read, where a missing one would hide the cause.
+    pub(super) check: fn(&Settings) -> Parsed<()>,
     /// Whether a layer attends within the sliding window, in a model that has one.
     pub(super) slides: fn(layer: usize, &Sliding) -> bool,
     /// What joins an expert's gate and up.
@@ -84,6 +87,7 @@ impl Family {
         names: &[],
         defaults: || json!({}),
         own_settings: &[],
+        check: |_| Ok(()),
         // GGUF gives a window only to a model that uses it, where `config.json` may have one that is ignored.
         slides: |layer, sliding| sliding.as_listed(layer).unwrap_or(sliding.is_gguf),
         expert_activation: unclamped_silu,

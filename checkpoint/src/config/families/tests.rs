@@ -65,6 +65,14 @@ fn in_gguf_gemma_3_27b_is_known_by_its_layers() {
 }
 
 #[test]
+fn ollamas_gemma_3_is_refused_with_the_remedy() {
+    let keys =
+        [("general.architecture", Value::String("gemma3".into())), ("gemma3.vision.block_count", Value::Integer(27))];
+    let problem = Config::from_gguf(&Metadata(keys.map(|(key, value)| (key.into(), value)).into())).unwrap_err();
+    assert!(problem.contains("Ollama") && problem.contains("llama.cpp"), "{problem}");
+}
+
+#[test]
 fn gemma_4_is_the_same_as_published_and_as_transformers_saves_it() {
     let published = read(gemma4(), json!({"attention_k_eq_v": true, "num_global_key_value_heads": 2})).unwrap();
     let global = json!({"head_dim": 512, "num_key_value_heads": 2});
@@ -94,6 +102,7 @@ fn what_would_change_the_result_is_refused_by_name() {
         (gemma3(), json!({"hidden_activation": "relu"}), "hidden_activation"),
         (gemma3(), json!({"rope_parameters": {"rope_theta": 5}}), "rope_parameters"),
         (gemma4(), json!({"hidden_size_per_layer_input": 256}), "hidden_size_per_layer_input"),
+        (gemma4(), json!({"global_head_dim": 100_000}), "heads that have 100000"),
         (gemma4(), json!({"num_kv_shared_layers": 4}), "num_kv_shared_layers"),
         (gemma4(), json!({"use_bidirectional_attention": "all"}), "use_bidirectional_attention"),
         (gemma4(), json!({"per_layer_config": {"5": {"sliding_window": 3}}}), "sets sliding_window"),

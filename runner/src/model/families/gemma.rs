@@ -14,8 +14,12 @@ pub(super) const GEMMA_3: Family = Family {
     ..Family::PLAIN
 };
 
-pub(super) const GEMMA_4: Family =
-    Family { names: &["gemma4", "gemma4_text"], centred_norms: false, layer: gemma_4_layer, ..GEMMA_3 };
+pub(super) const GEMMA_4: Family = Family {
+    names: &["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"],
+    centred_norms: false,
+    layer: gemma_4_layer,
+    ..GEMMA_3
+};
 
 fn gemma_3_layer(scope: &mut Scope) -> Result<()> {
     scope.norm(MIXER_NORM)?;
