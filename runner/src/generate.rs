@@ -27,8 +27,7 @@ impl Engine {
     pub fn generate<'a>(&'a mut self, prompt: &[u32], sampler: &'a mut Sampler) -> Result<Generation<'a>> {
         self.check_prompt(prompt)?;
         let shared = self.tokens().iter().zip(prompt).take_while(|(held, new)| held == new).count();
-        // The next turn of a conversation parts from the last prompt near its end, if at all.
-        let is_fork = self.sequence.longest_snapshot().is_none_or(|end| shared + REWRITTEN_TOKENS < end);
+        let is_fork = self.is_fork(shared);
         // The last token runs in any case, for its logits.
         let reused = self.truncate(shared.min(prompt.len().saturating_sub(1)));
 
@@ -41,6 +40,14 @@ impl Engine {
         };
         self.runner.stats_mut().reused += reused as u64;
         Ok(Generation { engine: self, sampler, logits, next: Some(Next::Sample) })
+    }
+
+    /// Whether a prompt that shares so many tokens starts another conversation. The next turn of the same one parts from
+    /// the last prompt near its end, if at all.
+    fn is_fork(&self, shared: usize) -> bool {
+        // The longest snapshot of recurrent states is at the last prompt's very end, and that of windows near it.
+        let margin = if self.sequence.is_recurrent() { REWRITTEN_TOKENS } else { 0 };
+        self.sequence.longest_snapshot().is_none_or(|longest| shared + margin < longest)
     }
 
     /// Appends what the sequence lacks of a prompt that it is the start of.

@@ -32,8 +32,9 @@ pub struct Sequence {
     tokens: Vec<u32>,
     lease: Lease,
     snapshots: Snapshots,
-    /// A length that gets a snapshot only once a step is about to overwrite its windows, which a short reply never does.
-    deferred_snapshot: Option<usize>,
+    /// Lengths that get a snapshot only once a step is about to overwrite their windows, which a short reply never
+    /// does. The shortest comes first.
+    deferred_snapshots: Vec<usize>,
     /// Whether the recurrent states on the devices have seen exactly `tokens`. They have not after a cut or a step that
     /// failed, and must then be set from a snapshot.
     states_are_current: bool,
@@ -49,7 +50,7 @@ impl Sequence {
             tokens: Vec::new(),
             lease,
             snapshots: Snapshots::default(),
-            deferred_snapshot: None,
+            deferred_snapshots: Vec::new(),
             states_are_current: true,
             earliest_cut: EarliestCut::default(),
             request: None,
@@ -84,7 +85,7 @@ impl Sequence {
             len = self.snapshots.go_back_within(len);
             self.states_are_current = false;
         }
-        self.deferred_snapshot.take_if(|deferred| *deferred > len);
+        self.deferred_snapshots.retain(|&deferred| deferred <= len);
         self.tokens.truncate(len);
         len
     }
@@ -99,7 +100,7 @@ impl Sequence {
 
     /// The length of its longest snapshot, taken or deferred.
     pub(crate) fn longest_snapshot(&self) -> Option<usize> {
-        self.snapshots.longest().max(self.deferred_snapshot)
+        self.snapshots.longest().max(self.deferred_snapshots.last().copied())
     }
 
     /// Notes that another conversation shares its longest snapshot, so that later ones do not push it out.
@@ -109,7 +110,10 @@ impl Sequence {
 
     /// Lets a sequence that has rings and no recurrent states come back to a length that it has only just passed.
     pub(crate) fn defer_snapshot(&mut self, len: usize) {
-        self.deferred_snapshot = Some(len);
+        // Of earlier ones only the first stays, so that short turns cost one snapshot each time round the ring.
+        self.deferred_snapshots.truncate(1);
+        self.deferred_snapshots.retain(|&earlier| earlier < len);
+        self.deferred_snapshots.push(len);
     }
 
     /// Whether later tokens overwrite anything that a cut would need again.
@@ -193,8 +197,9 @@ impl Sequence {
         self.resume(devices)?;
         let mut earliest_cut = self.earliest_cut;
         earliest_cut.begin_step(self.memory().rings(), self.tokens.len() + tokens);
-        if let Some(len) = self.deferred_snapshot.take_if(|len| *len < earliest_cut.get()) {
+        while let Some(&len) = self.deferred_snapshots.first().filter(|&&len| len < earliest_cut.get()) {
             self.snapshot(len, devices)?;
+            self.deferred_snapshots.remove(0);
         }
         self.states_are_current = false;
         self.earliest_cut = earliest_cut;

@@ -49,7 +49,7 @@ impl SavedSequence {
             latest: None,
             snapshots: sequence.snapshots.clone(),
         };
-        if let Some(deferred) = sequence.deferred_snapshot.filter(|&deferred| sequence.lacks_snapshot(deferred)) {
+        for &deferred in sequence.deferred_snapshots.iter().filter(|&&deferred| sequence.lacks_snapshot(deferred)) {
             saved.snapshots.add(sequence.read_snapshot(deferred, devices)?);
         }
         if len > 0 {

@@ -278,3 +278,28 @@ fn windows_are_copied_only_when_they_are_about_to_be_overwritten() {
     assert_eq!(saved_states(), sliding_mixtral().config["num_hidden_layers"]);
     assert_eq!(engine.truncate(200), 196);
 }
+
+/// The tokens that are not run again for each prompt, where every reply is `reply` tokens long.
+fn reused_by_each(prompts: &[Vec<u32>], reply: usize) -> Vec<u64> {
+    let mut engine = load(&sliding_mixtral(), &windowed("cpu", false));
+    let mut sampler = Sampler::new(Sampling::default(), 0);
+    let reused_by = |prompt: &Vec<u32>| {
+        engine.generate(prompt, &mut sampler).unwrap().nth(reply - 1).unwrap().unwrap();
+        engine.take_stats().timings().cache_n
+    };
+    prompts.iter().map(reused_by).collect()
+}
+
+#[test]
+fn a_system_prompt_is_reused_after_messages_of_a_few_tokens() {
+    let prompts = [1, 2, 3].map(|text| [stretch(0, 0..150), stretch(text, 150..156)].concat());
+    assert_eq!(reused_by_each(&prompts, 140), [0, 0, 150]);
+}
+
+#[test]
+fn a_chat_of_short_turns_leaves_snapshots_for_an_edit() {
+    let mut prompts: Vec<Vec<u32>> = (1..=20).map(|turn| stretch(0, 0..20 * turn)).collect();
+    prompts.push([stretch(0, 0..250), stretch(1, 250..260)].concat());
+    // The ring has 120 positions to spare, so the edit goes back by no more than that and a turn.
+    assert!((110..=250).contains(&reused_by_each(&prompts, 1)[20]));
+}
