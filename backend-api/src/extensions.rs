@@ -10,8 +10,8 @@ pub struct Extensions {
     /// Experts that are [`scaled`](crate::ExpertShape::scaled).
     pub expert_scales: bool,
     /// KV caches of `Q4_0`, with a [`ring`](crate::op::KvCache::ring), or with their
-    /// [`values_in_keys`](crate::op::KvCache::values_in_keys). `Q4_0` comes with [`Hadamard`](crate::op::Hadamard) and
-    /// attention without rope.
+    /// [`values_in_keys`](crate::op::KvCache::values_in_keys). A back end that claims this must also run
+    /// [`Hadamard`](crate::op::Hadamard) and attention without rope, which every `Q4_0` cache is used with.
     pub compact_kv: bool,
     /// KV caches that are [`sparse`](crate::op::KvCache::sparse), the operations of sparse attention, and attention
     /// without rope.

@@ -153,7 +153,10 @@ impl Checkpoint {
     pub fn into_quantized_outline(self, quantization: Quantization) -> Result<Self> {
         let mut weights = self.weights()?.into_outline();
         for tensor in weights.tensors.values_mut() {
-            tensor.dtype = quantization.target(tensor).map_or(tensor.dtype, |(dtype, _)| dtype);
+            if let Some((dtype, _)) = quantization.target(tensor) {
+                tensor.dtype = dtype;
+                tensor.storage = tensor::Storage::Absent { is_reordered: false };
+            }
         }
         Ok(Self { name: format!("{} {quantization}", self.name), weights: Some(weights), ..self })
     }

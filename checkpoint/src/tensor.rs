@@ -29,7 +29,19 @@ pub(crate) enum Storage {
         exponents: HostBytes,
     },
     /// Only its header has been read.
-    Absent,
+    Absent {
+        is_reordered: bool,
+    },
+}
+
+impl Storage {
+    fn is_reordered(&self) -> bool {
+        match *self {
+            Self::Rows => false,
+            Self::Transposed | Self::Nibbles { .. } => true,
+            Self::Absent { is_reordered } => is_reordered,
+        }
+    }
 }
 
 impl Tensor {
@@ -64,7 +76,7 @@ impl Tensor {
     pub fn values(&self, shape: &[usize]) -> Result<Vec<f32>> {
         self.check(shape)?;
         let mut values = vec![0.0; shape.iter().product()];
-        if !matches!(self.storage, Storage::Absent) {
+        if !matches!(self.storage, Storage::Absent { .. }) {
             self.dtype.dequantize(&self.rows()?, &mut values);
         }
         Ok(values)
@@ -74,7 +86,9 @@ impl Tensor {
         match (&self.storage, &self.shape[..]) {
             (Storage::Transposed, &[.., rows, cols]) => reorder::transpose(&self.bytes, self.dtype, [cols, rows]),
             (Storage::Nibbles { exponents }, _) => reorder::join_mxfp4(&self.bytes, exponents),
-            (Storage::Absent, _) => Err(self.error("this is only an outline of the model, which cannot be run".into())),
+            (Storage::Absent { .. }, _) => {
+                Err(self.error("this is only an outline of the model, which cannot be run".into()))
+            }
             _ => Ok(self.bytes.clone()),
         }
     }
@@ -129,11 +143,13 @@ impl Weights {
 
     /// Whether the file has its experts in an order that no kernel reads. They are then copied, and cannot stay mapped.
     pub fn has_reordered_experts(&self) -> bool {
-        self.tensors.values().any(|tensor| matches!(tensor.storage, Storage::Transposed | Storage::Nibbles { .. }))
+        self.tensors.values().any(|tensor| tensor.storage.is_reordered())
     }
 
     pub(crate) fn into_outline(mut self) -> Self {
-        self.tensors.values_mut().for_each(|tensor| tensor.storage = Storage::Absent);
+        for tensor in self.tensors.values_mut() {
+            tensor.storage = Storage::Absent { is_reordered: tensor.storage.is_reordered() };
+        }
         self
     }
 

@@ -32,7 +32,7 @@ pub(crate) struct Planned {
 
 impl Planned {
     pub(crate) fn new(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options, purpose: Purpose) -> Result<Self> {
-        let mut model = Model::read(checkpoint, &[options.key_type, options.value_type])?;
+        let mut model = Model::read(checkpoint, [options.key_type, options.value_type])?;
         if let Some(trace) = &options.routing {
             model.config.top_k = trace.header().shape.top_k.min(model.config.experts);
         }

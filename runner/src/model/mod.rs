@@ -79,10 +79,10 @@ pub(crate) struct Routed {
 }
 
 impl Model {
-    /// `kv_types` are those in which keys and values will be cached.
-    pub(crate) fn read(checkpoint: &Checkpoint, kv_types: &[DType]) -> Result<Self> {
+    /// `kv_types` are the types in which keys and then values will be cached.
+    pub(crate) fn read(checkpoint: &Checkpoint, kv_types: [DType; 2]) -> Result<Self> {
         let mut reader = Reader::new(checkpoint, families::find(&checkpoint.architecture()?)?)?;
-        reader.spreads_outliers = kv_types.contains(&DType::Q4_0);
+        reader.kv_types = kv_types;
         reader.read()
     }
 

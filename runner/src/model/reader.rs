@@ -1,5 +1,6 @@
 //! Reading a whole model: its layers, one scope each, and the tensors around them.
 
+use hotseat_backend_api::DType;
 use hotseat_checkpoint::{Checkpoint, Config, Format, LayerShape, Weights};
 
 use super::families::Family;
@@ -11,8 +12,8 @@ pub(super) struct Reader {
     pub(super) family: &'static Family,
     pub(super) config: Config,
     pub(super) is_gguf: bool,
-    /// Whether attention's inputs are transformed for a KV cache that is too coarse for their outliers.
-    pub(super) spreads_outliers: bool,
+    /// The types in which keys and then values will be cached.
+    pub(super) kv_types: [DType; 2],
     /// The tensors that no block has taken yet.
     pub(super) weights: Weights,
     /// The different ropes of the layers so far.
@@ -37,7 +38,7 @@ impl Reader {
             family,
             config,
             is_gguf: checkpoint.format() == Format::Gguf,
-            spreads_outliers: false,
+            kv_types: [DType::F32; 2],
             weights,
             ropes: Vec::new(),
             carried: Vec::new(),

@@ -114,7 +114,7 @@ impl Planner<'_> {
         let expert_bytes = layout.host_expert_bytes(self.outline);
         if self.outline.experts_are_reordered && expert_bytes > total {
             return Err(Error::Options(format!(
-                "the CPU's experts take {}, and there is {} of RAM; they cannot stay mapped, since this file has them in another order, so use a GGUF file",
+                "the CPU's experts take {}, and there is {} of RAM; they cannot stay mapped, since this file has them in another order, so use a GGUF file, or --quantize if they are floats",
                 mib(expert_bytes),
                 mib(total)
             )));

@@ -119,8 +119,19 @@ fn spreading_outliers_changes_nothing_but_the_rounding() {
         let folder = model.save();
         let checkpoint = Checkpoint::open(folder.path()).unwrap();
         let [plain, spread] =
-            [DType::F32, DType::Q4_0].map(|dtype| logits_of(Model::read(&checkpoint, &[dtype]).unwrap(), "cpu"));
+            [DType::F32, DType::Q4_0].map(|dtype| logits_of(Model::read(&checkpoint, [dtype; 2]).unwrap(), "cpu"));
         assert_ne!(plain, spread);
         assert!(plain.iter().zip(&spread).all(|(plain, spread)| (plain - spread).abs() < 1e-4), "{}", model.config);
+    }
+}
+
+#[test]
+fn latent_attention_is_left_alone_for_its_value_type_or_a_short_rope() {
+    let short_rope = TinyModel::recorded("deepseek_v3").0;
+    for (model, kv_types) in [(latent_with_long_rope(), [DType::F16, DType::Q4_0]), (short_rope, [DType::Q4_0; 2])] {
+        let folder = model.save();
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let logits = |kv_types| logits_of(Model::read(&checkpoint, kv_types).unwrap(), "cpu");
+        assert_eq!(logits(kv_types), logits([DType::F32; 2]));
     }
 }

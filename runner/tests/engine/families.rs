@@ -39,6 +39,15 @@ fn unified_gemma_4_agrees() {
 }
 
 #[test]
+fn quantised_experts_need_no_reordering() {
+    let folder = TinyModel::recorded("gpt_oss").0.save();
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    assert!(checkpoint.weights().unwrap().has_reordered_experts());
+    let outline = checkpoint.into_quantized_outline(hotseat_checkpoint::Quantization::Q8_0).unwrap();
+    assert!(!outline.weights().unwrap().has_reordered_experts());
+}
+
+#[test]
 fn gguf_files_agree() {
     // GGUF cannot say which of Qwen2's layers slide.
     for family in RECORDED.into_iter().filter(|&family| family != "qwen2") {

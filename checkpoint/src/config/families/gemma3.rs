@@ -27,8 +27,8 @@ pub(super) const FAMILY: Family = Family {
     ..Family::PLAIN
 };
 
-/// Ollama's `convert/convert_gemma3.go` writes these keys. It leaves out the larger models' rope scaling, and has given the
-/// smallest a cap on logits that it does not have.
+/// Ollama's `convert/convert_gemma3.go` writes these keys. Its files lack the larger models' rope scaling, and some
+/// state a cap on logits that their model was not trained with.
 fn refuse_ollamas_conversion(settings: &Settings) -> Parsed<()> {
     for key in ["rope.local.freq_base", "vision.block_count"] {
         if settings.optional_factor((key, &[]))?.is_some() {

@@ -3,6 +3,7 @@
 mod streams;
 mod tensors;
 
+use hotseat_backend_api::DType;
 use hotseat_backend_api::op::{Activation, KvCache};
 use hotseat_checkpoint::{Config, LayerShape};
 pub(super) use streams::Deferred;
@@ -61,8 +62,8 @@ impl<'a> Scope<'a> {
         self.reader.is_gguf
     }
 
-    pub(super) fn spreads_outliers(&self) -> bool {
-        self.reader.spreads_outliers
+    pub(super) fn kv_types(&self) -> [DType; 2] {
+        self.reader.kv_types
     }
 
     /// What the next block reads: the result of the latest [`norm`](Self::norm).

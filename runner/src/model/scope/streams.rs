@@ -38,7 +38,7 @@ impl Scope<'_> {
         Operand { of: Activations::Carried(index), start: 0, width }
     }
 
-    /// What is deferred may use the streams and the note, but no scratch or vector of this layer.
+    /// What is deferred may use the streams and the carried scratch, but no scratch or vector of this layer.
     pub(in crate::model) fn defer(&mut self, instructions: impl FnOnce(&mut Scope) + 'static) {
         self.reader.deferred.push(Box::new(instructions));
     }

@@ -59,7 +59,8 @@ impl Real {
         assert!((billions / self.billions - 1.0).abs() < 0.005, "{billions} billion weights");
 
         let file = header.write();
-        let outline = Outline::new("real", &Model::read(&Checkpoint::open(file.path()).unwrap(), &[]).unwrap());
+        let outline =
+            Outline::new("real", &Model::read(&Checkpoint::open(file.path()).unwrap(), [DType::F16; 2]).unwrap());
         let counted: u64 = outline.parts().map(|part| outline.copies(part) * outline.load(part).bytes).sum();
         let embeddings = if outline.is_tied { 0 } else { outline.embedding_bytes };
         let stored: u64 = tensors().map(Entry::bytes).sum();
