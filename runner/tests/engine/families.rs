@@ -40,11 +40,17 @@ fn unified_gemma_4_agrees() {
 
 #[test]
 fn quantised_experts_need_no_reordering() {
-    let folder = TinyModel::recorded("gpt_oss").0.save();
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    assert!(checkpoint.weights().unwrap().has_reordered_experts());
-    let outline = checkpoint.into_quantized_outline(hotseat_checkpoint::Quantization::Q8_0).unwrap();
-    assert!(!outline.weights().unwrap().has_reordered_experts());
+    // Rows of 40 are no whole number of blocks, and stay as the file has them.
+    for (width, is_reordered) in [(32, false), (40, true)] {
+        let (mut model, _) = TinyModel::recorded("gpt_oss");
+        for (_, down) in model.tensors.iter_mut().filter(|(name, _)| name.ends_with("down_proj")) {
+            *down = down.narrow(1, 0, width).unwrap().contiguous().unwrap();
+        }
+        let folder = model.save();
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let outline = checkpoint.into_quantized_outline(hotseat_checkpoint::Quantization::Q8_0).unwrap();
+        assert_eq!(outline.weights().unwrap().has_reordered_experts(), is_reordered, "{width}");
+    }
 }
 
 #[test]
