@@ -4,9 +4,10 @@ use std::ops::AddAssign;
 
 use serde::Serialize;
 
+use crate::drafts::Drafts;
 use crate::joint::Joint;
 use crate::lookup::{Lookup, Split};
-use crate::trace::Choices;
+use crate::trace::{Choices, Verdict};
 use crate::{Allowance, Error, Event, Geometry, Key, OnMiss, Policy, PolicyChoice, PrefillToken, Slots};
 
 /// What the router chose for one token in one layer.
@@ -96,6 +97,7 @@ pub struct Cache {
     decoded: u64,
     /// The ids of the current step's tokens.
     ids: Vec<Option<u32>>,
+    drafts: Drafts,
     /// Memory for an event's keys.
     keys: Vec<Key>,
     joint: Joint,
@@ -114,6 +116,7 @@ impl Cache {
             counts: Counts::default(),
             decoded: 0,
             ids: vec![None],
+            drafts: Drafts::default(),
             keys: Vec::new(),
             joint: Joint::default(),
             lookup: Lookup::default(),
@@ -188,6 +191,27 @@ impl Cache {
         self.decoded += tokens;
         self.ids.clear();
         self.ids.extend_from_slice(ids);
+        self.drafts.clear();
+    }
+
+    /// [`begin_step`](Self::begin_step) for a step in which some tokens are drafts, each of which continues the token
+    /// before it. Drafts add their allowance too, since their verdicts are not known yet.
+    ///
+    /// `is_draft` is parallel to `ids`. A token beyond its end is no draft, and nor is the first token.
+    pub fn begin_verifying_step(&mut self, ids: &[Option<u32>], is_draft: &[bool]) {
+        self.begin_step(ids);
+        self.drafts.mark(ids.len(), is_draft);
+    }
+
+    /// Tells the policy what became of the step's tokens. It does nothing if the step had no drafts. A replay calls it
+    /// straight after the step's last layer, so a live run must call it before any [`prefill`](Self::prefill).
+    ///
+    /// `verdicts` is parallel to the step's ids. A draft counts as rejected unless it is [`Verdict::Accepted`] and
+    /// the token before it was kept.
+    pub fn end_verifying_step(&mut self, verdicts: &[Verdict]) {
+        if let Some(verdicts) = self.drafts.settle(verdicts) {
+            self.policy.end_verifying_step(verdicts);
+        }
     }
 
     /// Looks one layer's experts up and lets the policy react. Returns the event's own counts;
@@ -215,7 +239,7 @@ impl Cache {
     pub(crate) fn access_joint(&mut self, layer: usize, choices: &impl Choices, next_uses: &[u32]) -> Counts {
         // It is taken out, so that the event can borrow it while the cache changes.
         let mut joint = std::mem::take(&mut self.joint);
-        joint.merge(self.slots.geometry(), layer, &self.ids, choices, next_uses);
+        joint.merge(self.slots.geometry(), layer, &self.ids, &self.drafts, choices, next_uses);
         let counts = self.run_event(&joint.union(), Some(&joint));
         self.joint = joint;
         counts

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use crate::drafts::Drafts;
 use crate::trace::{Choices, WEIGHT_UNIT, encode_weight, round_weight};
 use crate::{Access, DecodeToken, Geometry, Key};
 
@@ -30,6 +31,7 @@ pub(crate) struct Joint {
 #[derive(Debug)]
 struct Token {
     id: Option<u32>,
+    is_draft: bool,
     /// Where its experts stand in `token_keys`.
     place: Range<usize>,
 }
@@ -50,6 +52,7 @@ impl Joint {
         geometry: &Geometry,
         layer: usize,
         ids: &[Option<u32>],
+        drafts: &Drafts,
         choices: &impl Choices,
         next_uses: &[u32],
     ) {
@@ -73,7 +76,7 @@ impl Joint {
                     self.token_weights.push(round_weight(weights[rank]));
                 }
             }
-            self.tokens.push(Token { id, place: start..self.token_keys.len() });
+            self.tokens.push(Token { id, is_draft: drafts.has(token), place: start..self.token_keys.len() });
         }
 
         // The sort is stable, so equals stay in the order in which they were first listed.
@@ -110,9 +113,10 @@ impl Joint {
     }
 
     pub(crate) fn token(&self, nth: usize) -> DecodeToken<'_> {
-        let Token { id, place } = &self.tokens[nth];
+        let Token { id, is_draft, place } = &self.tokens[nth];
         DecodeToken {
             id: *id,
+            is_draft: *is_draft,
             keys: &self.token_keys[place.clone()],
             weights: self.token_weights.get(place.clone()).unwrap_or_default(),
         }

@@ -5,7 +5,8 @@
 //! here touches a tensor, a thread or a clock.
 //!
 //! An event is one layer of one decode step. A *joint* step decodes several tokens, and each of its events is over the
-//! union of their experts: see [`Cache::begin_step`].
+//! union of their experts: see [`Cache::begin_step`]. A *verifying* step is a joint step in which some tokens are
+//! drafts: see [`Cache::begin_verifying_step`].
 //!
 //! ```
 //! use hotseat_cache_policies::{Access, Cache, CacheSize, Geometry, ModelShape, Registry};
@@ -24,6 +25,7 @@
 
 mod allowance;
 mod cache;
+mod drafts;
 mod error;
 mod geometry;
 mod joint;

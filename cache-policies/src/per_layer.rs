@@ -4,6 +4,7 @@
 //! real one. After a swap, a layer may hold more than its share: the surplus stays usable until its slots are needed.
 
 use crate::lookup::{Lookup, Split};
+use crate::trace::Verdict;
 use crate::{Event, Geometry, Key, Policy, PrefillToken, Slots};
 
 pub(crate) struct PerLayer {
@@ -52,5 +53,9 @@ impl Policy for PerLayer {
 
     fn prefill(&mut self, token: &PrefillToken) {
         self.policy.prefill(token);
+    }
+
+    fn end_verifying_step(&mut self, verdicts: &[Verdict]) {
+        self.policy.end_verifying_step(verdicts);
     }
 }

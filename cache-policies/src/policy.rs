@@ -1,6 +1,7 @@
 //! What a policy is, and what it is told.
 
 use crate::joint::Joint;
+use crate::trace::Verdict;
 use crate::{Key, Slots};
 
 /// One layer of one decode step. Its experts were looked up together, before anything was evicted.
@@ -10,7 +11,8 @@ use crate::{Key, Slots};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Event<'a> {
-    /// Decoded tokens before this step. It is the same in all of a step's events, and rises by the step's tokens.
+    /// Decoded tokens before this step. It is the same in all of a step's events, and rises by the step's tokens,
+    /// rejected drafts included.
     pub step: u64,
     /// The id of the token being decoded, where it is known. A joint step has none.
     pub token: Option<u32>,
@@ -41,7 +43,7 @@ impl<'a> Event<'a> {
     #[inline]
     pub fn tokens(&self) -> impl ExactSizeIterator<Item = DecodeToken<'a>> + Clone + use<'a> {
         let joint = self.joint;
-        let only_token = DecodeToken { id: self.token, keys: self.keys, weights: self.weights };
+        let only_token = DecodeToken { id: self.token, is_draft: false, keys: self.keys, weights: self.weights };
         (0..joint.map_or(1, Joint::token_count)).map(move |nth| match joint {
             Some(joint) => joint.token(nth),
             None => only_token,
@@ -55,6 +57,9 @@ impl<'a> Event<'a> {
 pub struct DecodeToken<'a> {
     /// The token's id, where it is known.
     pub id: Option<u32>,
+    /// Whether it is a guess that continues the token before it in the step. [`Policy::end_verifying_step`] tells
+    /// whether it held.
+    pub is_draft: bool,
     /// The experts that it chose, by descending router weight.
     pub keys: &'a [Key],
     /// The router's weight for each of `keys`; empty where it is not known.
@@ -103,4 +108,8 @@ pub trait Policy: Send {
 
     /// Learns from a prompt token. Prefill admits nothing.
     fn prefill(&mut self, _token: &PrefillToken) {}
+
+    /// Hears what became of each token of a step that had drafts, in the order of [`Event::tokens`]. It comes after
+    /// the step's last event, and not at all if the step failed.
+    fn end_verifying_step(&mut self, _verdicts: &[Verdict]) {}
 }

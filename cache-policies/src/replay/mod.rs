@@ -27,7 +27,7 @@ use requests::Requests;
 use run::Run;
 pub use size::Size;
 
-use crate::trace::{Control, Phase, Trace};
+use crate::trace::{Control, Phase, Trace, Verdict};
 use crate::{Allowance, Counts, Error, Geometry, Input, OnMiss, PolicyChoice, Registry};
 
 /// The most entries of [`Outcome::by_time`].
@@ -57,8 +57,13 @@ pub struct Outcome {
     pub total: Counts,
     /// The steps that were counted.
     pub steps: usize,
-    /// The tokens that those steps decoded, which are more than `steps` where some steps were joint.
+    /// The tokens that those steps yielded, which are more than `steps` where some steps were joint. A rejected draft
+    /// yields none.
     pub tokens: usize,
+    /// The draft tokens that those steps verified.
+    pub drafted: usize,
+    /// The drafts that were accepted. They are among `tokens`.
+    pub accepted: usize,
     /// By the event's layer.
     pub by_layer: Vec<Counts>,
     /// By request, in the order of their first counted steps. They add up to `total`: the tokens of a joint step take
@@ -173,10 +178,13 @@ impl<'a> Replayer<'a> {
                     outcome.by_time.push((step, Counts::default()));
                 }
                 for (row, &counts) in rows.zip(by_token) {
-                    requests.charge(trace.row(row).request, counts);
+                    let row = trace.row(row);
+                    requests.charge(row.request, counts);
                     outcome.by_time[outcome.steps / stretch].1 += counts;
                     outcome.total += counts;
-                    outcome.tokens += 1;
+                    outcome.tokens += usize::from(row.verdict.is_kept());
+                    outcome.drafted += usize::from(row.verdict.is_draft());
+                    outcome.accepted += usize::from(row.verdict == Verdict::Accepted);
                 }
                 outcome.steps += 1;
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Replayer;
 use super::future::Future;
 use super::shares::Shares;
-use crate::trace::{Choices, Control, Row, Trace};
+use crate::trace::{Choices, Control, Row, Trace, Verdict};
 use crate::{Access, Cache, Counts, Error, Geometry, Input, PolicyChoice, Registry};
 
 /// One replay in progress.
@@ -93,9 +93,11 @@ impl<'a> Run<'a> {
         let trace = self.replayer.trace;
         let shape = &trace.header().shape;
         let ids: Vec<Option<u32>> = rows.clone().map(|row| trace.row(row).token).collect();
+        let verdicts: Vec<Verdict> = rows.clone().map(|row| trace.row(row).verdict).collect();
+        let is_draft: Vec<bool> = verdicts.iter().map(|verdict| verdict.is_draft()).collect();
         let step = JointStep::new(trace, rows);
         let mut shares = Shares::new(ids.len(), self.cache.slots().geometry());
-        self.cache.begin_step(&ids);
+        self.cache.begin_verifying_step(&ids, &is_draft);
         for layer in shape.cached_layers() {
             let accesses = || (0..ids.len()).flat_map(|token| step.place(token, layer));
             if accesses().next().is_none() {
@@ -113,6 +115,7 @@ impl<'a> Run<'a> {
             shares.charge_uploads(leader, counts);
             by_layer[layer] += counts;
         }
+        self.cache.end_verifying_step(&verdicts);
         shares.into_counts()
     }
 }

@@ -1,6 +1,6 @@
 //! What a trace must obey, whatever its format.
 
-use super::{Head, Header, MOST_EXPERTS, MOST_LAYERS, Phase, Trace};
+use super::{Head, Header, MOST_EXPERTS, MOST_LAYERS, Phase, Trace, Verdict};
 use crate::ModelShape;
 
 const MOST_KEYS: usize = 1 << 22;
@@ -52,7 +52,8 @@ impl Builder {
     }
 
     pub(super) fn begin_row(&mut self, request: u32, phase: Phase, token: Option<u32>) {
-        self.trace.heads.push(Head { start: self.trace.experts.len(), request, token, phase, joins_step: false });
+        let start = self.trace.experts.len();
+        self.trace.heads.push(Head { start, request, token, phase, verdict: Verdict::Sampled, joins_step: false });
     }
 
     /// Makes one joint step of the decode rows from the `first`th on.
@@ -61,6 +62,13 @@ impl Builder {
             head.joins_step = true;
         }
         self.trace.has_joint_steps = true;
+    }
+
+    /// Gives the rows from the `first`th on their verdicts.
+    pub(super) fn set_verdicts(&mut self, first: usize, verdicts: &[Verdict]) {
+        for (head, &verdict) in self.trace.heads[first..].iter_mut().zip(verdicts) {
+            head.verdict = verdict;
+        }
     }
 
     /// Adds the row's next layer. If several tokens are `merged` into one event, an expert counts once.

@@ -6,7 +6,8 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
-use super::{Builder, Control, Header, Lines, Phase, Trace, VERSION, check_size};
+use super::verdict::check_verdicts;
+use super::{Builder, Control, Header, Lines, Phase, Trace, VERSION, Verdict, check_size};
 use crate::{Allowance, Error, ModelShape, OnMiss};
 
 const FORMAT: &str = "hotseat-trace";
@@ -204,6 +205,8 @@ struct StepLine {
     tokens: Vec<u32>,
     /// In place of `tokens`, in a joint step where only some ids are known.
     partial_tokens: Option<Vec<Option<u32>>>,
+    /// The name of each token's verdict, in a joint step that had drafts.
+    verdicts: Option<Vec<String>>,
     experts: Nested<u32>,
     weights: Nested<u16>,
 }
@@ -215,12 +218,13 @@ impl StepLine {
         self.is_header = false;
         self.requests = None;
         self.partial_tokens = None;
+        self.verdicts = None;
         self.tokens.clear();
         self.experts.clear();
         self.weights.clear();
         let (mut cursor, mut field) = (Cursor { rest: text }, &b""[..]);
         let parsed = cursor.sequence(*b"{}", |cursor| {
-            const KNOWN: [&[u8]; 9] = [
+            const KNOWN: [&[u8]; 10] = [
                 b"request",
                 b"phase",
                 b"tokens",
@@ -230,6 +234,7 @@ impl StepLine {
                 b"format",
                 b"requests",
                 b"partial_tokens",
+                b"verdicts",
             ];
             let spelt = cursor.string().filter(|_| cursor.eat(b':'))?.trim_ascii();
             field = KNOWN.into_iter().find(|known| known.eq_ignore_ascii_case(spelt)).unwrap_or(spelt);
@@ -243,6 +248,7 @@ impl StepLine {
                 b"request" => cursor.integer().map(|request| self.request = request),
                 b"requests" => cursor.value().map(|requests| self.requests = requests),
                 b"partial_tokens" => cursor.value().map(|ids| self.partial_tokens = ids),
+                b"verdicts" => cursor.value().map(|names| self.verdicts = names),
                 b"phase" => {
                     let phases = [(&b"prefill"[..], Phase::Prefill), (b"decode", Phase::Decode)];
                     let name = cursor.string()?;
@@ -294,6 +300,9 @@ impl StepLine {
         if self.partial_tokens.is_some() {
             return Err("`partial_tokens` is for a joint step, and the line has no `requests`".into());
         }
+        if self.verdicts.is_some() {
+            return Err("`verdicts` is for a joint step, and the line has no `requests`".into());
+        }
         if phase == Phase::Decode && tokens > 1 {
             return self.add_merged_row(builder);
         }
@@ -331,6 +340,11 @@ impl StepLine {
             self.add_layers(builder, token)?;
         }
         builder.join_rows(first_row);
+        if let Some(names) = &self.verdicts {
+            let verdicts: Vec<Verdict> = names.iter().map(|name| Verdict::named(name)).collect::<Result<_, _>>()?;
+            check_verdicts(&verdicts, requests)?;
+            builder.set_verdicts(first_row, &verdicts);
+        }
         Ok(())
     }
 

@@ -7,6 +7,7 @@ mod jsonl;
 mod mct;
 mod source;
 mod synthetic;
+mod verdict;
 mod write;
 
 use std::io::{BufRead, BufReader, Read};
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use builder::{Builder, check_size};
 use source::{Lines, UntilCut, peek};
+pub use verdict::Verdict;
 pub use write::{Choices, Writer};
 
 use crate::{Allowance, Error, ModelShape, OnMiss};
@@ -102,6 +104,7 @@ struct Head {
     request: u32,
     token: Option<u32>,
     phase: Phase,
+    verdict: Verdict,
     /// Whether it belongs to the same joint step as the row before it.
     joins_step: bool,
 }
@@ -134,6 +137,8 @@ pub struct Row<'a> {
     pub phase: Phase,
     /// The token's id, where it is known.
     pub token: Option<u32>,
+    /// Whether it was a draft, and what became of it. A prompt's tokens count as [`Verdict::Sampled`].
+    pub verdict: Verdict,
     trace: &'a Trace,
     start: usize,
     lengths: &'a [u16],
@@ -254,12 +259,12 @@ impl Trace {
 
     /// One of the [`rows`](Self::rows).
     pub fn row(&self, index: usize) -> Row<'_> {
-        let Head { start, request, token, phase, .. } = self.heads[index];
+        let Head { start, request, token, phase, verdict, .. } = self.heads[index];
         let layers = self.header.shape.layers();
-        Row { request, phase, token, trace: self, start, lengths: &self.lengths[index * layers..][..layers] }
+        Row { request, phase, token, verdict, trace: self, start, lengths: &self.lengths[index * layers..][..layers] }
     }
 
-    /// Each expert's uses by decoded tokens, layer by layer.
+    /// Each expert's uses by decoded tokens, layer by layer. Rejected drafts count, since the cache serves them too.
     pub fn profile(&self) -> Arc<[u64]> {
         let experts = self.header.shape.experts;
         let mut uses = vec![0; self.header.shape.layers() * experts];

@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use super::jsonl::{ControlLine, HeaderLine};
-use super::{Control, Header, Phase, encode_weight};
+use super::verdict::check_verdicts;
+use super::{Control, Header, Phase, Verdict, encode_weight};
 
 /// What the routers chose in one step.
 pub trait Choices {
@@ -52,6 +53,32 @@ impl Writer {
     ///
     /// A step of no tokens, or with another number of `ids`, is refused as [`io::ErrorKind::InvalidInput`].
     pub fn decode_step(&mut self, requests: &[u32], ids: &[Option<u32>], choices: &impl Choices) -> io::Result<()> {
+        self.begin_decode_step(requests, ids)?;
+        self.end_step(requests.len(), choices)
+    }
+
+    /// [`decode_step`](Self::decode_step) with a verdict for each token. A step without drafts gets the same line.
+    ///
+    /// Verdicts that are not in the order that [`Verdict`] describes, or not one for each token, are refused as
+    /// [`io::ErrorKind::InvalidInput`]. So is a draft of another request than the token before it.
+    pub fn verifying_step(
+        &mut self,
+        requests: &[u32],
+        ids: &[Option<u32>],
+        verdicts: &[Verdict],
+        choices: &impl Choices,
+    ) -> io::Result<()> {
+        check_verdicts(verdicts, requests).map_err(|problem| io::Error::new(io::ErrorKind::InvalidInput, problem))?;
+        self.begin_decode_step(requests, ids)?;
+        if verdicts.iter().any(|verdict| verdict.is_draft()) {
+            self.line.extend(br#","verdicts":"#);
+            list(&mut self.line, verdicts, |line, verdict| quoted(line, verdict.name()));
+        }
+        self.end_step(requests.len(), choices)
+    }
+
+    /// Starts a decode step's line with its requests and its ids.
+    fn begin_decode_step(&mut self, requests: &[u32], ids: &[Option<u32>]) -> io::Result<()> {
         if requests.is_empty() || requests.len() != ids.len() {
             let problem = format!(
                 "a decode step needs a request and an id for each of its one or more tokens, and got {} requests and {} ids",
@@ -74,7 +101,7 @@ impl Writer {
             line.extend(br#","partial_tokens":"#);
             list(line, ids.iter().copied(), integer_or_null);
         }
-        self.end_step(requests.len(), choices)
+        Ok(())
     }
 
     fn begin_step(&mut self, request: u32, phase: Phase) -> io::Result<()> {
@@ -139,6 +166,13 @@ fn integer_or_null(line: &mut Vec<u8>, value: Option<u32>) {
         Some(value) => integer(line, value),
         None => line.extend(b"null"),
     }
+}
+
+/// A JSON string of a word that needs no escapes.
+fn quoted(line: &mut Vec<u8>, word: &str) {
+    line.push(b'"');
+    line.extend(word.as_bytes());
+    line.push(b'"');
 }
 
 fn weight(line: &mut Vec<u8>, weight: &f32) {
