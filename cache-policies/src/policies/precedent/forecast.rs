@@ -5,8 +5,13 @@
 //! failing those the latest tokens, vote for the experts that they used, and for the next token with those that their
 //! successors used. A precedent counts for more the longer its context matches, and the better it has foretold this
 //! token's layers so far. Each token of a joint step has its own precedents.
+//!
+//! A draft has precedents like any token, but enters the frequencies only once it is accepted. A sequence's next step is
+//! taken to be as long as its current one, and to go on from its last kept token. Which token that is will be known only
+//! after the step, so each counts by its chance of being the one.
 
-use super::history::History;
+use super::history::{History, NewToken};
+use crate::trace::Verdict;
 use crate::{Event, Geometry, Key};
 
 /// The tokens that the frequencies average over.
@@ -25,6 +30,12 @@ const RECENT_VOTES: f32 = 0.3;
 /// How fast agreement follows the layers, and how steeply votes follow agreement.
 const ADAPTATION: f32 = 0.2;
 const STEEPNESS: f32 = 14.0;
+/// The share of drafts that is expected to hold until verdicts tell, and how much of that share one verdict decides.
+const FIRST_ACCEPTANCE: f32 = 0.7;
+const ACCEPTANCE_STEP: f32 = 0.02;
+/// The tokens of a sequence's next step that precedents vote for. The prior serves for the rest, which keeps the work
+/// linear in a draft's length.
+const FORETOLD_TOKENS: usize = 4;
 
 struct Precedent {
     position: u64,
@@ -45,6 +56,8 @@ impl Precedent {
 #[derive(Default)]
 struct Token {
     position: u64,
+    /// Whether it is a draft that awaits its verdict.
+    is_draft: bool,
     precedents: Vec<Precedent>,
 }
 
@@ -54,13 +67,25 @@ pub(super) enum When {
     NextStep,
 }
 
-impl When {
-    /// The votes that the prior has beside a token's precedents.
+/// A token to forecast, as seen from a token of the current step.
+#[derive(Clone, Copy)]
+struct Outlook<'a> {
+    /// The precedents of the token that it is seen from.
+    precedents: &'a [Precedent],
+    /// How many tokens after that one it comes; 0 for that token itself.
+    distance: usize,
+    /// The chance that the text goes this way.
+    chance: f32,
+}
+
+impl<'a> Outlook<'a> {
+    fn certain(precedents: &'a [Precedent], distance: usize) -> Self {
+        Self { precedents, distance, chance: 1.0 }
+    }
+
+    /// The votes that the prior has beside the precedents.
     fn prior_votes(self) -> f32 {
-        match self {
-            Self::ThisStep => 0.3,
-            Self::NextStep => 1.0,
-        }
+        if self.distance == 0 { 0.3 } else { 1.0 }
     }
 }
 
@@ -69,6 +94,8 @@ pub(super) struct Forecast {
     history: History,
     most_precedents: usize,
     tokens: Vec<Token>,
+    /// A moving average of how often a draft is accepted when the token before it is kept.
+    acceptance: f32,
     /// Each key's frequencies.
     rates: [Vec<f32>; 3],
     mix: [f32; 3],
@@ -88,6 +115,7 @@ impl Forecast {
             history: History::new(geometry),
             most_precedents,
             tokens: Vec::new(),
+            acceptance: FIRST_ACCEPTANCE,
             rates: SPANS.map(|_| vec![0.0; geometry.keys()]),
             mix: [1.0 / 3.0; 3],
             seen: vec![0.0; shape.layers()],
@@ -97,21 +125,27 @@ impl Forecast {
     }
 
     pub(super) fn learn_prompt(&mut self, token: Option<u32>, keys: &[Key]) {
-        let position = self.history.begin_step(std::iter::once(token));
+        let position = self.history.begin_step(std::iter::once(NewToken { id: token, is_draft: false }));
         let experts = self.experts;
         let layer_of = |key: &Key| key.index() / experts;
         for keys in keys.chunk_by(|a, b| layer_of(a) == layer_of(b)) {
-            self.count(position, layer_of(&keys[0]), keys);
+            let layer = layer_of(&keys[0]);
+            self.history.record(position, layer, keys);
+            self.count(layer, keys);
         }
     }
 
     /// Finds each token's precedents, and tells whether any of the tokens has occurred before.
-    pub(super) fn begin_step(&mut self, ids: impl ExactSizeIterator<Item = Option<u32>>) -> bool {
-        self.tokens.resize_with(ids.len(), Token::default);
-        let first_position = self.history.begin_step(ids);
+    pub(super) fn begin_step(&mut self, event: &Event) -> bool {
+        self.tokens.resize_with(event.tokens().len(), Token::default);
+        let new_tokens = event.tokens().map(|token| NewToken { id: token.id, is_draft: token.is_draft });
+        let first_position = self.history.begin_step(new_tokens.clone());
         let mut any_is_known = false;
-        for (token, position) in self.tokens.iter_mut().zip(first_position..) {
+        for (nth, new_token) in new_tokens.enumerate() {
+            let position = first_position + nth as u64;
+            let token = &mut self.tokens[nth];
             token.position = position;
+            token.is_draft = new_token.is_draft;
             token.precedents.clear();
             for occurrence in self.history.occurrences(position) {
                 let matched = self.history.common_context(position, occurrence, LONGEST_CONTEXT);
@@ -120,7 +154,7 @@ impl Forecast {
                 any_is_known = true;
             }
             token.precedents.sort_by(|a, b| b.earned.total_cmp(&a.earned));
-            for recent in self.history.before(position).take(RECENT_TOKENS) {
+            for recent in self.history.before_this_step(position).take(RECENT_TOKENS) {
                 token.precedents.push(Precedent::new(recent, RECENT_VOTES, RECENT_AGREEMENT));
             }
             token.precedents.truncate(self.most_precedents);
@@ -136,8 +170,39 @@ impl Forecast {
             for &key in token.keys {
                 self.learn_mix(key);
             }
-            self.count(self.tokens[nth].position, event.layer, token.keys);
+            self.history.record(self.tokens[nth].position, event.layer, token.keys);
+            if !token.is_draft {
+                self.count(event.layer, token.keys);
+            }
             self.judge_precedents(nth, event.layer, token.keys);
+        }
+    }
+
+    /// Adds the step's accepted drafts to their sequences and to the frequencies.
+    pub(super) fn learn_verdicts(&mut self, verdicts: &[Verdict]) {
+        for nth in 1..self.tokens.len().min(verdicts.len()) {
+            let was_draft = std::mem::take(&mut self.tokens[nth].is_draft);
+            // A draft after a rejected one had no chance, and so says nothing about how good drafts are.
+            if !was_draft || !verdicts[nth - 1].is_kept() {
+                continue;
+            }
+            let is_accepted = verdicts[nth].is_kept();
+            self.acceptance += ACCEPTANCE_STEP * (f32::from(is_accepted) - self.acceptance);
+            if is_accepted {
+                self.accept(self.tokens[nth].position);
+            }
+        }
+    }
+
+    fn accept(&mut self, draft: u64) {
+        self.history.accept(draft);
+        let mut keys = Vec::new();
+        for layer in 0..self.seen.len() {
+            keys.clear();
+            keys.extend(self.history.keys(draft, layer));
+            if !keys.is_empty() {
+                self.count(layer, &keys);
+            }
         }
     }
 
@@ -163,9 +228,8 @@ impl Forecast {
         self.mix.iter_mut().zip(credits).for_each(|(share, credit)| *share += MIX_STEP * (credit * scale - *share));
     }
 
-    /// Adds the experts of the token at a position to the history and to the frequencies.
-    fn count(&mut self, position: u64, layer: usize, keys: &[Key]) {
-        self.history.record(position, layer, keys);
+    /// Adds one token's experts in a layer to the frequencies.
+    fn count(&mut self, layer: usize, keys: &[Key]) {
         self.seen[layer] += 1.0;
         for (rates, span) in self.rates.iter_mut().zip(SPANS) {
             // A plain mean until there are enough tokens. The trickle keeps slow subnormals out.
@@ -179,16 +243,28 @@ impl Forecast {
 
     /// For each of a layer's experts, its chance of being used `when`, plus its expected uses in `later` more tokens.
     pub(super) fn expected_uses(&mut self, layer: usize, when: When, later: f32, out: &mut [f32]) {
+        out.fill(0.0);
         if let [token] = &self.tokens[..] {
-            return self.expected_uses_by(token, layer, when, later, out);
+            let distance = match when {
+                When::ThisStep => 0,
+                When::NextStep => 1,
+            };
+            return self.add_uses(Outlook::certain(&token.precedents, distance), layer, later, out);
         }
         // The tokens are taken to choose independently. The later uses are added once, for the step as a whole.
         let mut token_uses = std::mem::take(&mut self.token_uses);
-        out.fill(0.0);
-        for token in &self.tokens {
-            self.expected_uses_by(token, layer, when, 0.0, &mut token_uses);
-            for (by_any, by_token) in out.iter_mut().zip(&token_uses) {
-                *by_any += (1.0 - *by_any) * by_token;
+        for sequence in self.tokens.chunk_by(|_, next| next.is_draft) {
+            for (nth, token) in sequence.iter().enumerate() {
+                token_uses.fill(0.0);
+                match when {
+                    When::ThisStep => {
+                        self.add_uses(Outlook::certain(&token.precedents, 0), layer, 0.0, &mut token_uses)
+                    }
+                    When::NextStep => self.add_uses_after(sequence, nth + 1, layer, &mut token_uses),
+                }
+                for (by_any, by_token) in out.iter_mut().zip(&token_uses) {
+                    *by_any += (1.0 - *by_any) * by_token;
+                }
             }
         }
         self.token_uses = token_uses;
@@ -199,20 +275,35 @@ impl Forecast {
         }
     }
 
-    /// The same, as if the step had only this token.
-    fn expected_uses_by(&self, token: &Token, layer: usize, when: When, later: f32, out: &mut [f32]) {
-        let prior = when.prior_votes();
-        let per_vote = (prior + token.precedents.iter().map(|precedent| precedent.votes).sum::<f32>()).recip();
+    /// Adds each expert's chance of being used `distance` tokens after the last kept of `sequence`, which is a sampled
+    /// token and its draft.
+    fn add_uses_after(&self, sequence: &[Token], distance: usize, layer: usize, out: &mut [f32]) {
+        if distance > FORETOLD_TOKENS {
+            return self.add_uses(Outlook::certain(&[], distance), layer, 0.0, out);
+        }
+        let mut chance_kept = 1.0;
+        for (nth, token) in sequence.iter().enumerate() {
+            let chance_next_kept = if nth + 1 < sequence.len() { chance_kept * self.acceptance } else { 0.0 };
+            let outlook = Outlook { precedents: &token.precedents, distance, chance: chance_kept - chance_next_kept };
+            self.add_uses(outlook, layer, 0.0, out);
+            chance_kept = chance_next_kept;
+        }
+    }
+
+    /// Adds each expert's chance of being used by one token, and its expected uses in `later` more tokens.
+    fn add_uses(&self, outlook: Outlook, layer: usize, later: f32, out: &mut [f32]) {
+        // A precedent abstains if the text did not go on from it that far, as with a rejected draft.
+        let voter_for = |precedent: &Precedent| self.history.after(precedent.position, outlook.distance);
+        let voting = outlook.precedents.iter().filter(|precedent| voter_for(precedent).is_some());
+        let prior = outlook.prior_votes();
+        let per_vote = outlook.chance / (prior + voting.map(|precedent| precedent.votes).sum::<f32>());
         let [brief, short, long] = self.rates.each_ref().map(|rates| &rates[layer * self.experts..]);
         let [of_brief, of_short, of_long] = [0, 1, 2].map(|at| prior * per_vote * self.mix[at] + later * LATER_MIX[at]);
         for (((out, brief), short), long) in out.iter_mut().zip(brief).zip(short).zip(long) {
-            *out = of_brief * brief + of_short * short + of_long * long;
+            *out += of_brief * brief + of_short * short + of_long * long;
         }
-        for precedent in &token.precedents {
-            let voter = match when {
-                When::ThisStep => precedent.position,
-                When::NextStep => self.history.after(precedent.position),
-            };
+        for precedent in outlook.precedents {
+            let Some(voter) = voter_for(precedent) else { continue };
             for &expert in self.history.experts(voter, layer) {
                 if let Some(out) = out.get_mut(usize::from(expert)) {
                     *out += precedent.votes * per_vote;

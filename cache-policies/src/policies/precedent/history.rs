@@ -1,8 +1,10 @@
 //! The routing of recent tokens, indexed by token id.
 //!
-//! The tokens of a joint step take consecutive positions. A policy is not told their sequences, so the token before one
-//! is taken to be that which has its place a step earlier, and likewise the token after it. That is exact while the
-//! same requests decode side by side.
+//! The tokens of a step take consecutive positions, and each is linked to the token before it in its sequence. For a
+//! draft that is its neighbour in the step. For the others a policy is not told the sequence, so the step's sequences
+//! are taken to continue the latest ones, in the same order. That is exact while the same requests decode side by side.
+//!
+//! A draft joins its sequence only once it is accepted. A rejected one can still be found by its id.
 
 use crate::{Geometry, Key};
 
@@ -12,14 +14,27 @@ const BUCKETS: usize = 1 << 16;
 /// Earlier occurrences of a token that are looked at.
 const SEARCHED: usize = 48;
 const UNUSED: u16 = u16::MAX;
+/// No token has this position.
+const NOWHERE: u64 = 0;
 
 #[derive(Clone, Copy, Default)]
 struct Entry {
     token: Option<u32>,
     /// The last position before it with a token of the same bucket.
     earlier: u64,
-    /// The tokens of its step: how far it is from the token before it, and from the one after.
-    stride: u64,
+    /// The position of the token before it in its sequence, or `NOWHERE`.
+    previous: u64,
+    /// The position of the kept token after it, or `NOWHERE`.
+    next: u64,
+    /// Whether it was its sequence's last kept token in its step, so that a later step continues it.
+    is_last_kept: bool,
+}
+
+/// A token that is added to the history.
+#[derive(Clone, Copy)]
+pub(super) struct NewToken {
+    pub(super) id: Option<u32>,
+    pub(super) is_draft: bool,
 }
 
 /// A ring of bounded size. Positions count from 1.
@@ -60,38 +75,98 @@ impl History {
     }
 
     fn entry(&self, position: u64) -> Option<&Entry> {
-        (position > 0 && self.now - position < self.entries.len() as u64).then(|| &self.entries[self.index(position)])
+        self.holds(position).then(|| &self.entries[self.index(position)])
+    }
+
+    fn entry_mut(&mut self, position: u64) -> Option<&mut Entry> {
+        let index = self.index(position);
+        self.holds(position).then(|| &mut self.entries[index])
+    }
+
+    fn holds(&self, position: u64) -> bool {
+        position != NOWHERE && self.now - position < self.entries.len() as u64
     }
 
     /// The tokens that came before the one at a position and are still held, the latest first.
     pub(super) fn before(&self, position: u64) -> impl Iterator<Item = u64> {
         let previous = |&position: &u64| {
-            let previous = position.checked_sub(self.entry(position)?.stride)?;
-            self.entry(previous).map(|_| previous)
+            let previous = self.entry(position)?.previous;
+            self.holds(previous).then_some(previous)
         };
         std::iter::successors(previous(&position), previous)
     }
 
-    /// The token that came after the one at a position of an earlier step.
-    pub(super) fn after(&self, position: u64) -> u64 {
-        self.now.min(position + self.entries[self.index(position)].stride)
+    /// Those of them that are of earlier steps, and so have their experts in every layer.
+    pub(super) fn before_this_step(&self, position: u64) -> impl Iterator<Item = u64> {
+        self.before(position).skip_while(|&other| other >= self.step_start)
+    }
+
+    /// The kept token that came `distance` tokens after the one at a position, if there is one yet.
+    pub(super) fn after(&self, position: u64, distance: usize) -> Option<u64> {
+        let mut later = position;
+        for _ in 0..distance {
+            later = self.entry(later)?.next;
+        }
+        self.holds(later).then_some(later)
     }
 
     /// Adds a step's tokens, without their experts, and returns the position of the first.
-    pub(super) fn begin_step(&mut self, ids: impl ExactSizeIterator<Item = Option<u32>>) -> u64 {
-        let stride = ids.len() as u64;
+    pub(super) fn begin_step(&mut self, tokens: impl Iterator<Item = NewToken>) -> u64 {
         self.step_start = self.now + 1;
-        for token in ids {
+        for NewToken { id, is_draft } in tokens {
+            let previous = if is_draft { self.now } else { NOWHERE };
             self.now += 1;
-            let earlier = match token {
+            let earlier = match id {
                 Some(id) => std::mem::replace(&mut self.latest[id as usize % BUCKETS], self.now),
-                None => 0,
+                None => NOWHERE,
             };
             let index = self.index(self.now);
-            self.entries[index] = Entry { token, earlier, stride };
+            self.entries[index] = Entry { token: id, earlier, previous, next: NOWHERE, is_last_kept: !is_draft };
             self.experts[index * self.row_len..][..self.row_len].fill(UNUSED);
         }
+        self.continue_sequences();
         self.step_start
+    }
+
+    /// Links the new step's sampled tokens to the last kept tokens before the step: the last to the last, and so back.
+    fn continue_sequences(&mut self) {
+        let mut sampled = self.now + 1;
+        let mut previous = self.step_start;
+        while let Some(next_sampled) = self.last_kept_before(sampled)
+            && next_sampled >= self.step_start
+            && let Some(next_previous) = self.last_kept_before(previous)
+        {
+            sampled = next_sampled;
+            previous = next_previous;
+            self.link(previous, sampled);
+        }
+    }
+
+    /// The nearest position below this one whose token is the last kept of its sequence in its step.
+    fn last_kept_before(&self, position: u64) -> Option<u64> {
+        let mut held = (1..position).rev().take_while(|&other| self.holds(other));
+        held.find(|&other| self.entries[self.index(other)].is_last_kept)
+    }
+
+    fn link(&mut self, previous: u64, next: u64) {
+        if let Some(entry) = self.entry_mut(previous) {
+            entry.next = next;
+        }
+        if let Some(entry) = self.entry_mut(next) {
+            entry.previous = previous;
+        }
+    }
+
+    /// Makes the draft at a position the last kept token of its sequence, in place of the token before it.
+    pub(super) fn accept(&mut self, draft: u64) {
+        let previous = draft - 1;
+        self.link(previous, draft);
+        if let Some(entry) = self.entry_mut(previous) {
+            entry.is_last_kept = false;
+        }
+        if let Some(entry) = self.entry_mut(draft) {
+            entry.is_last_kept = true;
+        }
     }
 
     /// Notes the experts of the token at a position, in one layer.
@@ -106,6 +181,13 @@ impl History {
     /// The experts of one layer at a position that is still held. An id beyond the last is padding.
     pub(super) fn experts(&self, position: u64, layer: usize) -> &[u16] {
         &self.experts[self.index(position) * self.row_len + layer * self.top_k..][..self.top_k]
+    }
+
+    /// The same experts as keys, without the padding.
+    pub(super) fn keys(&self, position: u64, layer: usize) -> impl Iterator<Item = Key> {
+        let first_key = layer * self.experts_per_layer;
+        let used = self.experts(position, layer).iter().filter(|&&expert| expert != UNUSED);
+        used.map(move |&expert| Key((first_key + usize::from(expert)) as u32))
     }
 
     /// Where earlier steps had the same id as the token at a position of the current step, the latest first.
@@ -124,5 +206,51 @@ impl History {
     fn have_same_id(&self, one: u64, other: u64) -> bool {
         let id_at = |position| self.entry(position).and_then(|entry| entry.token);
         id_at(one).is_some() && id_at(one) == id_at(other)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{CacheSize, ModelShape};
+
+    fn sampled(id: u32) -> NewToken {
+        NewToken { id: Some(id), is_draft: false }
+    }
+
+    fn draft(id: u32) -> NewToken {
+        NewToken { id: Some(id), is_draft: true }
+    }
+
+    fn history() -> History {
+        History::new(&Geometry::new(&ModelShape::new(4, 1, vec![1]), CacheSize::Slots(1)))
+    }
+
+    #[test]
+    fn each_sequence_goes_on_from_its_last_kept_token() {
+        // One sequence has positions 1, 3 to 5, and 8. The other has 2, 6 and 7, and 9 and 10.
+        let mut history = history();
+        history.begin_step([sampled(10), sampled(20)].into_iter());
+        history.begin_step([sampled(11), draft(12), draft(99), sampled(21), draft(98)].into_iter());
+        history.accept(4);
+        history.begin_step([sampled(13), sampled(22), draft(99)].into_iter());
+
+        assert_eq!(Vec::from_iter(history.before(8)), [4, 3, 1]);
+        assert_eq!(Vec::from_iter(history.before(10)), [9, 6, 2]);
+        assert_eq!(Vec::from_iter(history.before_this_step(10)), [6, 2]);
+        assert_eq!([1, 2, 3, 4].map(|distance| history.after(1, distance)), [Some(3), Some(4), Some(8), None]);
+        assert_eq!([1, 2, 3].map(|distance| history.after(2, distance)), [Some(6), Some(9), None]);
+
+        // A rejected draft is found by its id, but nothing follows it.
+        assert_eq!(Vec::from_iter(history.occurrences(10)), [5]);
+        assert_eq!(history.after(5, 1), None);
+    }
+
+    #[test]
+    fn drafts_without_verdicts_stay_out_of_their_sequence() {
+        let mut history = history();
+        history.begin_step([sampled(1), draft(2), draft(3)].into_iter());
+        history.begin_step([sampled(2)].into_iter());
+        assert_eq!(Vec::from_iter(history.before(4)), [1]);
     }
 }

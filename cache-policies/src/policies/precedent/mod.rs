@@ -7,7 +7,7 @@
 //! and never more than its share of the allowance. The emptier the purse, the higher the margin and the chance needed.
 //!
 //! In a joint step an expert's chance is that of being used by any of the tokens, and the purse's size and its share of
-//! the allowance are those of all the tokens together.
+//! the allowance are those of all the tokens together. Drafts are among the tokens, so their ids drive prefetches too.
 
 mod forecast;
 mod history;
@@ -16,6 +16,7 @@ mod residents;
 use forecast::{Forecast, When};
 use residents::{DISCOUNT, Offer, Residents, cheapest_of};
 
+use crate::trace::Verdict;
 use crate::{Event, Key, ModelShape, Policy, PolicyKind, PrefillToken, Slots};
 
 /// The purse holds this many times top-k uploads for each token of the step.
@@ -69,7 +70,7 @@ impl Precedent {
     fn begin_step(&mut self, event: &Event, shape: &ModelShape) {
         self.step = Some(event.step);
         self.full_purse = PURSE_SIZE * (shape.top_k * event.tokens().len()) as f32;
-        let any_token_is_known = self.forecast.begin_step(event.tokens().map(|token| token.id));
+        let any_token_is_known = self.forecast.begin_step(event);
         if any_token_is_known {
             for layer in event.layer + 1..shape.layers() {
                 self.revalue(layer, When::ThisStep);
@@ -163,5 +164,9 @@ impl Policy for Precedent {
 
     fn prefill(&mut self, token: &PrefillToken) {
         self.forecast.learn_prompt(token.token, token.keys);
+    }
+
+    fn end_verifying_step(&mut self, verdicts: &[Verdict]) {
+        self.forecast.learn_verdicts(verdicts);
     }
 }
