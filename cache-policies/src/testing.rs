@@ -6,7 +6,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::trace::{Choices, round_weight};
+use crate::trace::{Choices, Verdict, round_weight};
 use crate::{
     Access, Admission, Allowance, Cache, CacheSize, Counts, Geometry, Key, ModelShape, PolicyChoice, Registry,
 };
@@ -28,6 +28,7 @@ pub fn check_policy(policy: &PolicyChoice) {
 }
 
 /// [`check_policy`] with steps of up to eight tokens, whose events may have more experts than their pool has slots.
+/// Some of the tokens are drafts, accepted or rejected.
 ///
 /// # Panics
 /// For the same reasons.
@@ -77,7 +78,9 @@ fn run_case(policy: &PolicyChoice, workload: &Workload, seed: u64) -> Counts {
         }
 
         let choices = RandomChoices::new(&shape, tokens, &mut rng);
-        cache.begin_step(&ids);
+        let verdicts = random_verdicts(tokens, &mut rng);
+        let is_draft: Vec<bool> = verdicts.iter().map(|verdict| verdict.is_draft()).collect();
+        cache.begin_verifying_step(&ids, &is_draft);
         for layer in shape.cached_layers() {
             let used: BTreeSet<u16> = (0..tokens).flat_map(|token| choices.experts(token, layer)).copied().collect();
             let resident = used.iter().filter(|&&expert| model.holds(geometry.key(layer, expert.into()))).count();
@@ -98,12 +101,29 @@ fn run_case(policy: &PolicyChoice, workload: &Workload, seed: u64) -> Counts {
             assert_eq!(after.misses - before.misses, (used.len() - resident) as u64, "{policy}, seed {seed}");
             model.assert_matches(&cache);
         }
+        cache.end_verifying_step(&verdicts);
         decoded += tokens as u64;
         if let Some(bytes) = bytes_per_token {
             assert!(cache.counts().upload_bytes <= bytes * decoded, "{policy} overspent (seed {seed})");
         }
     }
     cache.counts()
+}
+
+/// Verdicts that a step of one or more tokens could have.
+pub(crate) fn random_verdicts(tokens: usize, rng: &mut ChaCha8Rng) -> Vec<Verdict> {
+    let mut verdicts = vec![Verdict::Sampled];
+    for token in 1..tokens {
+        let verdict = if rng.random_bool(0.4) {
+            Verdict::Sampled
+        } else if verdicts[token - 1].is_kept() && rng.random_bool(0.6) {
+            Verdict::Accepted
+        } else {
+            Verdict::Rejected
+        };
+        verdicts.push(verdict);
+    }
+    verdicts
 }
 
 /// Routing for some tokens, in which an expert's popularity falls with its number.

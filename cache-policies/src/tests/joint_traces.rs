@@ -18,7 +18,7 @@ const JOINT: &str = r#"{"format":"hotseat-trace","version":1,"layers":1,"experts
 {"phase":"decode","requests":[1,2],"experts":[[[2,5]],[[6,2]]]}
 "#;
 
-fn read(text: &str) -> Trace {
+pub(super) fn read(text: &str) -> Trace {
     Trace::read(text.as_bytes()).unwrap()
 }
 
@@ -28,7 +28,7 @@ fn by_request(outcome: &Outcome) -> Vec<(u32, u64, u64)> {
 }
 
 /// What a writer puts after the header of a one-layer model.
-fn written(write: impl FnOnce(&mut Writer)) -> String {
+pub(super) fn written(write: impl FnOnce(&mut Writer)) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     write(&mut Writer::new(file.reopen().unwrap(), &Header::new("m", ModelShape::new(8, 1, vec![1]))).unwrap());
     std::fs::read_to_string(file).unwrap().split_once('\n').unwrap().1.trim_end().to_owned()

@@ -2,6 +2,8 @@ mod joint_steps;
 mod joint_traces;
 mod replays;
 mod traces;
+mod verifying_steps;
+mod verifying_traces;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
