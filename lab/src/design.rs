@@ -229,11 +229,17 @@ impl Design {
         self.settings.allowance.unwrap_or(header.allowance).bytes_per_token()
     }
 
-    /// The bytes of experts that a token uses, if that was given or the trace tells. Any outcome serves, since all
-    /// count the same accesses.
+    /// The bytes of experts that are used for each token of the text, if that was given or the trace tells. Any
+    /// outcome serves, since all count the same accesses.
     fn token_bytes_of(&self, header: &Header, outcome: &Outcome) -> Option<f64> {
         if let Some(bytes) = self.token_bytes {
-            return Some(bytes as f64);
+            if outcome.drafted == 0 {
+                return Some(bytes as f64);
+            }
+            // The given size is that of a token on its own. Drafts share experts, and rejected ones add to them.
+            let accesses_on_its_own = header.shape.cached_layers().count() * header.shape.top_k;
+            let accesses_per_token = outcome.total.accesses() as f64 / outcome.tokens as f64;
+            return Some(bytes as f64 * accesses_per_token / accesses_on_its_own.max(1) as f64);
         }
         if !header.has_sizes() {
             return None;

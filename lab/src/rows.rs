@@ -24,7 +24,7 @@ pub const PROVENANCE_COLUMNS: &[&str] = &["resolved_policy", "conditions", "mode
 
 impl Study {
     /// A row for each policy at each size, or with a breakdown for each part of those. Only the former have the miss
-    /// rate's interval and the predicted speeds.
+    /// rate's interval and the predicted speeds, and for a trace with drafts `tokens`, `drafted` and `accepted`.
     pub fn rows(&self, breakdown: Option<Breakdown>) -> Vec<Row> {
         let mut rows = Vec::new();
         for contender in &self.contenders {
@@ -69,6 +69,10 @@ impl Study {
         row.extend(table::row(json!({"miss_rate_low": low, "miss_rate_high": high, "steps": outcome.steps})));
         if let Some(prediction) = self.predict(outcome) {
             row.extend(prediction.row());
+        }
+        if outcome.drafted > 0 {
+            let drafts = json!({"tokens": outcome.tokens, "drafted": outcome.drafted, "accepted": outcome.accepted});
+            row.extend(table::row(drafts));
         }
         row
     }

@@ -68,7 +68,7 @@ pub struct Study {
     /// How the replays were run, in words.
     pub(crate) conditions: String,
     pub(crate) machine: Machine,
-    /// The bytes of experts that a token uses. Without it there are no predictions.
+    /// The bytes of experts that are used for each token of the text. Without it there are no predictions.
     pub(crate) token_bytes: Option<f64>,
 }
 
@@ -91,9 +91,26 @@ impl Study {
     }
 
     /// The speeds that one of the outcomes would have, unless the size of a token's experts is unknown.
+    ///
+    /// They count the tokens of the text, so a rejected draft only costs. The time to make drafts is left out.
     pub fn predict(&self, outcome: &Outcome) -> Option<Prediction> {
         let traffic = Traffic::of(&outcome.total, self.token_bytes?);
-        Some(Prediction::new(self.machine, &traffic))
+        let prediction = Prediction::new(self.machine_for(outcome), &traffic);
+        Some(Prediction { machine: self.machine, ..prediction })
+    }
+
+    /// The machine as an average token of an outcome meets it. One pass over the weights outside the experts serves a
+    /// sampled token and its draft, so accepted drafts add nothing to the rest.
+    pub(crate) fn machine_for(&self, outcome: &Outcome) -> Machine {
+        let accepted_share = outcome.accepted as f64 / outcome.tokens.max(1) as f64;
+        let mut machine = self.machine;
+        machine.rest *= 1.0 - accepted_share;
+        machine
+    }
+
+    /// One of the outcomes, for what they have in common: steps, requests, tokens, drafts and accesses.
+    pub(crate) fn any_outcome(&self) -> &Outcome {
+        &self.contenders[0].outcomes[0]
     }
 
     /// The trace and the conditions of its replays, in two sentences.
@@ -103,10 +120,15 @@ impl Study {
             name => format!("{}: ", name.replace(char::is_control, " ")),
         };
         let shape = &self.header.shape;
-        // Every outcome counts the same steps and requests.
-        let outcome = &self.contenders[0].outcomes[0];
+        let outcome = self.any_outcome();
+        let drafts = match outcome.drafted {
+            0 => String::new(),
+            drafted => {
+                format!(", yielding {} tokens, with {} of {drafted} drafts accepted", outcome.tokens, outcome.accepted)
+            }
+        };
         format!(
-            "{model}{} layers, top {} of {} experts. {} decode steps in {} request(s); {}.",
+            "{model}{} layers, top {} of {} experts. {} decode steps in {} request(s){drafts}; {}.",
             shape.cached_layers().count(),
             shape.top_k,
             shape.experts,

@@ -119,3 +119,44 @@ fn an_expert_too_large_for_libcachesim_is_refused_with_the_remedy() {
     assert!(error.to_string().contains("is 4294967296; export to .npz"), "{error}");
     export::numpy(&trace, Cursor::new(Vec::new())).unwrap();
 }
+
+/// One step that yields two tokens. Its sampled token, accepted draft and rejected draft each use an expert of 1 GB.
+fn drafted_trace() -> Trace {
+    let lines = [
+        r#"{"format":"hotseat-trace","version":1,"layers":1,"experts":4,"top_k":1,"expert_bytes":[1000000000]}"#,
+        r#"{"phase":"decode","requests":[0,0,0],"verdicts":["sampled","accepted","rejected"],"experts":[[[0]],[[1]],[[2]]]}"#,
+    ];
+    Trace::read((lines.join("\n") + "\n").as_bytes()).unwrap()
+}
+
+#[test]
+fn speeds_count_kept_tokens_and_pay_for_rejected_drafts() {
+    let mut design = design(Some("lru"), Some("1"));
+    let run = |design: &Design| design.run(&drafted_trace(), Source::named("paper"), |_| ()).unwrap();
+
+    // The desktop's CPU takes 60 ms for 3 GB of misses, and the rest of the step 10 ms: two tokens in 70 ms.
+    let drafted = run(&design);
+    let row = &drafted.rows(None)[0];
+    assert_eq!([&row["tokens"], &row["drafted"], &row["accepted"]], [2, 2, 1]);
+    assert_eq!(row["predicted_ts_cpu"], 28.571);
+    assert_eq!(row["machine"], "link 22, CPU 50 and GPU 400 GB/s, rest 10 ms");
+    let markdown = drafted.markdown();
+    assert!(markdown.contains("yielding 2 tokens, with 1 of 2 drafts accepted;"), "{markdown}");
+    assert!(markdown.contains("With no cache: 28.6."), "{markdown}");
+
+    // If a token on its own uses 0.5 GB, the step takes 30 + 10 ms.
+    design.token_bytes = Some(500_000_000);
+    assert_eq!(run(&design).rows(None)[0]["predicted_ts_cpu"], 50.0);
+
+    assert!(!study("lru", "1").rows(None)[0].contains_key("drafted"));
+}
+
+#[test]
+fn an_export_for_numpy_marks_drafts() {
+    let mut file = Cursor::new(Vec::new());
+    export::numpy(&drafted_trace(), &mut file).unwrap();
+    let mut archive = zip::ZipArchive::new(file).unwrap();
+    let mut flags = |name| npyz::NpyFile::new(archive.by_name(name).unwrap()).unwrap().into_vec::<bool>().unwrap();
+    assert_eq!(flags("draft.npy"), [false, true, true]);
+    assert_eq!(flags("kept.npy"), [true, true, false]);
+}

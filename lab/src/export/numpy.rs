@@ -19,6 +19,8 @@ const ABSENT: i32 = -1;
 /// | `tokens` | `int64` | rows | The token's id, or −1 if that is unknown. |
 /// | `request` | `uint32` | rows | The request that the token belongs to. |
 /// | `decode` | `bool` | rows | Whether the token was decoded, and not part of a prompt. |
+/// | `draft` | `bool` | rows | Whether the token was a draft. It is left out if the trace has no drafts. |
+/// | `kept` | `bool` | rows | Whether the token is part of the text, and no rejected draft. It comes with `draft`. |
 /// | `expert_bytes` | `uint64` | layers | The size of one expert. |
 pub fn numpy(trace: &Trace, out: impl Write + Seek) -> io::Result<()> {
     let shape = &trace.header().shape;
@@ -39,6 +41,10 @@ pub fn numpy(trace: &Trace, out: impl Write + Seek) -> io::Result<()> {
     add_array(&mut archive, "tokens", &[rows], tokens)?;
     add_array(&mut archive, "request", &[rows], trace.rows().map(|row| row.request))?;
     add_array(&mut archive, "decode", &[rows], trace.rows().map(|row| row.phase == Phase::Decode))?;
+    if trace.rows().any(|row| row.verdict.is_draft()) {
+        add_array(&mut archive, "draft", &[rows], trace.rows().map(|row| row.verdict.is_draft()))?;
+        add_array(&mut archive, "kept", &[rows], trace.rows().map(|row| row.verdict.is_kept()))?;
+    }
     add_array(&mut archive, "expert_bytes", &[layers], shape.expert_bytes.iter().copied())?;
     archive.finish()?;
     Ok(())
