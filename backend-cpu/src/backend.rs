@@ -129,6 +129,9 @@ impl CpuBackend {
             }
             Op::Hadamard(op) => hadamard::transform(executor, buffers, op, output),
             Op::SoftCap(op) => rowwise::soft_cap(executor, op, output),
+            Op::Gather(op) => {
+                rowwise::gather(executor, op, &buffers.read(op.input), &buffers.read_row(op.rows), output)
+            }
             Op::Route(op) => {
                 let (logits, bias) = (&*buffers.read(op.logits), op.sigmoid.map(|how| buffers.read_row(how.bias)));
                 let bias = bias.as_deref().unwrap_or_default();
@@ -214,6 +217,7 @@ impl Backend for CpuBackend {
                 | Gate(_)
                 | Route(_)
                 | Experts(_)
+                | Gather(_)
                 | NormAdd(_)
                 | SoftCap(_)
                 | Hadamard(_)

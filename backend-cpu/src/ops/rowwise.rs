@@ -1,10 +1,13 @@
 //! Operations that treat each token by itself.
 
 use hotseat_backend_api::Result;
-use hotseat_backend_api::op::{Route, SigmoidRouting, SoftCap};
+use hotseat_backend_api::op::{Gather, Route, SigmoidRouting, SoftCap};
 
 use super::{Executor, LIGHT_BAND};
 use crate::pool::{Bands, GridMut};
+
+/// The columns in one task, where a single row is long enough to share among threads.
+const STRIP_COLUMNS: usize = 16 << 10;
 
 /// Normalises each `span` columns of one row, in place.
 pub(crate) fn rms_norm(row: &mut [f32], weight: &[f32], span: usize, epsilon: f32) {
@@ -16,11 +19,30 @@ pub(crate) fn rms_norm(row: &mut [f32], weight: &[f32], span: usize, epsilon: f3
 
 /// A vocabulary's worth of values is enough to share among threads, even for one token.
 pub(crate) fn soft_cap(executor: &mut Executor, op: &SoftCap, values: GridMut<f32>) -> Result<()> {
-    const STRIP_COLUMNS: usize = 16 << 10;
     let kernels = executor.kernels;
     executor.pool.for_each_cell(values, Bands::Every(LIGHT_BAND), STRIP_COLUMNS, |mut cell, _| {
         for row in cell.rows.clone() {
             kernels.soft_cap(cell.row(row), op.cap);
+        }
+    })
+}
+
+/// `input` is the whole of its buffer. A row may be a recurrent state of megabytes.
+pub(crate) fn gather(
+    executor: &mut Executor,
+    op: &Gather,
+    input: &[f32],
+    numbers: &[f32],
+    output: GridMut<f32>,
+) -> Result<()> {
+    executor.pool.for_each_cell(output, Bands::Every(LIGHT_BAND), STRIP_COLUMNS, |mut cell, _| {
+        let columns = cell.columns.clone();
+        for row in cell.rows.clone() {
+            let names_a_row = (0.0..op.input.rows as f32).contains(&numbers[row]);
+            if names_a_row {
+                let source = &input[op.input.row(numbers[row] as usize)];
+                cell.row(row).copy_from_slice(&source[columns.clone()]);
+            }
         }
     })
 }
