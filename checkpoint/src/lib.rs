@@ -31,6 +31,7 @@ mod template;
 mod tensor;
 mod tokenizer;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use config::{Config, DeltaNet, Indexer, Latent, LayerShape, NgramHash, Ngrams, Rope, Router, Streams};
@@ -70,6 +71,12 @@ pub struct Checkpoint {
     weights: Option<Weights>,
 }
 
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Checkpoint({})", self.name)
+    }
+}
+
 impl Checkpoint {
     /// Opens a GGUF file (any shard of a split one), or a folder of safetensors (or a file in it).
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -99,7 +106,7 @@ impl Checkpoint {
     }
 
     /// Random weights in the shape of a real model, for timing without a download: `qwen3-30b-a3b`, `qwen3.5-35b-a3b`,
-    /// `qwen3.8-flash-next` or `glm-5.3-flash`, any of which may be followed by `:layers=N`.
+    /// `qwen3.8-flash-next` or `glm-5.3-flash`, any of which may be followed by `:layers=N`. Qwen3.5 has its prediction head.
     pub fn synthetic(specification: &str) -> Result<Self> {
         let (metadata, weights) = synthetic::generate(specification)?;
         let name = format!("synthetic {specification}");

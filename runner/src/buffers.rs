@@ -2,7 +2,7 @@
 
 use hotseat_backend_api::passes::MOST_VISITS;
 
-use crate::model::{Model, NgramWeights, Scratch};
+use crate::model::{Layer, Model, NgramWeights, Scratch};
 
 /// Logits are computed for as many tokens at a time as fit in this many floats.
 const LOGIT_FLOATS: usize = 2 << 20;
@@ -29,13 +29,29 @@ pub(crate) struct BufferSizes {
     pub(crate) vocabulary: usize,
     /// The width of the activation inside the widest routed expert.
     pub(crate) expert_width: usize,
+    /// Present if drafts are tried on recurrent states.
+    pub(crate) trial: Option<TrialSizes>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TrialSizes {
+    /// The most tokens in a trial.
+    pub(crate) rows: usize,
+    /// The floats of the largest recurrent state.
+    pub(crate) state: usize,
 }
 
 impl BufferSizes {
-    /// For one token.
+    /// For one token, in the model without its prediction head.
     pub(crate) fn new(model: &Model) -> Self {
-        let pieces = model.layers.iter().chain([&model.head]).flat_map(|layer| layer.scratch.iter().copied());
-        let routed = model.layers.iter().filter_map(|layer| layer.routed.as_ref());
+        Self::with_layers(model, &[])
+    }
+
+    /// For one token, in the model and in some more layers.
+    pub(crate) fn with_layers(model: &Model, more: &[&Layer]) -> Self {
+        let layers = || model.layers.iter().chain([&model.ending.layer]).chain(more.iter().copied());
+        let pieces = layers().flat_map(|layer| layer.scratch.iter().copied());
+        let routed = layers().filter_map(|layer| layer.routed.as_ref());
         Self {
             micro_batch: 1,
             logit_rows: 1,
@@ -48,6 +64,7 @@ impl BufferSizes {
             top_k: model.config.top_k,
             vocabulary: model.vocabulary(),
             expert_width: routed.map(|routed| routed.experts.shape.width).max().unwrap_or(0),
+            trial: None,
         }
     }
 
@@ -71,6 +88,7 @@ impl BufferSizes {
             top_k,
             vocabulary: 1,
             expert_width,
+            trial: None,
         }
     }
 
@@ -99,7 +117,8 @@ impl BufferSizes {
         let visits = (self.micro_batch * self.top_k).min(MOST_VISITS);
         let visit_floats = visits * (self.hidden + 4 * self.expert_width);
         let logit_floats = self.logit_rows * self.vocabulary;
-        FIXED_BACKEND_BYTES + size_of::<f32>() * (activation_floats + visit_floats + logit_floats)
+        let trial_floats = self.trial.map_or(0, |trial| trial.rows + trial.state);
+        FIXED_BACKEND_BYTES + size_of::<f32>() * (activation_floats + visit_floats + logit_floats + trial_floats)
     }
 }
 

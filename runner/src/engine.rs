@@ -7,12 +7,15 @@ use hotseat_cache_policies::trace::{Phase, Trace};
 use hotseat_cache_policies::{Allowance, Counts, PolicyChoice};
 use hotseat_checkpoint::Checkpoint;
 
+use crate::drafts::Drafter;
 use crate::{DevicePeak, Error, Interrupt, Logits, Options, Plan, Plugins, Result, Runner, Segment, Sequence, Stats};
 
 /// A loaded model with one sequence: the short way to use a [`Runner`].
 pub struct Engine {
     pub(crate) runner: Runner,
     pub(crate) sequence: Sequence,
+    /// Present if the plan has drafts.
+    pub(crate) drafter: Option<Drafter>,
 }
 
 /// The sequence.
@@ -21,8 +24,9 @@ impl Engine {
     ///
     /// Unless weights are [mapped](crate::LoadMode), the engine then has no more need of the checkpoint's files.
     pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
-        let (runner, sequence) = Runner::load_with_sequence(checkpoint, plugins, options)?;
-        Ok(Self { runner, sequence })
+        let (mut runner, sequence) = Runner::load_with_sequence(checkpoint, plugins, options)?;
+        let drafter = Drafter::load(&mut runner, plugins, options)?;
+        Ok(Self { runner, sequence, drafter })
     }
 
     /// The sequence so far.
@@ -49,7 +53,9 @@ impl Engine {
 
     /// Appends a prompt, and returns the logits of its last token, of shape `[vocabulary]`.
     pub fn prefill(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        self.runner.prefill_ids(&mut self.sequence, tokens)
+        let logits = self.runner.prefill_ids(&mut self.sequence, tokens)?;
+        self.show_prompt_to_drafter()?;
+        Ok(logits)
     }
 
     /// Appends one token as a decode step, and returns its logits, of shape `[vocabulary]`.
@@ -68,7 +74,7 @@ impl Engine {
         let micro_batch = self.plan().micro_batch();
         let phase = if micro_batch == 1 { Phase::Decode } else { Phase::Prefill };
         for tokens in tokens.chunks(micro_batch) {
-            let segment = Segment { sequence: &mut self.sequence, tokens: tokens.into(), phase, logits: Logits::All };
+            let segment = Segment::new(&mut self.sequence, tokens, phase, Logits::All);
             self.runner.step_delivering(&mut [segment], &mut |_, logits| each(logits))?;
         }
         Ok(())

@@ -85,4 +85,9 @@ pub enum Error {
     /// A sequence, or a saved one, was given to a runner that did not make it.
     #[error("the sequence belongs to another runner; use it with the one that made it")]
     ForeignSequence,
+    /// The model's prediction head is needed, and was not loaded.
+    #[error(
+        "no prediction head is loaded; use a file that has one or give one with -md, and name draft-mtp in --spec-type"
+    )]
+    NoPredictionHead,
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hotseat_backend_api::{Backend, Usage};
+use hotseat_cache_policies::trace::Phase;
 use hotseat_cache_policies::{Allowance, PolicyChoice};
 
 use crate::device::Device;
@@ -31,6 +32,8 @@ pub(crate) struct Executor {
     /// Floats on their way to or from a device.
     pub(crate) staged: Vec<f32>,
     pub(crate) stats: Stats,
+    /// See [`Accounts::uncached`]. It is of the latest step that decoded.
+    pub(crate) uncached: Vec<u32>,
     timeline: Timeline,
 }
 
@@ -65,16 +68,29 @@ impl Executor {
             routing: Routing::new(plan.micro_batch(), Arc::new(plan.cache().shape().clone())),
             staged: Vec::new(),
             stats: Stats::default(),
+            uncached: Vec::new(),
             timeline: options.timeline.clone(),
         })
     }
 
     /// Begins a step. `decoded_ids` has an entry for each token that it decodes, which is `None` if its id is unknown.
     pub(crate) fn begin_step(&mut self, prompt_tokens: usize, decoded_ids: &[Option<u32>]) -> OpenStep {
+        self.begin_step_with_drafts(prompt_tokens, decoded_ids, &vec![false; decoded_ids.len()])
+    }
+
+    /// The same, with whether each of those tokens is a draft's. Such a token is counted only if it joins its sequence.
+    pub(crate) fn begin_step_with_drafts(
+        &mut self,
+        prompt_tokens: usize,
+        decoded_ids: &[Option<u32>],
+        is_draft: &[bool],
+    ) -> OpenStep {
         if !decoded_ids.is_empty() {
-            self.offload.vram.cache.begin_step(decoded_ids);
+            self.offload.vram.cache.begin_verifying_step(decoded_ids, is_draft);
+            self.uncached = vec![0; decoded_ids.len()];
         }
-        OpenStep { prompt_tokens, decoded_tokens: decoded_ids.len(), start: Instant::now(), usage_before: self.usage() }
+        let decoded_tokens = is_draft.iter().filter(|&&is_draft| !is_draft).count();
+        OpenStep { prompt_tokens, decoded_tokens, start: Instant::now(), usage_before: self.usage() }
     }
 
     /// Counts a step's tokens, time, waits and the like; its accesses were counted layer by layer. Returns the
@@ -82,7 +98,6 @@ impl Executor {
     pub(crate) fn end_step(&mut self, step: OpenStep) -> Option<Allowance> {
         let OpenStep { prompt_tokens, decoded_tokens, start, usage_before } = step;
         let end = Instant::now();
-        let usage = self.usage();
         let stats = &mut self.stats;
         stats.prefill.tokens += prompt_tokens as u64;
         stats.decode.tokens += decoded_tokens as u64;
@@ -93,19 +108,34 @@ impl Executor {
         stats.decode_time += decode_time;
         stats.prefill_time += time - decode_time;
         let is_decoding = decoded_tokens > 0;
-        let counters = if is_decoding { &mut stats.decode } else { &mut stats.prefill };
-        counters.device_syncs += usage.syncs - usage_before.syncs;
-        counters.device_allocations += usage.allocations - usage_before.allocations;
-        counters.device_launches += usage.launches - usage_before.launches;
-        counters.device_submits += usage.submits - usage_before.submits;
+        self.count_usage(if is_decoding { Phase::Decode } else { Phase::Prefill }, usage_before);
         self.timeline.add(Track::Steps, if is_decoding { "decode" } else { "prefill" }, start..end);
 
         if is_decoding && prompt_tokens == 0 { self.offload.govern() } else { None }
     }
 
+    /// Counts work on drafts, begun as a step of no tokens, as part of a phase. So speeds include what drafts cost.
+    pub(crate) fn end_drafting(&mut self, work: OpenStep, phase: Phase) {
+        let end = Instant::now();
+        let time = if phase == Phase::Decode { &mut self.stats.decode_time } else { &mut self.stats.prefill_time };
+        *time += end - work.start;
+        self.count_usage(phase, work.usage_before);
+        self.timeline.add(Track::Steps, "draft", work.start..end);
+    }
+
+    fn count_usage(&mut self, phase: Phase, before: Usage) {
+        let usage = self.usage();
+        let counters = if phase == Phase::Decode { &mut self.stats.decode } else { &mut self.stats.prefill };
+        counters.device_syncs += usage.syncs - before.syncs;
+        counters.device_allocations += usage.allocations - before.allocations;
+        counters.device_launches += usage.launches - before.launches;
+        counters.device_submits += usage.submits - before.submits;
+    }
+
     /// Adds a layer's routed experts to the residual stream. Its router and its fetch must have been queued.
     pub(crate) fn run_experts(&mut self, job: &Job, next: Option<RecordNext>) -> Result<NextLayer> {
-        let mut accounts = Accounts { routing: &mut self.routing, stats: &mut self.stats };
+        let mut accounts =
+            Accounts { routing: &mut self.routing, stats: &mut self.stats, uncached: &mut self.uncached };
         self.offload.run(job, &mut self.devices, &mut accounts, next)
     }
 

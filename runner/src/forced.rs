@@ -28,6 +28,8 @@ pub(crate) struct Forced {
     trace: Arc<Trace>,
     prefill: Cycle,
     decode: Cycle,
+    /// For a prediction head's guesses.
+    guesses: Cycle,
 }
 
 impl Forced {
@@ -52,12 +54,26 @@ impl Forced {
             // From the far end, so that a prompt does not show the policy the steps that come next.
             prefill_rows = decode_rows.iter().rev().copied().collect();
         }
-        Ok(Self { trace, prefill: Cycle { rows: prefill_rows, used: 0 }, decode: Cycle { rows: decode_rows, used: 0 } })
+        let cycle = |rows| Cycle { rows, used: 0 };
+        Ok(Self {
+            trace,
+            guesses: cycle(prefill_rows.clone()),
+            prefill: cycle(prefill_rows),
+            decode: cycle(decode_rows),
+        })
     }
 
     pub(crate) fn rewind(&mut self) {
         self.prefill.used = 0;
         self.decode.used = 0;
+        self.guesses.used = 0;
+    }
+
+    /// What a router would write for a prediction head's next guess. A trace has no head, so its last layer stands in.
+    pub(crate) fn for_guess(&mut self, shape: &Arc<ModelShape>) -> Vec<f32> {
+        let mut routing = Routing::new(1, Arc::clone(shape));
+        routing.set_from_trace(0, self.trace.row(self.guesses.next_row()));
+        routing.as_from_device(shape.layers() - 1, &(0..1))
     }
 
     /// Sets the routing of some of a step's rows, and replaces their ids with those in the trace, which it goes with.

@@ -1,20 +1,30 @@
 //! A reply, token by token.
+//!
+//! A step with a draft samples several tokens at once. They are still handed out one at a time, and the sequence and the
+//! sampler move on only as each is. So wherever the caller stops, both are as they would be without drafts.
+
+use std::collections::VecDeque;
 
 use candle_core::Tensor;
 
-use crate::{Engine, Result, Sampler};
-
-/// A template may end a prompt with this many tokens, such as an empty thought, that it drops from earlier turns.
-const REWRITTEN_TOKENS: usize = 4;
+use crate::drafts::{Chooser, DraftLimits};
+use crate::sampler::SamplerState;
+use crate::{Engine, Result, Sampler, Sampling};
 
 /// Sampled tokens, until the context is full. The caller stops at an end token or a length.
 ///
-/// A token passes through the model only when the next is asked for, so the last of a reply costs nothing.
+/// A token passes through the model only when the next is asked for, or as part of a [draft](crate::Drafts). So the
+/// last of a reply costs nothing.
 pub struct Generation<'a> {
     engine: &'a mut Engine,
     sampler: &'a mut Sampler,
     logits: Tensor,
     next: Option<Next>,
+    /// The tokens that the last step sampled and that have not been asked for yet.
+    ahead: VecDeque<Sampled>,
+    /// The most tokens that will still be asked for.
+    room: usize,
+    end_tokens: Vec<u32>,
 }
 
 enum Next {
@@ -22,78 +32,43 @@ enum Next {
     Decode(u32),
 }
 
+struct Sampled {
+    token: u32,
+    logits: Tensor,
+    sampler_after: SamplerState,
+}
+
+/// Samples the tokens of one step.
+struct StepSampler<'a> {
+    sampler: &'a mut Sampler,
+    sampled: &'a mut VecDeque<Sampled>,
+}
+
+impl Chooser for StepSampler<'_> {
+    fn sampling(&self) -> Option<&Sampling> {
+        Some(self.sampler.settings())
+    }
+
+    fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32> {
+        let token = forced.unwrap_or(self.sampler.sample(&logits, history)?);
+        self.sampled.push_back(Sampled { token, logits, sampler_after: self.sampler.state() });
+        Ok(token)
+    }
+}
+
 impl Engine {
     /// Makes `prompt` the whole sequence and starts a reply. What it shares with the last sequence is not run again.
     pub fn generate<'a>(&'a mut self, prompt: &[u32], sampler: &'a mut Sampler) -> Result<Generation<'a>> {
-        self.check_prompt(prompt)?;
-        let shared = self.tokens().iter().zip(prompt).take_while(|(held, new)| held == new).count();
-        let is_fork = self.is_fork(shared);
-        // The last token runs in any case, for its logits.
-        let reused = self.truncate(shared.min(prompt.len().saturating_sub(1)));
-
-        let logits = if self.sequence.is_recurrent() {
-            self.prefill_keeping_states(prompt, shared, is_fork)?
-        } else if self.sequence.has_rings() {
-            self.prefill_keeping_windows(prompt, shared, is_fork)?
-        } else {
-            self.prefill_rest(prompt)?
-        };
-        self.runner.stats_mut().reused += reused as u64;
-        Ok(Generation { engine: self, sampler, logits, next: Some(Next::Sample) })
-    }
-
-    /// Whether a prompt that shares so many tokens starts another conversation. The next turn of the same one parts from
-    /// the last prompt near its end, if at all.
-    fn is_fork(&self, shared: usize) -> bool {
-        // The longest snapshot of recurrent states is at the last prompt's very end, and that of windows near it.
-        let margin = if self.sequence.is_recurrent() { REWRITTEN_TOKENS } else { 0 };
-        self.sequence.longest_snapshot().is_none_or(|longest| shared + margin < longest)
-    }
-
-    /// Appends what the sequence lacks of a prompt that it is the start of.
-    fn prefill_rest(&mut self, prompt: &[u32]) -> Result<Tensor> {
-        self.prefill(&prompt[self.tokens().len()..])
-    }
-
-    /// Takes snapshots where the next prompt is likely to part from this one: after the `shared` tokens, where this one
-    /// parted from the last, and near and at its end.
-    fn prefill_keeping_states(&mut self, prompt: &[u32], shared: usize, is_fork: bool) -> Result<Tensor> {
-        self.snapshot_on_the_way(prompt, shared)?;
-        if is_fork {
-            self.sequence.mark_fork();
-        }
-        self.snapshot_on_the_way(prompt, prompt.len().saturating_sub(REWRITTEN_TOKENS))?;
-        let logits = self.prefill_rest(prompt)?;
-        self.snapshot()?;
-        Ok(logits)
-    }
-
-    /// Runs the prompt up to `len` and takes a snapshot, if that is between the sequence's end and the prompt's.
-    fn snapshot_on_the_way(&mut self, prompt: &[u32], len: usize) -> Result<()> {
-        if self.tokens().len() < len && len < prompt.len() {
-            self.prefill_rest(&prompt[..len])?;
-            self.snapshot()?;
-        }
-        Ok(())
-    }
-
-    /// Windows can take hundreds of MiB, so one snapshot serves for the few tokens after it too. The one near the end
-    /// needs no step of its own, since a ring still holds those windows when the whole prompt has run.
-    fn prefill_keeping_windows(&mut self, prompt: &[u32], shared: usize, is_fork: bool) -> Result<Tensor> {
-        let near_end = prompt.len().saturating_sub(REWRITTEN_TOKENS);
-        if is_fork && shared < near_end {
-            let fallback = self.sequence.longest_snapshot().unwrap_or(0);
-            if fallback + REWRITTEN_TOKENS < shared {
-                if self.tokens().len() < shared {
-                    self.prefill_rest(&prompt[..shared])?;
-                }
-                self.snapshot()?;
-            }
-            self.sequence.mark_fork();
-        }
-        let logits = self.prefill_rest(prompt)?;
-        self.sequence.defer_snapshot(near_end);
-        Ok(logits)
+        let logits = self.set_prompt(prompt)?;
+        Ok(Generation {
+            engine: self,
+            sampler,
+            logits,
+            next: Some(Next::Sample),
+            ahead: VecDeque::new(),
+            room: usize::MAX,
+            end_tokens: Vec::new(),
+        })
     }
 }
 
@@ -107,20 +82,41 @@ impl Generation<'_> {
     pub fn engine(&mut self) -> &mut Engine {
         self.engine
     }
+
+    /// Says where the caller will stop, so that no draft goes beyond it: after so many more tokens, or at any of these.
+    pub(crate) fn expect_end(&mut self, room: usize, end_tokens: &[u32]) {
+        self.room = room;
+        self.end_tokens = end_tokens.to_vec();
+    }
+
+    /// Appends a token to the sequence, and returns the one after it.
+    fn after(&mut self, token: u32) -> Result<u32> {
+        if self.ahead.is_empty() || !self.engine.append_accepted() {
+            self.ahead.clear();
+            let limits = DraftLimits { longest: self.room.saturating_sub(1), end_tokens: &self.end_tokens };
+            let mut chooser = StepSampler { sampler: self.sampler, sampled: &mut self.ahead };
+            self.engine.decode_with_draft(token, &limits, &mut chooser)?;
+        }
+        let Sampled { token, logits, sampler_after } =
+            self.ahead.pop_front().expect("a step samples at least one token");
+        self.logits = logits;
+        self.sampler.set_state(sampler_after);
+        Ok(token)
+    }
 }
 
 impl Iterator for Generation<'_> {
     type Item = Result<u32>;
 
     fn next(&mut self) -> Option<Result<u32>> {
-        let ready = match self.next.take()? {
-            Next::Sample => Ok(()),
+        let token = match self.next.take()? {
+            Next::Sample => self.sampler.sample(&self.logits, self.engine.tokens()),
             Next::Decode(_) if self.engine.tokens().len() == self.engine.plan().context() => return None,
-            Next::Decode(token) => self.engine.decode(token).map(|logits| self.logits = logits),
+            Next::Decode(token) => self.after(token),
         };
-        let token = ready.and_then(|()| self.sampler.sample(&self.logits, self.engine.tokens()));
         if let Ok(token) = token {
             self.next = Some(Next::Decode(token));
+            self.room = self.room.saturating_sub(1);
             self.engine.runner.stats_mut().sampled += 1;
         }
         Some(token)

@@ -8,7 +8,7 @@ use hotseat_backend_api::{DType, Numa};
 use hotseat_cache_policies::trace::Trace;
 use hotseat_cache_policies::{Input, OnMiss, PolicyChoice, Registry};
 
-use crate::{Calibration, Error, Timeline};
+use crate::{Calibration, Drafts, Error, Timeline};
 
 /// Device memory for cached experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,6 +144,8 @@ pub struct Options {
     pub widen: Widen,
     /// Keep the CPU's weights from being swapped out. Where the system does not allow it, the plan has a warning.
     pub lock_memory: bool,
+    /// Speculative decoding, which only an [`Engine`](crate::Engine) does. By default there is none.
+    pub drafts: Drafts,
     /// Run a few tokens while loading, so that the first real ones compile and allocate nothing.
     pub warm_up: bool,
     /// Choices that overrule the routers, top-k included. They make the logits meaningless, and serve for timing.
@@ -160,6 +162,7 @@ pub struct Options {
 
 impl Options {
     pub(crate) fn check(&self) -> crate::Result<()> {
+        self.drafts.check()?;
         let share = if let Some(OnMiss::Split(share)) = self.on_miss { Some(share) } else { None };
         let count = |count: Option<usize>| count.map(|count| count as f64);
         let limits = [
@@ -215,6 +218,7 @@ impl Default for Options {
             load_mode: LoadMode::Auto,
             widen: Widen::Off,
             lock_memory: false,
+            drafts: Drafts::default(),
             warm_up: true,
             routing: None,
             expert_copies: None,

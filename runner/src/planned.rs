@@ -9,9 +9,11 @@ use hotseat_backend_api::{Backend, DeviceInfo, Op, OpenOptions};
 use hotseat_checkpoint::Checkpoint;
 
 use crate::calibration::TypeSpeeds;
+use crate::device::can_copy;
+use crate::drafts::find_sources;
 use crate::model::Model;
 use crate::network::extensions::check_experts;
-use crate::plan::{Described, Outline};
+use crate::plan::{Described, DraftOutline, Outline};
 use crate::plugins::{Choice, Gpus, best_choice, open_options};
 use crate::{Calibration, Error, Options, Plan, Plugins, Result, calibration};
 
@@ -33,10 +35,15 @@ pub(crate) struct Planned {
 impl Planned {
     pub(crate) fn new(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options, purpose: Purpose) -> Result<Self> {
         let mut model = Model::read(checkpoint, [options.key_type, options.value_type])?;
+        options.drafts.check()?;
+        let found = find_sources(checkpoint, &mut model, options)?;
         if let Some(trace) = &options.routing {
             model.config.top_k = trace.header().shape.top_k.min(model.config.experts);
         }
-        let (plan, backends) = plan(Outline::new(checkpoint.name(), &model), plugins, options, purpose)?;
+        let mut outline = Outline::new(checkpoint.name(), &model);
+        outline.drafts = DraftOutline::new(&model, &found, &options.drafts);
+        let (mut plan, backends) = plan(outline, plugins, options, purpose)?;
+        plan.warnings.extend(found.warnings);
         Ok(Self { model, plan, backends })
     }
 }
@@ -174,6 +181,7 @@ impl Opener<'_> {
             by_type: TypeSpeeds::default(),
             declined: declined_layers(self.outline, &mut *backend),
             cannot_save: wants_rings && declines_saving(&mut *backend)?,
+            cannot_copy: self.outline.copies_states() && !can_copy(&mut *backend),
             lock_limit: if gpu.is_none() { lock_limit() } else { None },
         };
         Ok(Opened { described, backend })
@@ -188,10 +196,10 @@ fn lock_limit() -> Option<u64> {
     None
 }
 
-/// The layers whose experts a back end cannot compute.
+/// The layers whose experts a back end cannot compute. A prediction head counts as the one after the last.
 fn declined_layers(outline: &Outline, backend: &mut dyn Backend) -> Vec<usize> {
     let mut declined = Vec::new();
-    for (index, layer) in outline.layers.iter().enumerate() {
+    for (index, layer) in outline.layers_and_head().enumerate() {
         if let Some(shape) = layer.shape
             && (check_experts(&shape, backend.device()).is_err()
                 || !backend.supports(&Op::Experts(Experts::sample(shape))))

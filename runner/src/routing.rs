@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use hotseat_cache_policies::trace::{self, Choices, Row};
+use hotseat_cache_policies::trace::{self, Choices, Row, Verdict};
 use hotseat_cache_policies::{Cache, ModelShape};
 
 use crate::{Error, Result};
@@ -105,12 +105,14 @@ pub(crate) struct RoutedTokens<'a> {
 }
 
 impl RoutedTokens<'_> {
-    /// Shows them to a cache as one decode step, layer by layer. `ids` has an entry for each.
-    pub(crate) fn show_as_decode_step(&self, cache: &mut Cache, ids: &[Option<u32>]) {
-        cache.begin_step(ids);
+    /// Shows them to a cache as one decode step, layer by layer. `ids` and `verdicts` have an entry for each.
+    pub(crate) fn show_as_decode_step(&self, cache: &mut Cache, ids: &[Option<u32>], verdicts: &[Verdict]) {
+        let is_draft: Vec<bool> = verdicts.iter().map(|verdict| verdict.is_draft()).collect();
+        cache.begin_verifying_step(ids, &is_draft);
         for layer in self.routing.shape.cached_layers() {
             cache.access_step(layer, self);
         }
+        cache.end_verifying_step(verdicts);
     }
 
     /// Shows them to a cache as tokens of a prompt. `ids` has an entry for each.

@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::{Error, Result};
+use crate::{Error, Guess, Result};
 
 /// How to choose among likely tokens. The defaults are llama.cpp's.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,6 +51,23 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// The likeliest token that is not banned, after biases and penalties, with its probability at a temperature of 1.
+    pub(crate) fn likeliest(&self, mut logits: Vec<f32>, history: &[u32]) -> Option<Guess> {
+        /// A logit this far below the best adds nothing that matters, and nearly all are.
+        const NEGLIGIBLE: f32 = 12.0;
+        self.adjust(&mut logits, history);
+        for &token in &self.banned {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let token = logits.iter().position(|&logit| logit == best)?;
+        let rivals = logits.iter().filter(|&&logit| logit > best - NEGLIGIBLE);
+        let total: f32 = rivals.map(|logit| (logit - best).exp()).sum();
+        Some(Guess::new(token as u32, total.max(1.0).recip()))
+    }
+
     fn adjust(&self, logits: &mut [f32], history: &[u32]) {
         for &(token, bias) in &self.bias {
             logits.get_mut(token as usize).into_iter().for_each(|logit| *logit += bias);
@@ -88,6 +105,9 @@ pub struct Sampler {
     candidates: Vec<(f32, u32)>,
 }
 
+/// A [`Sampler`] as it was after some token.
+pub(crate) struct SamplerState(ChaCha8Rng);
+
 impl Sampler {
     /// The same seed and logits give the same tokens.
     pub fn new(settings: Sampling, seed: u64) -> Self {
@@ -117,6 +137,19 @@ impl Sampler {
         self.candidates.retain(|(logit, _)| (logit - best).exp() >= min_p.min(1.0));
         let draw = self.rng.random();
         Ok(self.candidates[self.count_until(best, temperature, draw) - 1].1)
+    }
+
+    pub(crate) fn settings(&self) -> &Sampling {
+        &self.settings
+    }
+
+    /// All that sampling changes.
+    pub(crate) fn state(&self) -> SamplerState {
+        SamplerState(self.rng.clone())
+    }
+
+    pub(crate) fn set_state(&mut self, state: SamplerState) {
+        self.rng = state.0;
     }
 
     /// The likeliest first, and the lower id on a tie. Nearly every logit fails the first comparison.

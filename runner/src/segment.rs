@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use candle_core::{DType, Tensor};
-use hotseat_cache_policies::trace::Phase;
+use hotseat_cache_policies::trace::{Phase, Verdict};
 
 use crate::{Error, Result, Sequence};
 
@@ -27,26 +27,68 @@ pub struct Segment<'a> {
     pub(crate) tokens: Cow<'a, [u32]>,
     pub(crate) phase: Phase,
     pub(crate) logits: Logits,
+    /// Present if only some of its tokens will stay.
+    pub(crate) trial: Option<Trial>,
+}
+
+/// How a segment with a draft turns out. Every token but its first is the draft's.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Trial {
+    /// How many of its first tokens stay. It is set once their logits have been judged.
+    pub(crate) kept: usize,
 }
 
 impl<'a> Segment<'a> {
+    pub(crate) fn new(
+        sequence: &'a mut Sequence,
+        tokens: impl Into<Cow<'a, [u32]>>,
+        phase: Phase,
+        logits: Logits,
+    ) -> Self {
+        Self { sequence, tokens: tokens.into(), phase, logits, trial: None }
+    }
+
     /// Tokens of a prompt, as a tensor of integers of shape `[tokens]`. They leave the expert cache as it is. The logits
     /// of the last are wanted, unless [`with_logits`](Self::with_logits) says otherwise.
     pub fn prefill(sequence: &'a mut Sequence, tokens: &Tensor) -> Result<Self> {
-        Ok(Self { sequence, tokens: token_ids(tokens)?.into(), phase: Phase::Prefill, logits: Logits::Last })
+        Ok(Self::new(sequence, token_ids(tokens)?, Phase::Prefill, Logits::Last))
     }
 
     /// Tokens of a reply, as a tensor of integers of shape `[tokens]`: the one that was sampled, and any draft after it.
     /// The expert cache reacts to them. The logits of all are wanted, unless [`with_logits`](Self::with_logits) says
     /// otherwise.
     pub fn decode(sequence: &'a mut Sequence, tokens: &Tensor) -> Result<Self> {
-        Ok(Self { sequence, tokens: token_ids(tokens)?.into(), phase: Phase::Decode, logits: Logits::All })
+        Ok(Self::new(sequence, token_ids(tokens)?, Phase::Decode, Logits::All))
     }
 
     /// The same, with other logits wanted.
     #[must_use]
     pub fn with_logits(self, logits: Logits) -> Self {
         Self { logits, ..self }
+    }
+
+    /// Gives its sequence the tokens that stay. A prediction head needs `hidden_states`, which has one for every token.
+    pub(crate) fn end(&mut self, hidden_states: Option<&[f32]>) {
+        let tokens = self.tokens.len();
+        let kept = self.trial.map_or(tokens, |trial| trial.kept);
+        if let Some(floats) = hidden_states {
+            let width = floats.len() / tokens;
+            let position = self.sequence.tokens().len();
+            self.sequence.hidden_states.extend(position, &floats[..kept * width], width);
+        }
+        match self.trial {
+            Some(_) => self.sequence.end_trial(tokens, &self.tokens[..kept]),
+            None => self.sequence.end_step(&self.tokens),
+        }
+    }
+
+    /// What has become of each of its tokens.
+    pub(crate) fn verdicts(&self) -> impl Iterator<Item = Verdict> {
+        (0..self.tokens.len()).map(|token| match self.trial {
+            Some(trial) if token > 0 && token < trial.kept => Verdict::Accepted,
+            Some(_) if token > 0 => Verdict::Rejected,
+            _ => Verdict::Sampled,
+        })
     }
 
     /// Which of its tokens' logits are wanted, counted from its first token.

@@ -9,7 +9,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Counters {
-    /// Tokens that passed through the model.
+    /// Tokens that passed through the model and stayed. A rejected draft has accesses, but is no token.
     pub tokens: u64,
     /// Distinct experts of one layer of one step: hits, late and misses together.
     pub accesses: u64,
@@ -82,6 +82,12 @@ pub struct Stats {
     pub prefill: Counters,
     /// Tokens of replies, which the cache reacts to.
     pub decode: Counters,
+    /// Drafted tokens that went through the model.
+    pub drafted: u64,
+    /// Those of them that the sampler chose too.
+    pub accepted: u64,
+    /// The steps that verified them.
+    pub verifying_steps: u64,
     pub(crate) prefill_time: Duration,
     pub(crate) decode_time: Duration,
     pub(crate) reused: u64,
@@ -104,12 +110,18 @@ pub struct Timings {
     pub prompt_per_second: f64,
     /// Tokens predicted. The first of a reply comes from its prompt, and counts in none of the times below.
     pub predicted_n: u64,
-    /// The time that the decode steps took.
+    /// The time that the decode steps took, with all the work on drafts.
     pub predicted_ms: f64,
     /// The same for one.
     pub predicted_per_token_ms: f64,
     /// Their rate.
     pub predicted_per_second: f64,
+    /// [`Stats::drafted`], if there were drafts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_n: Option<u64>,
+    /// [`Stats::accepted`], if there were drafts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_n_accepted: Option<u64>,
 }
 
 impl Stats {
@@ -119,6 +131,9 @@ impl Stats {
         Self {
             prefill: self.prefill.since(&earlier.prefill),
             decode: self.decode.since(&earlier.decode),
+            drafted: self.drafted.saturating_sub(earlier.drafted),
+            accepted: self.accepted.saturating_sub(earlier.accepted),
+            verifying_steps: self.verifying_steps.saturating_sub(earlier.verifying_steps),
             prefill_time: self.prefill_time.saturating_sub(earlier.prefill_time),
             decode_time: self.decode_time.saturating_sub(earlier.decode_time),
             reused: self.reused.saturating_sub(earlier.reused),
@@ -141,6 +156,8 @@ impl Stats {
             predicted_ms,
             predicted_per_token_ms: ratio(predicted_ms, steps),
             predicted_per_second: ratio(steps * 1e3, predicted_ms),
+            draft_n: (self.drafted > 0).then_some(self.drafted),
+            draft_n_accepted: (self.drafted > 0).then_some(self.accepted),
         }
     }
 }

@@ -89,6 +89,9 @@ pub struct Config {
     pub streams: Option<Streams>,
     /// Where a layer adds n-gram embeddings, their sizes.
     pub ngrams: Option<Ngrams>,
+    /// Where a prediction head would have sparse attention, what chooses the tokens that it sees. In all else its
+    /// attention has the last layer's shape.
+    pub prediction_indexer: Option<Indexer>,
 }
 
 /// The sizes and constants of one layer's attention.
@@ -195,6 +198,7 @@ impl Config {
         }
 
         let first_layer = layer_shapes[0].clone();
+        let prediction_indexer = layer_shapes[layers - 1].indexer;
         let mut config = Self {
             layers,
             prediction_layers,
@@ -223,6 +227,7 @@ impl Config {
             least_log_decay: None,
             streams: None,
             ngrams: None,
+            prediction_indexer,
         };
         (family.finish)(all_settings, &mut config)?;
         Ok(config)

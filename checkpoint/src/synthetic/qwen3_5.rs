@@ -46,8 +46,10 @@ pub(super) const SHAPE: Shape = Shape {
 
 fn add_tensors(model: &mut Builder) -> Result<()> {
     let has_attention = |layer: usize| (layer + 1).is_multiple_of(ATTENTION_INTERVAL);
-    let all = model.layers_where(|_| true);
-    let with_attention = model.layers_where(has_attention);
+    // The prediction head is one more block, with attention.
+    let head = vec![model.layers];
+    let all = [model.layers_where(|_| true), head.clone()].concat();
+    let with_attention = [model.layers_where(has_attention), head.clone()].concat();
     let with_delta_net = model.layers_where(|layer| !has_attention(layer));
 
     model.ends(VOCABULARY, HIDDEN)?;
@@ -55,7 +57,12 @@ fn add_tensors(model: &mut Builder) -> Result<()> {
     add_attention(model, &with_attention)?;
     add_delta_net(model, &with_delta_net)?;
     model.norm(&all, "post_attention_norm", HIDDEN)?;
-    add_experts(model, &all)
+    add_experts(model, &all)?;
+
+    for norm in ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"] {
+        model.norm(&head, norm, HIDDEN)?;
+    }
+    model.matrix(&head, "nextn.eh_proj", Q4_K, &[HIDDEN, 2 * HIDDEN])
 }
 
 fn add_attention(model: &mut Builder, layers: &[usize]) -> Result<()> {

@@ -1,11 +1,14 @@
 //! An open device, with the buffers that a step's activations pass through.
 
+mod trial;
 mod waits;
 
 use std::ops::Range;
 use std::time::Instant;
 
 use hotseat_backend_api::{Backend, BufferId, DeviceKind, Error, Matrix, MatrixId, Op, View};
+use trial::TrialBuffers;
+pub(crate) use trial::can_copy;
 
 use crate::buffers::BufferSizes;
 use crate::groups::groups;
@@ -27,6 +30,7 @@ pub(crate) struct Device {
     /// one layer more are spare.
     routing: View,
     logits: View,
+    trial: Option<TrialBuffers>,
     /// A simulated link whose uploads hold this device's queue up.
     pub(crate) link: Option<Link>,
     /// What a read has brought that is not yet finished, if the back end reads only all at once.
@@ -52,6 +56,7 @@ impl Device {
         let rotations = sizes.rotations.iter().map(|&width| create(rows, width)).collect::<Result<_>>()?;
         let routing = create((sizes.layers + 1) * rows, sizes.routing_width())?;
         let logits = create(sizes.logit_rows, sizes.vocabulary)?;
+        let trial = sizes.trial.map(|sizes| TrialBuffers::new(&mut *backend, sizes)).transpose()?;
         Ok(Self {
             backend,
             residual,
@@ -62,6 +67,7 @@ impl Device {
             rotations,
             routing,
             logits,
+            trial,
             link: None,
             already_read: Vec::new(),
             waiting_since: None,
@@ -111,7 +117,7 @@ impl Device {
         self.routing.slice_rows(first + rows.start..first + rows.end)
     }
 
-    /// Where a router writes whose choice is overruled.
+    /// Where a router writes whose choice is overruled. The prediction head, as the layer after the last, has these rows too.
     pub(crate) fn spare_routing(&self, rows: &Range<usize>) -> View {
         let spare_layer = self.routing.rows / self.residual.rows - 1;
         self.routing(spare_layer, rows)

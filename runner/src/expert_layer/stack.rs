@@ -167,6 +167,7 @@ fn outline(weights: &[ExpertWeights], top_k: usize) -> Result<Outline> {
         is_in_ram: true,
         experts_are_reordered: false,
         trained_context: usize::MAX,
+        drafts: Default::default(),
         buffers: BufferSizes::without_attention(hidden, scratch, expert_width, weights.len(), top_k),
     })
 }

@@ -113,6 +113,31 @@ pub(crate) struct Choice {
     pub(crate) chosen: Operand,
 }
 
+/// What an instruction that updates a recurrent state takes.
+pub(crate) struct Recurrence {
+    /// An index into the layer's [`Memory::recurrent`](super::Memory::recurrent).
+    pub(crate) state: usize,
+    /// All that it reads of a token.
+    pub(crate) inputs: Vec<Operand>,
+}
+
+impl Recurrence {
+    /// Where each input lies when a token's are kept side by side. Kernels read four floats at a time.
+    pub(crate) fn kept_columns(&self) -> impl Iterator<Item = (Operand, Range<usize>)> {
+        let mut next = 0;
+        self.inputs.iter().map(move |&input| {
+            let start = next;
+            next += input.width.next_multiple_of(4);
+            (input, start..start + input.width)
+        })
+    }
+
+    /// The floats that they take together.
+    pub(super) fn kept_width(&self) -> usize {
+        self.inputs.iter().map(|input| input.width.next_multiple_of(4)).sum()
+    }
+}
+
 /// The operations in [`hotseat_backend_api::op`] define the maths of each.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Instruction {
@@ -274,6 +299,20 @@ impl Instruction {
                 | Self::DeltaRule { .. }
                 | Self::ChannelDeltaRule { .. }
         )
+    }
+
+    /// What it takes, if it updates a recurrent state.
+    pub(crate) fn recurrence(&self) -> Option<Recurrence> {
+        match *self {
+            Self::PoolKeys { input, state, .. } | Self::Convolve { input, state, .. } => {
+                Some(Recurrence { state, inputs: vec![input] })
+            }
+            Self::DeltaRule { qkv, gates, state, .. } => Some(Recurrence { state, inputs: vec![qkv, gates] }),
+            Self::ChannelDeltaRule { qkv, write_gates, forget_gates, state, .. } => {
+                Some(Recurrence { state, inputs: vec![qkv, write_gates, forget_gates] })
+            }
+            _ => None,
+        }
     }
 
     /// The same instruction with a norm of `input` after it, if it updates that and can do the norm too.

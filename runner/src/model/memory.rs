@@ -10,6 +10,8 @@ pub(crate) struct Memory {
     pub(crate) recurrent: Vec<RecurrentState>,
     /// In a layer whose attention is sparse, the indexer that chooses what it sees of its one KV cache.
     pub(crate) indexer: Option<Indexer>,
+    /// The tokens whose inputs are kept beside each recurrent state, so that a draft can be tried without changing it.
+    pub(crate) kept_rows: usize,
 }
 
 /// The sizes of an indexer. Its keys grow with the sequence, one for each complete pool of tokens. The unfinished pool
@@ -70,6 +72,15 @@ pub(crate) struct RecurrentState {
     pub(crate) floats: usize,
     /// What it costs one token to read it and bring it up to date.
     pub(crate) multiply_adds: usize,
+    /// The floats that one token gives the instruction that updates it.
+    pub(crate) input_floats: usize,
+}
+
+impl RecurrentState {
+    /// Its inputs are counted when its instruction is pushed.
+    pub(crate) fn new(floats: usize, multiply_adds: usize) -> Self {
+        Self { floats, multiply_adds, input_floats: 0 }
+    }
 }
 
 /// A KV cache of the same shape, for this many positions.
@@ -83,7 +94,11 @@ impl Memory {
     pub(crate) fn bytes(&self, context: usize) -> u64 {
         let kv_bytes = self.kv_caches.iter().map(|&cache| with_context(cache, context).bytes() as u64);
         let key_bytes = self.indexer.map_or(0, |indexer| indexer.key_bytes(indexer.key_rows(context)));
-        kv_bytes.fold(self.recurrent_bytes() + key_bytes, u64::saturating_add)
+        kv_bytes.fold(self.recurrent_bytes() + self.kept_bytes() + key_bytes, u64::saturating_add)
+    }
+
+    fn kept_bytes(&self) -> u64 {
+        self.recurrent.iter().map(|state| (self.kept_rows * state.input_floats * size_of::<f32>()) as u64).sum()
     }
 
     pub(crate) fn recurrent_bytes(&self) -> u64 {
@@ -129,7 +144,8 @@ mod tests {
     fn beyond_its_budget_a_token_pays_for_the_budget_and_for_the_keys() {
         // A position is 2 heads of 2 × 256 halves, and 24 × 512 products. A pool's key is 512 bytes, and 512 products.
         let indexer = Indexer { heads: 4, key_dim: 128, pool: 4, budget: 512 };
-        let memory = Memory { kv_caches: vec![KvCache::new(24, 2, 256, 1)], recurrent: vec![], indexer: Some(indexer) };
+        let memory =
+            Memory { kv_caches: vec![KvCache::new(24, 2, 256, 1)], indexer: Some(indexer), ..Memory::default() };
         assert_eq!(memory.bytes(65_536), 65_536 * 2048 + 16_384 * 512);
         for (depth, positions, pools) in [(0, 0, 0), (2050, 2050, 0), (2051, 2047, 513), (65_537, 2049, 16_384)] {
             assert_eq!(memory.bytes_read(depth), (positions * 2048 + pools * 512) as u64, "{depth}");

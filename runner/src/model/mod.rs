@@ -8,16 +8,21 @@ mod families;
 mod instruction;
 mod memory;
 mod ngram_weights;
+mod prediction;
 mod reader;
 mod scope;
 mod scratch;
 mod weight;
 
+use families::Family;
 use hotseat_backend_api::DType;
 use hotseat_checkpoint::{Checkpoint, Config, Rope};
-pub(crate) use instruction::{Activations, Choice, HeadRope, Instruction, NextNorm, Operand, Pooling, StreamLogits};
+pub(crate) use instruction::{
+    Activations, Choice, HeadRope, Instruction, NextNorm, Operand, Pooling, Recurrence, StreamLogits,
+};
 pub(crate) use memory::{Indexer, Memory, with_context};
 pub(crate) use ngram_weights::NgramWeights;
+pub(crate) use prediction::{Contents, PredictionHead};
 use reader::Reader;
 pub(crate) use scratch::Scratch;
 pub(crate) use weight::{Experts, Weight};
@@ -25,6 +30,7 @@ pub(crate) use weight::{Experts, Weight};
 use crate::Result;
 
 pub(crate) struct Model {
+    family: &'static Family,
     pub(crate) config: Config,
     pub(crate) embedding: Weight,
     pub(crate) layers: Vec<Layer>,
@@ -33,14 +39,22 @@ pub(crate) struct Model {
     /// The width of each of [`Activations::Carried`]. Most families have none.
     pub(crate) carried: Vec<usize>,
     pub(crate) ngrams: Option<NgramWeights>,
-    /// What comes between the last layer and the output matrix: in most families a norm.
-    pub(crate) head: Layer,
-    /// Where the head leaves its result.
-    pub(crate) head_result: Operand,
+    pub(crate) ending: Ending,
+    /// Absent unless it has been [read](Self::read_prediction_head).
+    pub(crate) prediction_head: Option<PredictionHead>,
     /// Absent where the embedding serves.
     pub(crate) output: Option<Weight>,
     /// See [`Weights::has_reordered_experts`](hotseat_checkpoint::Weights::has_reordered_experts).
     pub(crate) experts_are_reordered: bool,
+}
+
+/// What comes between the last layer and the output matrix: in most families a norm.
+pub(crate) struct Ending {
+    pub(crate) layer: Layer,
+    /// What the output matrix multiplies.
+    pub(crate) result: Operand,
+    /// What a prediction head reads: that result, or in some families the streams that it is made from.
+    pub(crate) hidden_state: Operand,
 }
 
 /// A rope, at the position of each token or of one before it.

@@ -5,13 +5,15 @@ use hotseat_checkpoint::{Checkpoint, Config, Format, LayerShape, Weights};
 
 use super::families::Family;
 use super::scope::{Deferred, Names, Scope};
-use super::{Layer, Model, NgramWeights, Rotation};
+use super::{Ending, Layer, Model, NgramWeights, Rotation};
 use crate::{Error, Result};
 
 pub(super) struct Reader {
     pub(super) family: &'static Family,
     pub(super) config: Config,
     pub(super) is_gguf: bool,
+    /// As the family does, except in some prediction heads.
+    pub(super) carries_streams: bool,
     /// The types in which keys and then values will be cached.
     pub(super) kv_types: [DType; 2],
     /// The tensors that no block has taken yet.
@@ -38,6 +40,7 @@ impl Reader {
             family,
             config,
             is_gguf: checkpoint.format() == Format::Gguf,
+            carries_streams: family.carries_streams,
             kv_types: [DType::F32; 2],
             weights,
             ropes: Vec::new(),
@@ -53,13 +56,8 @@ impl Reader {
         self.apply_rope_divisors()?;
         let layers = (0..self.config.layers).map(|index| self.read_layer(index)).collect::<Result<_>>()?;
 
-        let build_head = self.family.output;
-        let head_prefix = if self.is_gguf { "" } else { self.root };
-        let mut head = Scope::new(&mut self, head_prefix.into(), 0);
-        head.run_deferred();
-        build_head(&mut head)?;
-        let head_result = head.block_input();
-        let head = head.finish();
+        let ending_prefix = if self.is_gguf { "" } else { self.root };
+        let ending = self.read_ending(ending_prefix.into(), self.family.output)?;
 
         let hidden = self.config.hidden;
         let embedding_name = format!("{}embed_tokens", self.root);
@@ -73,22 +71,33 @@ impl Reader {
         let output = if has_own_output { Some(top.weight(output_names, &shape)?) } else { None };
 
         self.refuse_left_over_tensors()?;
-        let Self { config, ropes, carried, ngrams, .. } = self;
+        let Self { family, config, ropes, carried, ngrams, .. } = self;
         Ok(Model {
+            family,
             config,
             embedding,
             layers,
             ropes,
             carried,
             ngrams,
-            head,
-            head_result,
+            ending,
+            prediction_head: None,
             output,
             experts_are_reordered,
         })
     }
 
-    fn layer_prefix(&self) -> String {
+    pub(super) fn read_ending(&mut self, prefix: String, build: fn(&mut Scope) -> Result<()>) -> Result<Ending> {
+        let head_reads_streams = self.family.prediction_head.as_ref().is_some_and(|head| head.carries_streams);
+        let mut scope = Scope::new(self, prefix, 0);
+        scope.run_deferred();
+        build(&mut scope)?;
+        let result = scope.block_input();
+        let hidden_state = if head_reads_streams { scope.streams() } else { result };
+        Ok(Ending { layer: scope.finish(), result, hidden_state })
+    }
+
+    pub(super) fn layer_prefix(&self) -> String {
         if self.is_gguf { "blk.".into() } else { format!("{}layers.", self.root) }
     }
 
@@ -132,7 +141,7 @@ impl Reader {
         }
     }
 
-    /// Whether a tensor belongs to a vision or an audio tower or a block for multi-token prediction, or is computed anyway.
+    /// Whether a tensor belongs to a vision or an audio tower or a prediction head, or is computed anyway.
     fn is_skipped(&self, name: &str) -> bool {
         const OTHER_MODELS: [&str; 11] = [
             "visual",
@@ -153,7 +162,7 @@ impl Reader {
             || self.layer_of(name).is_some_and(|layer| self.is_prediction_block(layer))
     }
 
-    fn layer_of(&self, name: &str) -> Option<usize> {
+    pub(super) fn layer_of(&self, name: &str) -> Option<usize> {
         let rest = name.strip_prefix(&self.layer_prefix())?;
         rest.split('.').next()?.parse().ok()
     }

@@ -86,6 +86,25 @@ impl Weight {
         Some(Self { rows, is_gathered: true, make: Rc::new(join), ..*self })
     }
 
+    /// A copy in which each of its rows goes on with the same row of another, if the two are stored alike.
+    pub(super) fn beside(&self, right: &Self) -> Option<Self> {
+        if self.dtype != right.dtype || self.rows != right.rows || self.scale != right.scale {
+            return None;
+        }
+        let cols = self.cols + right.cols;
+        let left = self.clone();
+        let right = right.clone();
+        let join = move || {
+            let left_bytes = left.read()?.to_row_bytes();
+            let right_bytes = right.read()?.to_row_bytes();
+            let left_rows = left_bytes.chunks_exact(left.dtype.row_bytes(left.cols));
+            let right_rows = right_bytes.chunks_exact(right.dtype.row_bytes(right.cols));
+            let parts: Vec<&[u8]> = left_rows.zip(right_rows).flat_map(|(start, end)| [start, end]).collect();
+            Ok(Matrix::new(left.dtype, left.rows, cols, Layout::Rows, HostBytes::copy_of(&parts.concat())?)?)
+        };
+        Some(Self { cols, is_gathered: true, make: Rc::new(join), ..*self })
+    }
+
     /// Some of its rows, without a copy.
     pub(super) fn slice_rows(&self, rows: Range<usize>) -> Self {
         Self { rows: rows.len(), ..self.then(move |matrix| matrix.slice_rows(rows.clone())) }

@@ -17,6 +17,8 @@ pub(crate) struct Span<'a> {
     /// The tokens just before it, the latest last: [`LOOK_BACK`] of them, or all if the sequence has no more.
     pub(crate) before: Vec<u32>,
     pub(crate) memory: &'a SequenceMemory,
+    /// If it is part of a [trial](crate::sequence), how many of the trial's tokens come before it.
+    pub(crate) in_trial: Option<usize>,
 }
 
 impl<'a> Span<'a> {
@@ -24,7 +26,12 @@ impl<'a> Span<'a> {
     pub(crate) fn new(rows: Range<usize>, settled: &[u32], pending: &[u32], memory: &'a SequenceMemory) -> Self {
         let mut before: Vec<u32> = settled.iter().chain(pending).rev().take(LOOK_BACK).copied().collect();
         before.reverse();
-        Self { rows, position: settled.len() + pending.len(), before, memory }
+        Self { rows, position: settled.len() + pending.len(), before, memory, in_trial: None }
+    }
+
+    /// A span for instructions that depend on no token's id.
+    pub(super) fn at(rows: Range<usize>, position: usize, memory: &'a SequenceMemory) -> Self {
+        Self { rows, position, before: Vec::new(), memory, in_trial: None }
     }
 
     /// The position of one of its rows.

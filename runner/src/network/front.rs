@@ -24,7 +24,8 @@ pub(super) struct Front<'a> {
 
 impl Network {
     pub(super) fn front<'a>(&self, layer: &'a Layer, batch: &'a Batch, offload: &Offload) -> Front<'a> {
-        let is_last = layer.index + 1 == self.layers.len();
+        // The prediction head's block comes after the last layer, and nothing follows it either.
+        let is_last = layer.index + 1 >= self.layers.len();
         let needed_rows = if is_last { batch.needed_rows.clone() } else { batch.rows() };
         let mut front = Front { layer, batch, needed_rows, job: None, fetch: Fetch::Nothing };
         if let Some(routed) = &layer.routed

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hotseat_checkpoint::Rope;
 use rayon::prelude::*;
 
-use super::{Batch, Network, Stage};
+use super::{Batch, Network, Span, Stage};
 use crate::Result;
 use crate::executor::Executor;
 use crate::model::{Activations, Rotation};
@@ -25,10 +25,7 @@ impl Network {
         executor.staged.resize(streams.floats(), 0.0);
         let look_up = |(&token, row): (&u32, &mut [f32])| {
             let (first, others) = row.split_at_mut(hidden);
-            self.embedding.dequantize_row(token as usize, first);
-            for value in &mut *first {
-                *value *= self.embedding_scale;
-            }
+            self.look_up(token, first);
             for other in others.chunks_exact_mut(hidden) {
                 other.copy_from_slice(first);
             }
@@ -49,14 +46,22 @@ impl Network {
         Ok(())
     }
 
+    pub(super) fn look_up(&self, token: u32, embedding: &mut [f32]) {
+        self.embedding.dequantize_row(token as usize, embedding);
+        for value in embedding {
+            *value *= self.embedding_scale;
+        }
+    }
+
     /// Gives a device the cosines and sines of each row's position, for each rope. They are worked out here, in double
     /// precision, since a GPU's sine is poor far from zero.
-    pub(super) fn write_rotations(&self, batch: &Batch, device: usize, executor: &mut Executor) -> Result<()> {
+    pub(super) fn write_rotations(&self, spans: &[Span], device: usize, executor: &mut Executor) -> Result<()> {
         let device = &mut executor.devices[device];
+        let rows = 0..spans.last().map_or(0, |last| last.rows.end);
         for (index, Rotation { rope: Rope { frequencies, magnitude, .. }, lag }) in self.ropes.iter().enumerate() {
             let pairs = frequencies.len();
-            executor.staged.resize(batch.tokens.len() * 2 * pairs, 0.0);
-            let positions = batch.spans.iter().flat_map(|span| span.position..span.position + span.rows.len());
+            executor.staged.resize(rows.len() * 2 * pairs, 0.0);
+            let positions = spans.iter().flat_map(|span| span.position..span.position + span.rows.len());
             for (position, row) in positions.zip(executor.staged.chunks_exact_mut(2 * pairs)) {
                 let (cosines, sines) = row.split_at_mut(pairs);
                 for (pair, frequency) in frequencies.iter().enumerate() {
@@ -65,7 +70,7 @@ impl Network {
                     sines[pair] = (magnitude * sin) as f32;
                 }
             }
-            device.write(device.rotation(index, &batch.rows()), &executor.staged)?;
+            device.write(device.rotation(index, &rows), &executor.staged)?;
         }
         Ok(())
     }

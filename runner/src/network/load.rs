@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hotseat_backend_api::{ExpertStore, HostBytes, Matrix, MatrixId};
 
-use super::{Layer, Network, NgramTable, Output, Routed, Stage, extensions, forms};
+use super::{Ending, Layer, Network, NgramTable, Output, PredictionHead, Routed, Stage, extensions, forms};
 use crate::device::Device;
 use crate::model::{self, Model, NgramWeights, Weight};
 use crate::plan::{HOST, Held, Locking, Part, Place, Plan};
@@ -16,6 +16,12 @@ pub(crate) struct Loaded {
     /// The experts that live in RAM, from which a cache is filled.
     pub(crate) host_experts: HostExperts,
     pub(crate) warning: Option<String>,
+}
+
+/// What the plan calls a layer's weights.
+struct LayerParts {
+    dense: Part,
+    experts: Part,
 }
 
 struct Loader<'a> {
@@ -35,7 +41,11 @@ impl Network {
             if interrupt.is_raised() {
                 return Err(Error::Interrupted);
             }
-            layers.push(loader.layer(index, layer)?);
+            layers.push(loader.layer(
+                index,
+                layer,
+                LayerParts { dense: Part::Dense(index), experts: Part::Experts(index) },
+            )?);
         }
 
         let output_device = plan.layout.placement.output;
@@ -49,12 +59,16 @@ impl Network {
             let held = if plan.repack { Held::Tiled } else { Held::Mapped };
             loader.prepare(HOST, &[model.embedding.read()?], held)?
         };
+        let ending = loader.ending(Part::Output, &model.ending)?;
         let output = Output {
             device: output_device,
-            head: loader.dense_part(Part::Output, model.layers.len(), &model.head)?,
-            input: model.head_result,
             scale: model.output().scale / model.config.logit_divisor,
             matrix: loader.devices[output_device].load_matrix(&output_matrix)?,
+        };
+
+        let prediction_head = match &model.prediction_head {
+            Some(head) if plan.outline.drafts.head.is_some() => Some(loader.prediction_head(head)?),
+            _ => None,
         };
 
         let embedding_scale = model.config.embedding_scale * model.embedding.scale;
@@ -69,7 +83,9 @@ impl Network {
             embedding_scale,
             ngrams,
             layers,
+            ending,
             output,
+            prediction_head,
         };
         Ok(Loaded { network, host_experts: HostExperts::new(loader.host_stores), warning })
     }
@@ -84,16 +100,34 @@ fn stages(layers: &[Layer]) -> Vec<Stage> {
 }
 
 impl Loader<'_> {
-    fn layer(&mut self, index: usize, layer: &model::Layer) -> Result<Layer> {
-        let place = self.plan.layout.placement.layers[index];
-        let mut loaded = self.dense_part(Part::Dense(index), index, layer)?;
+    /// The index of what comes after the layers.
+    fn after_layers(&self) -> usize {
+        self.plan.outline.layers.len()
+    }
+
+    fn ending(&mut self, part: Part, ending: &model::Ending) -> Result<Ending> {
+        let layer = self.dense_part(part, self.after_layers(), &ending.layer)?;
+        Ok(Ending { layer, result: ending.result, hidden_state: ending.hidden_state })
+    }
+
+    fn prediction_head(&mut self, head: &model::PredictionHead) -> Result<PredictionHead> {
+        let parts = LayerParts { dense: Part::Head, experts: Part::HeadExperts };
+        let block = self.layer(self.after_layers(), &head.block, parts)?;
+        Ok(PredictionHead { input: head.input, block, ending: self.ending(Part::Head, &head.ending)? })
+    }
+
+    fn layer(&mut self, index: usize, layer: &model::Layer, parts: LayerParts) -> Result<Layer> {
+        let placement = &self.plan.layout.placement;
+        let place = Place { device: placement.device_of(parts.dense), experts: placement.device_of(parts.experts) };
+        let mut loaded = self.dense_part(parts.dense, index, layer)?;
         let mut instructions = std::mem::take(&mut loaded.for_needed_rows);
         if let Some(model::Routed { experts, input, scale, instructions_before }) = &layer.routed {
             extensions::check_experts(&experts.shape, self.devices[place.experts].backend.device())?;
-            let borrowed = self.plan.lenders[index].and_then(|lender| self.host_stores[lender].clone());
+            let lender = self.plan.lenders.get(index).copied().flatten();
+            let borrowed = lender.and_then(|lender| self.host_stores[lender].clone());
             let store = match borrowed {
                 Some(store) => store,
-                None => self.prepare_experts(Part::Experts(index), experts.read()?)?,
+                None => self.prepare_experts(parts.experts, experts.read()?)?,
             };
             loaded.routed = Some(Routed {
                 input: layer.scratch[*input],
@@ -102,7 +136,8 @@ impl Loader<'_> {
                 scale: *scale,
                 beside: instructions.split_off(*instructions_before),
             });
-            if place.experts == HOST {
+            // The head's experts are never cached.
+            if place.experts == HOST && parts.experts != Part::HeadExperts {
                 self.host_stores[index] = Some(store);
             }
         }

@@ -12,24 +12,31 @@ mod layer;
 mod load;
 mod ngram_table;
 mod operations;
+mod output;
 mod pipeline;
+mod prediction;
+mod recurrence;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use batch::{Batch, Span};
-use hotseat_backend_api::{Matrix, MatrixId, Op, View, op};
+use hotseat_backend_api::{Matrix, View};
 use hotseat_checkpoint::Config;
 use layer::{Layer, Routed};
 pub(crate) use load::Loaded;
 use ngram_table::NgramTable;
+pub(crate) use output::Outputs;
+use output::{Ending, Output};
+pub(crate) use prediction::HeadPass;
+use prediction::PredictionHead;
 
+use crate::Result;
 use crate::device::Device;
 use crate::executor::Executor;
-use crate::model::{Operand, Rotation};
+use crate::model::Rotation;
 use crate::offload::NextLayer;
 use crate::routing::Routing;
-use crate::{Error, Result};
 
 pub(crate) struct Network {
     config: Config,
@@ -40,24 +47,15 @@ pub(crate) struct Network {
     ropes: Vec<Rotation>,
     layers: Vec<Layer>,
     stages: Vec<Stage>,
+    ending: Ending,
     output: Output,
+    prediction_head: Option<PredictionHead>,
 }
 
 /// Neighbouring layers that are on one device.
 struct Stage {
     device: usize,
     layers: Range<usize>,
-}
-
-/// What turns the residual stream into logits.
-struct Output {
-    device: usize,
-    /// Its instructions make the matrix's `input`.
-    head: Layer,
-    input: Operand,
-    matrix: MatrixId,
-    /// A factor on the matrix's product.
-    scale: f32,
 }
 
 impl Network {
@@ -87,7 +85,7 @@ impl Network {
             None => self.embed(batch, stage.device, executor)?,
             Some(before) => move_residual(self.layers[before].place.device, stage.device, &batch.rows(), executor)?,
         }
-        self.write_rotations(batch, stage.device, executor)?;
+        self.write_rotations(&batch.spans, stage.device, executor)?;
         self.write_ngram_rows(batch, stage, executor)?;
         executor.on_device(stage.device, |executor| self.run_layers(stage, batch, executor))?;
         // If any row is needed, it is soon read, for the next device or as logits, and a read submits by itself.
@@ -116,27 +114,6 @@ impl Network {
             };
         }
         Ok(())
-    }
-
-    /// Waits for the logits of some needed rows, at most as many as the logits' buffer has room for. It may change
-    /// their streams, so it can be asked for a row only once.
-    pub(crate) fn logits(&self, rows: &Range<usize>, executor: &mut Executor) -> Result<Vec<f32>> {
-        let Output { device, head, input, matrix, scale } = &self.output;
-        let device = &mut executor.devices[*device];
-        for instruction in &head.for_needed_rows {
-            head.run_rowwise(instruction, device, rows, false)?;
-        }
-        let output = device.logits(rows.len());
-        device.run(Op::Matmul(op::Matmul::new(head.view(*input, device, rows), &[*matrix], output).scaled(*scale)))?;
-        if let Some(cap) = self.config.logit_cap {
-            device.run(Op::SoftCap(op::SoftCap::new(output, cap)))?;
-        }
-
-        let mut logits = Vec::new();
-        device.read(&[output], &mut logits)?;
-        // Without an early exit, so that it is vectorised.
-        let are_finite = logits.iter().fold(true, |are_finite, logit| are_finite & logit.is_finite());
-        if are_finite { Ok(logits) } else { Err(Error::NotFinite) }
     }
 
     /// Fetches the routing of the layers that the step had no need to read, with one wait for each device.

@@ -7,7 +7,7 @@ use hotseat_backend_api::{Op, View, op};
 use super::{Layer, Span};
 use crate::Result;
 use crate::device::Device;
-use crate::model::{Activations, Choice, HeadRope, Instruction, NextNorm, Operand, Pooling, StreamLogits};
+use crate::model::{Activations, Choice, HeadRope, Instruction, NextNorm, Operand, StreamLogits};
 
 impl Layer {
     pub(super) fn view(&self, operand: Operand, device: &Device, rows: &Range<usize>) -> View {
@@ -100,8 +100,11 @@ impl Layer {
 
     /// Queues an instruction that reads and extends the memory of a span's sequence.
     pub(super) fn mix(&self, instruction: &Instruction, device: &mut Device, span: &Span) -> Result<()> {
+        if let Some(recurrence) = instruction.recurrence() {
+            return self.recur(instruction, &recurrence, device, span);
+        }
         let Instruction::Attend { choice: Some(choice), .. } = instruction else {
-            return device.run(self.mixing_operation(instruction, device, span));
+            return device.run(Op::Attention(self.attention(instruction, device, span, &span.rows)));
         };
         // Which operation a token gets depends on its position alone, and so not on how a text is cut into steps.
         let within_budget = choice.indexer.first_sparse_position().saturating_sub(span.position).min(span.rows.len());
@@ -147,51 +150,7 @@ impl Layer {
         choose
     }
 
-    fn index_keys(&self, span: &Span) -> View {
+    pub(super) fn index_keys(&self, span: &Span) -> View {
         span.memory.layer(self.index).index_keys.expect("a layer with an indexer has asked for room for its keys")
-    }
-
-    fn mixing_operation(&self, instruction: &Instruction, device: &Device, span: &Span) -> Op<'static> {
-        let view = |operand| self.view(operand, device, &span.rows);
-        let states = &span.memory.layer(self.index).recurrent;
-        let is_fresh = span.position == 0;
-        match *instruction {
-            Instruction::Attend { .. } => Op::Attention(self.attention(instruction, device, span, &span.rows)),
-            Instruction::PoolKeys { input, pooling, norm, epsilon, state } => {
-                let pooling = match pooling {
-                    Pooling::Mean { rope } => op::Pooling::Mean { rotation: device.rotation(rope, &span.rows) },
-                    Pooling::Gated { biases } => op::Pooling::Gated { biases: self.vectors[biases] },
-                };
-                let norm = self.vectors[norm];
-                let keys = self.index_keys(span);
-                Op::PoolKeys(op::PoolKeys::new(view(input), pooling, norm, epsilon, span.position, states[state], keys))
-            }
-            Instruction::Convolve { input, weight, state, output } => Op::Convolve(op::Convolve::new(
-                view(input),
-                self.vectors[weight],
-                states[state],
-                is_fresh,
-                view(output),
-            )),
-            Instruction::DeltaRule { heads, qkv, gates, decay, state, output } => {
-                let inputs = [view(qkv), view(gates), self.vectors[decay]];
-                Op::DeltaRule(op::DeltaRule::new(heads, inputs, states[state], is_fresh, view(output)))
-            }
-            Instruction::ChannelDeltaRule {
-                heads,
-                qkv,
-                write_gates,
-                forget_gates,
-                decay,
-                least_log,
-                state,
-                output,
-            } => {
-                let inputs = [view(qkv), view(write_gates), self.vectors[decay]];
-                let rule = op::DeltaRule::new(heads, inputs, states[state], is_fresh, view(output));
-                Op::ChannelDeltaRule(op::ChannelDeltaRule::new(rule, view(forget_gates), least_log))
-            }
-            _ => unreachable!("{instruction:?} does not mix tokens"),
-        }
     }
 }

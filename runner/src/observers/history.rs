@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-use hotseat_cache_policies::trace::{Header, Writer};
+use hotseat_cache_policies::trace::{Header, Verdict, Writer};
 
 use crate::routing::{RoutedTokens, Routing};
 
@@ -15,6 +15,8 @@ const MOST_TOKENS: usize = 8192;
 struct Step {
     /// One for each token.
     ids: Vec<Option<u32>>,
+    /// Likewise.
+    verdicts: Vec<Verdict>,
     routing: Routing,
 }
 
@@ -31,8 +33,8 @@ impl History {
         self.steps.is_empty()
     }
 
-    pub(super) fn push(&mut self, tokens: &RoutedTokens, ids: &[Option<u32>]) {
-        self.steps.push_back(Step { ids: ids.to_vec(), routing: tokens.to_routing() });
+    pub(super) fn push(&mut self, tokens: &RoutedTokens, ids: &[Option<u32>], verdicts: &[Verdict]) {
+        self.steps.push_back(Step { ids: ids.to_vec(), verdicts: verdicts.to_vec(), routing: tokens.to_routing() });
         self.tokens += ids.len();
         while self.tokens > MOST_TOKENS
             && let Some(oldest) = self.steps.pop_front()
@@ -44,8 +46,8 @@ impl History {
     /// Writes it as a trace of one request.
     pub(crate) fn write(&self, out: impl Write + Send + 'static, header: &Header) -> io::Result<()> {
         let mut writer = Writer::new(out, header)?;
-        for Step { ids, routing } in &self.steps {
-            writer.decode_step(&vec![0; ids.len()], ids, &routing.of_rows(&(0..ids.len())))?;
+        for Step { ids, verdicts, routing } in &self.steps {
+            writer.verifying_step(&vec![0; ids.len()], ids, verdicts, &routing.of_rows(&(0..ids.len())))?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod shadows;
 
 pub(crate) use history::History;
 use hotseat_cache_policies::Cache;
+use hotseat_cache_policies::trace::Verdict;
 pub(crate) use recorder::{Recorder, RequestNumber};
 pub(crate) use shadows::Shadows;
 
@@ -25,12 +26,18 @@ impl Observers {
     }
 
     /// Shows the shadows and the history a decode step that the `live` cache has seen.
-    pub(crate) fn show_decode_step(&mut self, tokens: &RoutedTokens, ids: &[Option<u32>], live: &Cache) {
+    pub(crate) fn show_decode_step(
+        &mut self,
+        tokens: &RoutedTokens,
+        ids: &[Option<u32>],
+        verdicts: &[Verdict],
+        live: &Cache,
+    ) {
         for shadow in self.shadows.under(live.allowance()) {
-            tokens.show_as_decode_step(shadow, ids);
+            tokens.show_as_decode_step(shadow, ids, verdicts);
         }
         if let Some(history) = &mut self.history {
-            history.push(tokens, ids);
+            history.push(tokens, ids, verdicts);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use hotseat_cache_policies::trace::{Control, Header, Phase, Writer};
+use hotseat_cache_policies::trace::{Control, Header, Phase, Verdict, Writer};
 
 use crate::routing::RoutedTokens;
 use crate::{Error, Result};
@@ -56,10 +56,16 @@ impl Recorder {
         writer.step(request, Phase::Prefill, ids.len(), &all_or_none, tokens).map_err(Error::Trace)
     }
 
-    /// Records a decode step. `requests` and `ids` have an entry for each of its tokens.
-    pub(crate) fn decode_step(&mut self, requests: &[u32], ids: &[Option<u32>], tokens: &RoutedTokens) -> Result<()> {
+    /// Records a decode step. `requests`, `ids` and `verdicts` have an entry for each of its tokens.
+    pub(crate) fn decode_step(
+        &mut self,
+        requests: &[u32],
+        ids: &[Option<u32>],
+        verdicts: &[Verdict],
+        tokens: &RoutedTokens,
+    ) -> Result<()> {
         let Some(writer) = &mut self.writer else { return Ok(()) };
-        writer.decode_step(requests, ids, tokens).map_err(Error::Trace)
+        writer.verifying_step(requests, ids, verdicts, tokens).map_err(Error::Trace)
     }
 
     pub(crate) fn control(&mut self, control: &Control) -> Result<()> {

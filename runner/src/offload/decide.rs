@@ -51,7 +51,7 @@ impl Offload {
         &mut self,
         job: &Job,
         device: &mut Device,
-        Accounts { routing, stats }: &mut Accounts,
+        Accounts { routing, stats, uncached }: &mut Accounts,
     ) -> Result<Vec<Demand>> {
         routing.set_from_device(job.layer, &job.rows, self.hand_over.finish_fetch(job, device)?)?;
         let mut demands = demand::demands(routing, job.layer, &job.rows, &job.decoded);
@@ -67,6 +67,7 @@ impl Offload {
         }
         demand::count_accesses(&demands, stats);
         if !job.decoded.is_empty() {
+            count_uncached(job, routing, &demands, uncached);
             self.let_policy_react(job, routing, &mut demands, stats);
         }
         Ok(demands)
@@ -94,6 +95,17 @@ impl Offload {
 
         for demand in demands.iter_mut().filter(|demand| is_miss(demand)) {
             demand.residence = self.vram.fate_of_miss(ExpertId { layer: job.layer, expert: demand.expert.into() });
+        }
+    }
+}
+
+/// Adds each expert that no GPU has to the count of the first decoded token that chose it. A simulated cache has none.
+fn count_uncached(job: &Job, routing: &Routing, demands: &[Demand], counts: &mut [u32]) {
+    let is_on_gpu = |demand: &&Demand| job.is_offloaded() && matches!(demand.residence, Residence::Hit { .. });
+    for demand in demands.iter().filter(|demand| !is_on_gpu(demand)) {
+        let has_chosen = |row: usize| routing.experts(row, job.layer).contains(&demand.expert);
+        if let Some(first) = job.decoded.clone().position(has_chosen) {
+            counts[first] += 1;
         }
     }
 }

@@ -60,6 +60,13 @@ impl HandOver {
         Ok(&self.routing)
     }
 
+    /// Gives every fetched token this routing in place of its own.
+    pub(super) fn overrule(&mut self, routing: &[f32]) {
+        for of_token in self.routing.chunks_exact_mut(routing.len()) {
+            of_token.copy_from_slice(routing);
+        }
+    }
+
     /// Starts to fetch the input of the tokens that have chosen any of the experts `on_host`.
     pub(super) fn begin_input(&mut self, job: &Job, chosen: &[u16], on_host: &[u16], gpu: &mut Device) -> Result<()> {
         let rows = rows_that_chose(chosen, job.routing(gpu).width / 2, on_host, job.experts);

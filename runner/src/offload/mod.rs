@@ -44,6 +44,8 @@ use crate::{Options, Result, Stats, Timeline};
 pub(crate) struct Accounts<'a> {
     pub(crate) routing: &'a mut Routing,
     pub(crate) stats: &'a mut Stats,
+    /// For each decoded token, the experts that it was the first of the step to choose, and that no GPU had.
+    pub(crate) uncached: &'a mut [u32],
 }
 
 pub(crate) struct Offload {

@@ -44,6 +44,26 @@ impl Offload {
         self.run_shared(job, Sides { host, gpu }, accounts, next)
     }
 
+    /// The same for experts that the cache knows nothing of, which are all computed where they live.
+    pub(crate) fn run_uncached(
+        &mut self,
+        job: &Job,
+        forced_routing: Option<&[f32]>,
+        devices: &mut [Device],
+    ) -> Result<()> {
+        if !job.is_offloaded() {
+            return job.run_at_home(&mut devices[job.place.device]);
+        }
+        let [host, gpu] = devices.get_disjoint_mut([HOST, job.place.device]).expect("an offloaded layer is on a GPU");
+        self.hand_over.finish_fetch(job, gpu)?;
+        if let Some(routing) = forced_routing {
+            self.hand_over.overrule(routing);
+        }
+        let all: Vec<u16> = (0..job.experts as u16).collect();
+        self.hand_over.compute(job, &all, host, None)?;
+        self.hand_over.add_sum(job, gpu)
+    }
+
     /// The GPU computes the hits while the CPU computes the misses.
     fn run_shared(
         &mut self,

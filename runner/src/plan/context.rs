@@ -91,7 +91,7 @@ impl Plan {
     }
 
     /// The output counts as a layer, as in `-ngl`.
-    fn layers_on_gpus(&self) -> usize {
+    pub(super) fn layers_on_gpus(&self) -> usize {
         let placement = &self.layout.placement;
         placement.layers.iter().filter(|place| place.device != HOST).count() + usize::from(placement.output != HOST)
     }

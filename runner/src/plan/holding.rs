@@ -155,7 +155,7 @@ impl Holding {
     fn owner(&self, part: Part) -> Part {
         match part {
             Part::Experts(layer) => Part::Experts(self.lenders[layer].unwrap_or(layer)),
-            Part::Dense(_) | Part::Output => part,
+            _ => part,
         }
     }
 
@@ -216,7 +216,7 @@ impl Planner<'_> {
     /// Whether anything but the CPU's products reads a part.
     fn needs_narrow_form(&self, layout: &Layout, part: Part) -> bool {
         match part {
-            Part::Dense(_) => false,
+            Part::Dense(_) | Part::Head | Part::HeadExperts => false,
             Part::Experts(layer) => layout.may_upload(layer),
             Part::Output => self.outline.is_tied,
         }

@@ -12,7 +12,7 @@ use crate::{Error, Options, Result};
 impl Outline {
     /// Gives every KV cache the types that the options ask for.
     pub(super) fn set_kv_types(&mut self, options: &Options) -> Result<()> {
-        for cache in self.layers.iter_mut().flat_map(|layer| &mut layer.memory.kv_caches) {
+        for cache in self.layers_and_head_mut().flat_map(|layer| &mut layer.memory.kv_caches) {
             cache.key_type = options.key_type;
             cache.value_type = options.value_type;
             cache.check()?;
@@ -26,10 +26,14 @@ impl Outline {
 }
 
 impl Planner<'_> {
-    /// What a layer remembers of a sequence, in the smallest form that a device and the options allow.
+    /// What a layer remembers of a sequence, in the smallest form that a device and the options allow. The layer
+    /// after the last is the prediction head's.
     pub(super) fn memory(&self, layer: usize, device: usize) -> Memory {
         let device = &self.devices[device];
-        let mut memory = self.outline.layers[layer].memory.clone();
+        let mut memory = match self.outline.layers.get(layer) {
+            Some(layer) => Memory { kept_rows: self.outline.trial_rows(self.micro_batch), ..layer.memory.clone() },
+            None => self.outline.head().memory.clone(),
+        };
         if !device.info.extensions.compact_kv {
             return memory;
         }
@@ -52,8 +56,8 @@ impl Planner<'_> {
 
     /// The bytes that all sequences take on a device, with room for `context` tokens each.
     pub(super) fn kv_bytes(&self, placement: &Placement, device: usize, context: usize) -> u64 {
-        let layers = (0..placement.layers.len()).filter(|&layer| placement.layers[layer].device == device);
-        let of_one = layers.map(|layer| self.memory(layer, device).bytes(context)).fold(0, u64::saturating_add);
+        let layers = self.outline.placed_layers(placement).enumerate().filter(|(_, (_, place))| place.device == device);
+        let of_one = layers.map(|(layer, _)| self.memory(layer, device).bytes(context)).fold(0, u64::saturating_add);
         of_one.saturating_mul(self.options.sequences as u64)
     }
 
@@ -76,7 +80,8 @@ impl Planner<'_> {
     /// The outline with every layer's memory in the form that its device will hold, unless a device cannot.
     pub(super) fn outline_as_placed(&self, placement: &Placement) -> Result<Outline> {
         let mut outline = self.outline.clone();
-        for (index, (layer, place)) in outline.layers.iter_mut().zip(&placement.layers).enumerate() {
+        let places = self.outline.placed_layers(placement).map(|(_, place)| place);
+        for (index, (layer, place)) in outline.layers_and_head_mut().zip(places).enumerate() {
             layer.memory = self.memory(index, place.device);
             for cache in &layer.memory.kv_caches {
                 check_claims(&self.devices[place.device].info, cache)?;

@@ -6,6 +6,7 @@ mod cache;
 mod choose;
 mod context;
 mod cost;
+mod drafts;
 mod given;
 mod holding;
 mod kv;
@@ -16,6 +17,7 @@ mod outline;
 mod overrides;
 mod placement;
 mod predict;
+mod prices;
 mod ram;
 mod report;
 mod sizes;
@@ -28,6 +30,8 @@ mod widening;
 use context::ContextOrigin;
 pub(crate) use context::MODEST_CONTEXT;
 use cost::Cost;
+pub use drafts::DraftPlan;
+pub(crate) use drafts::{DRAFT_MODEL_MICRO_BATCH, DraftOutline};
 use holding::Candidate;
 pub(crate) use holding::Held;
 use hotseat_backend_api::DeviceInfo;
@@ -38,6 +42,7 @@ pub(crate) use outline::{LayerOutline, Outline, Part};
 use overrides::Overrides;
 use placement::Cut;
 pub(crate) use placement::{HOST, Place};
+pub(crate) use prices::{NEW_EXPERT_SHARE, Prices};
 pub(crate) use ram::Locking;
 pub use report::{Alternative, MemoryBudget};
 pub use widening::Widening;
@@ -57,6 +62,8 @@ pub(crate) struct Described {
     pub(crate) declined: Vec<usize>,
     /// Whether it was found unable to copy a KV cache out. Its rings could have no snapshots, so it gets none.
     pub(crate) cannot_save: bool,
+    /// Whether it lacks the operation that copies a recurrent state for a draft's trial.
+    pub(crate) cannot_copy: bool,
     /// For the host, the bytes that the process may lock in RAM, if there is a limit.
     pub(crate) lock_limit: Option<u64>,
 }
@@ -92,6 +99,8 @@ pub struct Plan {
     pub(crate) ngram_table_in_ram: bool,
     /// For each layer, the earlier one whose experts it borrows. Only benchmarks ask for that.
     pub(crate) lenders: Vec<Option<usize>>,
+    /// What a step and a guess are predicted to take, until they have been timed.
+    pub(crate) prices: Prices,
     alternatives: Vec<Alternative>,
     pub(crate) warnings: Vec<String>,
 }
@@ -218,7 +227,7 @@ impl<'a> Planner<'a> {
 impl Plan {
     pub(crate) fn choose(mut outline: Outline, devices: &[Described], options: &Options) -> Result<Self> {
         outline.set_kv_types(options)?;
-        context::plan(&outline, devices, options)
+        drafts::plan(&outline, devices, options)
     }
 
     /// The best placement for a context of at most this length.
@@ -243,12 +252,13 @@ impl Plan {
         Ok(Self {
             host_expert_costs: (0..outline.layers.len()).map(host_expert_cost).collect(),
             repack: planner.copies_weights(&layout),
+            prices: planner.prices(&layout),
             locking: planner.locking(&layout),
             ngram_table_in_ram,
             lenders: planner.lenders(&layout.placement),
             warnings: planner.warnings(&layout).into_iter().chain(remark).collect(),
             devices: planner.devices.iter().map(|device| device.info.clone()).collect(),
-            buffers: outline.buffers.for_batch(planner.micro_batch),
+            buffers: outline.buffers_for(planner.micro_batch),
             context: planner.context,
             context_origin: ContextOrigin::Given,
             speeds: planner.speeds,
@@ -266,6 +276,10 @@ impl Plan {
         let footprint = self.layout.footprints[device];
         let unplanned = budget.usable.saturating_sub(footprint.total());
         (device != HOST && !budget.is_assumed).then_some(footprint.kv.saturating_add(unplanned))
+    }
+
+    pub(crate) fn usable_bytes(&self, device: usize) -> u64 {
+        self.budgets[device].usable
     }
 
     /// What the model is called.

@@ -3,6 +3,8 @@
 use hotseat_backend_api::wide::WideForm;
 use hotseat_backend_api::{DType, ExpertShape, tiling};
 
+use super::DraftOutline;
+use super::placement::{Place, Placement};
 use crate::buffers::BufferSizes;
 use crate::model::{Layer, Memory, Model, NgramWeights, Weight};
 
@@ -12,6 +14,9 @@ pub(crate) enum Part {
     Dense(usize),
     Experts(usize),
     Output,
+    /// All of the prediction head but its routed experts.
+    Head,
+    HeadExperts,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -122,10 +127,24 @@ pub(crate) struct Outline {
     pub(crate) experts: usize,
     pub(crate) top_k: usize,
     pub(crate) trained_context: usize,
+    /// Without what drafts add: see [`buffers_for`](Self::buffers_for).
     pub(crate) buffers: BufferSizes,
+    pub(crate) drafts: DraftOutline,
 }
 
 impl LayerOutline {
+    pub(super) fn of(layer: &Layer) -> Self {
+        let dense =
+            Load { bytes: layer.dense_bytes(), ..Load::new(layer.products.iter().flatten().map(MatrixOutline::of)) };
+        Self {
+            dense,
+            memory: layer.memory.clone(),
+            operations: layer.instructions.len(),
+            tensors: layer.tensors.clone(),
+            ..layer.routed.as_ref().map(|routed| Self::of_experts(routed.experts.shape)).unwrap_or_default()
+        }
+    }
+
     pub(crate) fn of_experts(shape: ExpertShape) -> Self {
         let parts = shape.dtypes.into_iter().zip(shape.dims());
         let matrices = parts.map(|(dtype, (rows, cols))| MatrixOutline::new(dtype, rows, cols));
@@ -136,20 +155,11 @@ impl LayerOutline {
 
 impl Outline {
     pub(crate) fn new(name: &str, model: &Model) -> Self {
-        let layer = |layer: &Layer| LayerOutline {
-            dense: Load {
-                bytes: layer.dense_bytes(),
-                ..Load::new(layer.products.iter().flatten().map(MatrixOutline::of))
-            },
-            memory: layer.memory.clone(),
-            operations: layer.instructions.len(),
-            tensors: layer.tensors.clone(),
-            ..layer.routed.as_ref().map(|routed| LayerOutline::of_experts(routed.experts.shape)).unwrap_or_default()
-        };
+        let output_weights = model.ending.layer.products.iter().flatten().chain([model.output()]);
         Self {
             name: name.into(),
-            layers: model.layers.iter().map(layer).collect(),
-            output: Load::new(model.head.products.iter().flatten().chain([model.output()]).map(MatrixOutline::of)),
+            layers: model.layers.iter().map(LayerOutline::of).collect(),
+            output: Load::new(output_weights.map(MatrixOutline::of)),
             embedding_bytes: model.embedding.bytes(),
             ngram_table_bytes: model.ngrams.as_ref().map_or(0, NgramWeights::bytes),
             is_tied: model.output.is_none(),
@@ -159,9 +169,25 @@ impl Outline {
             top_k: model.config.top_k,
             trained_context: model.config.trained_context,
             buffers: BufferSizes::new(model),
+            drafts: DraftOutline::default(),
         }
     }
 
+    /// The layers, and then the prediction head's block if there is one.
+    pub(crate) fn layers_and_head(&self) -> impl Iterator<Item = &LayerOutline> {
+        self.layers.iter().chain(self.drafts.head.as_ref().map(|head| &head.block))
+    }
+
+    pub(super) fn layers_and_head_mut(&mut self) -> impl Iterator<Item = &mut LayerOutline> {
+        self.layers.iter_mut().chain(self.drafts.head.as_mut().map(|head| &mut head.block))
+    }
+
+    /// The same, each with its place.
+    pub(crate) fn placed_layers(&self, placement: &Placement) -> impl Iterator<Item = (&LayerOutline, Place)> {
+        self.layers_and_head().zip(placement.layers.iter().copied().chain([placement.head]))
+    }
+
+    /// Those that every token goes through, which the prediction head is not among.
     pub(super) fn parts(&self) -> impl Iterator<Item = Part> {
         (0..self.layers.len()).flat_map(|layer| [Part::Dense(layer), Part::Experts(layer)]).chain([Part::Output])
     }
@@ -172,7 +198,13 @@ impl Outline {
             Part::Dense(layer) => &self.layers[layer].dense,
             Part::Experts(layer) => &self.layers[layer].expert,
             Part::Output => &self.output,
+            Part::Head => &self.head().dense,
+            Part::HeadExperts => &self.head().expert,
         }
+    }
+
+    pub(super) fn head(&self) -> &LayerOutline {
+        &self.drafts.head.as_ref().expect("only a plan with a prediction head asks for its weights").block
     }
 
     /// How many times a part has its [`load`](Self::load).

@@ -17,6 +17,8 @@ pub(crate) struct Place {
 pub(crate) struct Placement {
     pub(crate) layers: Vec<Place>,
     pub(crate) output: usize,
+    /// Where a prediction head goes, if there is one.
+    pub(crate) head: Place,
 }
 
 /// `-ngl` and `-ncmoe`.
@@ -44,7 +46,15 @@ impl Placement {
             device: device_of(layer),
             experts: if layer < cut.cpu_expert_layers { HOST } else { device_of(layer) },
         };
-        Self { layers: (0..layers).map(place).collect(), output: device_of(layers) }
+        let on_host = Place { device: HOST, experts: HOST };
+        Self { layers: (0..layers).map(place).collect(), output: device_of(layers), head: on_host }
+    }
+
+    /// The head shares the output matrix, and so its device. Its experts are there too if the last layer's are.
+    pub(super) fn place_head(&mut self, output_declines_experts: bool) {
+        let follows_last_layer = self.layers.last().is_some_and(|last| last.experts == self.output);
+        let experts = if follows_last_layer && !output_declines_experts { self.output } else { HOST };
+        self.head = Place { device: self.output, experts };
     }
 
     pub(crate) fn device_of(&self, part: Part) -> usize {
@@ -52,6 +62,8 @@ impl Placement {
             Part::Dense(layer) => self.layers[layer].device,
             Part::Experts(layer) => self.layers[layer].experts,
             Part::Output => self.output,
+            Part::Head => self.head.device,
+            Part::HeadExperts => self.head.experts,
         }
     }
 

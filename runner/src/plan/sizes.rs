@@ -75,7 +75,7 @@ impl Planner<'_> {
         let smallest_gpu_bytes = self.gpu_budgets().min().unwrap_or(0);
         for micro_batch in SMALLER_MICRO_BATCHES {
             self.propose_micro_batch(micro_batch);
-            let scratch_bytes = self.outline.buffers.for_batch(self.micro_batch).bytes() as u64;
+            let scratch_bytes = self.outline.buffers_for(self.micro_batch).bytes() as u64;
             if scratch_bytes <= smallest_gpu_bytes / 4 && self.most_layers(ALL_LAYERS).is_some() {
                 return;
             }

@@ -54,6 +54,9 @@ impl fmt::Display for Plan {
         if let Some(rings) = self.describe_rings() {
             write!(f, "\nwindows {rings}")?;
         }
+        if let Some(drafts) = self.drafts() {
+            write!(f, "\ndrafts  {drafts}")?;
+        }
         let widening = self.widening();
         if widening.codebook_mib > 0.0 {
             write!(f, "\nwiden   {widening}")?;

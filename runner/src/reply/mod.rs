@@ -126,6 +126,7 @@ impl<'a> Reply<'a> {
         mut generation: Generation<'_>,
         mut listen: impl FnMut(Vec<Event>, &mut Generation<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
+        generation.expect_end(self.room(), self.tokenizer.end_tokens());
         while !self.has_stopped {
             let events = if self.room() == 0 {
                 self.finish(Stop::Limit)

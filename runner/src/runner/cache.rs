@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use hotseat_cache_policies::trace::{Control, Header, Trace};
+use hotseat_cache_policies::trace::{Control, Header, Trace, Verdict};
 use hotseat_cache_policies::{Allowance, Counts, ModelShape, PolicyChoice};
 
 use super::Runner;
@@ -120,14 +120,15 @@ impl Runner {
             }
             let tokens = routing.of_rows(&(0..rows.len()));
             let ids: Vec<Option<u32>> = rows.iter().map(|row| row.token).collect();
+            let verdicts: Vec<Verdict> = rows.iter().map(|row| row.verdict).collect();
 
             self.poison.guard(|| {
-                tokens.show_as_decode_step(live, &ids);
-                self.observers.show_decode_step(&tokens, &ids, live);
+                tokens.show_as_decode_step(live, &ids, &verdicts);
+                self.observers.show_decode_step(&tokens, &ids, &verdicts, live);
                 Ok(())
             })?;
             let requests = vec![self.observers.recorder.number(&mut request); rows.len()];
-            self.observers.recorder.decode_step(&requests, &ids, &tokens)?;
+            self.observers.recorder.decode_step(&requests, &ids, &verdicts, &tokens)?;
             shown += 1;
         }
         Ok(shown)

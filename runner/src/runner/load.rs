@@ -7,13 +7,13 @@ use hotseat_checkpoint::Checkpoint;
 use super::Runner;
 use crate::executor::{Executor, open_devices};
 use crate::forced::Forced;
-use crate::network::{Batch, Loaded, Network};
+use crate::network::{Batch, HeadPass, Loaded, Network};
 use crate::observers::{Observers, Recorder, Shadows};
 use crate::plan::{HOST, MODEST_CONTEXT};
 use crate::planned::{Planned, Purpose};
 use crate::poison::{Poison, contain};
 use crate::sequence::Allocator;
-use crate::{Error, Options, Plugins, Result, Sequence, Stats};
+use crate::{DraftSources, Error, Options, Plugins, Result, Sequence, Stats};
 
 /// Enough that a GPU takes its batched kernels.
 const WARM_UP_TOKENS: usize = 8;
@@ -23,6 +23,10 @@ impl Runner {
     ///
     /// Unless weights are [mapped](crate::LoadMode), the runner then has no more need of the checkpoint's files.
     pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
+        if options.drafts.sources != DraftSources::None {
+            let problem = "a `Runner` makes no drafts; load an `Engine`, or leave `Options::drafts` at its default";
+            return Err(Error::Options(problem.into()));
+        }
         let (mut runner, sequence) = Self::load_with_sequence(checkpoint, plugins, options)?;
         runner.free(sequence)?;
         Ok(runner)
@@ -83,6 +87,7 @@ impl Runner {
             observers: Observers { recorder: Recorder::default(), shadows, history: None },
             policy,
             forced,
+            routing_memo: None,
             poison: Poison::default(),
             interrupt: options.interrupt.clone(),
         };
@@ -101,10 +106,25 @@ impl Runner {
         for len in [WARM_UP_TOKENS.min(self.plan.micro_batch()), 1] {
             self.check_interrupt()?;
             let tokens: Vec<u32> = (0..len).map(|token| (token % self.vocabulary()) as u32).collect();
-            let batch =
+            let mut batch =
                 Batch { needed_rows: 0..len, is_warm_up: true, ..Batch::of_prompt(&tokens, &[], &[], empty.memory()) };
+            if len == 1 && self.plan.longest_draft() > 0 {
+                batch.spans[0].in_trial = Some(0);
+            }
             self.network.forward(&batch, &mut self.executor)?;
-            self.network.logits(&(len - 1..len), &mut self.executor)?;
+            let outputs = self.network.logits(&(len - 1..len), &mut self.executor)?;
+            if self.network.has_prediction_head() {
+                let pass = HeadPass {
+                    hidden_states: &outputs.hidden_states.repeat(len),
+                    next_tokens: &tokens,
+                    position: 0,
+                    memory: empty.memory(),
+                    needed_rows: len - 1..len,
+                    forced_routing: None,
+                };
+                self.network.predict(&pass, &mut self.executor)?;
+                self.network.predicted_logits(&pass.needed_rows, &mut self.executor)?;
+            }
         }
         self.executor.stats = Stats::default();
         Ok(())

@@ -1,15 +1,18 @@
 //! The runner: a loaded model, through which any number of sequences take steps.
 
 mod cache;
+mod head;
 mod load;
 mod prefill;
 mod schedule;
 mod step;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use hotseat_cache_policies::PolicyChoice;
 
+use crate::drafts::RoutingMemo;
 use crate::executor::Executor;
 use crate::forced::Forced;
 use crate::network::Network;
@@ -64,13 +67,15 @@ pub struct DevicePeak {
 pub struct Runner {
     plan: Plan,
     network: Network,
-    executor: Executor,
+    pub(crate) executor: Executor,
     allocator: Allocator,
     observers: Observers,
     policy: PolicyChoice,
     forced: Option<Forced>,
+    /// Present if drafts are priced by their experts.
+    pub(crate) routing_memo: Option<RoutingMemo>,
     poison: Poison,
-    interrupt: Interrupt,
+    pub(crate) interrupt: Interrupt,
 }
 
 impl Runner {
@@ -105,6 +110,7 @@ impl Runner {
     /// kept. Other sequences need none.
     pub fn snapshot(&mut self, sequence: &mut Sequence) -> Result<()> {
         self.allocator.check_made(sequence)?;
+        self.fold(sequence)?;
         sequence.snapshot(sequence.tokens().len(), &mut self.executor.devices)
     }
 

@@ -4,7 +4,9 @@ use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
 use super::Runner;
-use crate::network::Batch;
+use super::head::Head;
+use crate::executor::Executor;
+use crate::network::{Batch, Span};
 use crate::segment::token_ids;
 use crate::{Error, Logits, Result, Segment, Sequence};
 
@@ -25,7 +27,7 @@ impl Runner {
         } else {
             for (own, next) in whole_batches.chunks(micro_batch).zip(tokens.chunks(micro_batch).skip(1)) {
                 self.network.expect_tokens(own, next);
-                self.step([Segment { sequence, tokens: own.into(), phase: Phase::Prefill, logits: Logits::None }])?;
+                self.step([Segment::new(sequence, own, Phase::Prefill, Logits::None)])?;
             }
         }
         self.last_logits(sequence, Phase::Prefill, last_batch)
@@ -33,7 +35,7 @@ impl Runner {
 
     /// A step of one segment. It returns the logits of the last token, of shape `[vocabulary]`.
     pub(crate) fn last_logits(&mut self, sequence: &mut Sequence, phase: Phase, tokens: &[u32]) -> Result<Tensor> {
-        let logits = self.step([Segment { sequence, tokens: tokens.into(), phase, logits: Logits::Last }])?;
+        let logits = self.step([Segment::new(sequence, tokens, phase, Logits::Last)])?;
         Ok(logits[0].squeeze(0)?)
     }
 
@@ -46,8 +48,22 @@ impl Runner {
     fn pipeline(&mut self, sequence: &mut Sequence, tokens: &[u32]) -> Result<()> {
         let micro_batch = self.plan.micro_batch();
         let mut open_step = self.executor.begin_step(tokens.len(), &[]);
-        sequence.begin_step(tokens.len(), &mut self.executor.devices)?;
+        self.ready(sequence, tokens.len())?;
 
+        let has_head = self.network.has_prediction_head();
+        let text = if has_head { [sequence.tokens(), tokens].concat() } else { Vec::new() };
+        // The batches borrow the sequence meanwhile.
+        let mut hidden_states = sequence.hidden_states.clone();
+        let when_through = |batch: &Batch, executor: &mut Executor| {
+            if !has_head {
+                return Ok(());
+            }
+            let Span { position, memory, .. } = batch.spans[0];
+            let floats = self.network.hidden_states(&batch.rows(), executor)?;
+            hidden_states.extend(position, &floats, self.network.hidden_width());
+            let mut head = Head { network: &self.network, plan: &self.plan, executor, memory };
+            head.catch_up(&mut hidden_states, &text[..position + batch.tokens.len()])
+        };
         let batches = tokens
             .chunks(micro_batch)
             .zip((0..).step_by(micro_batch))
@@ -55,12 +71,14 @@ impl Runner {
                 if let Some(next) = tokens[start..].chunks(micro_batch).nth(1) {
                     self.network.expect_tokens(own, next);
                 }
-                Batch::of_prompt(own, sequence.tokens(), &tokens[..start], sequence.memory())
+                let needed_rows = if has_head { 0..own.len() } else { 0..0 };
+                Batch { needed_rows, ..Batch::of_prompt(own, sequence.tokens(), &tokens[..start], sequence.memory()) }
             })
             .take_while(|_| !self.interrupt.is_raised());
-        let batches_done = self.poison.guard(|| self.network.pipeline(batches, &mut self.executor))?;
+        let batches_done = self.poison.guard(|| self.network.pipeline(batches, &mut self.executor, when_through))?;
 
         let done = &tokens[..batches_done * micro_batch];
+        sequence.hidden_states = hidden_states;
         sequence.end_step(done);
         open_step.prompt_tokens = done.len();
         self.executor.end_step(open_step);

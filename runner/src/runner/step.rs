@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use candle_core::{DType, Tensor};
-use hotseat_cache_policies::trace::{Control, Phase};
+use hotseat_cache_policies::trace::{Control, Phase, Verdict};
 
 use super::Runner;
 use super::schedule::{Schedule, SegmentShape};
@@ -11,11 +11,11 @@ use crate::executor::OpenStep;
 use crate::groups::groups;
 use crate::network::{Batch, Span};
 use crate::poison::contain;
-use crate::{Error, Result, Segment};
+use crate::{Error, Result, Segment, Sequence};
 
 /// A step that has been checked and laid out.
-struct Scheduled {
-    schedule: Schedule,
+pub(super) struct Scheduled {
+    pub(super) schedule: Schedule,
     /// The token of each row.
     tokens: Vec<u32>,
     /// What policies and traces are told that it is. A forced routing brings its own ids, or none.
@@ -63,8 +63,8 @@ impl Runner {
         }
         let scheduled = self.schedule(segments)?;
         let mut open_step = self.run(&scheduled, segments)?;
-        self.deliver_logits(&scheduled.schedule, &mut open_step, deliver)?;
-        Ok(self.post_process(&scheduled, segments, open_step)?)
+        let hidden_states = self.deliver_logits(&scheduled.schedule, &mut open_step, deliver)?;
+        Ok(self.post_process(&scheduled, segments, &hidden_states, open_step)?)
     }
 
     pub(super) fn check_interrupt(&self) -> Result<()> {
@@ -77,7 +77,7 @@ impl Runner {
     }
 
     /// Refuses a step that cannot run, before any sequence is touched.
-    fn schedule(&mut self, segments: &[Segment]) -> Result<Scheduled> {
+    pub(super) fn schedule(&mut self, segments: &[Segment]) -> Result<Scheduled> {
         let mut shapes = Vec::new();
         for segment in segments {
             self.check_append(segment.sequence, &segment.tokens)?;
@@ -102,27 +102,36 @@ impl Runner {
     }
 
     /// Takes the rows through every layer. The live cache reacts to the decoded ones on the way.
-    fn run(&mut self, Scheduled { schedule, tokens, ids }: &Scheduled, segments: &mut [Segment]) -> Result<OpenStep> {
+    pub(super) fn run(
+        &mut self,
+        Scheduled { schedule, tokens, ids }: &Scheduled,
+        segments: &mut [Segment],
+    ) -> Result<OpenStep> {
         self.allocator.free_dropped(&mut self.executor.devices)?;
-        let open_step = self.executor.begin_step(schedule.prompts.len(), &ids[schedule.decoded.clone()]);
+        let is_draft: Vec<bool> = verdicts(schedule, segments).iter().map(|verdict| verdict.is_draft()).collect();
+        let decoded_ids = &ids[schedule.decoded.clone()];
+        let open_step = self.executor.begin_step_with_drafts(schedule.prompts.len(), decoded_ids, &is_draft);
         for segment in segments.iter_mut() {
-            segment.sequence.begin_step(segment.tokens.len(), &mut self.executor.devices)?;
+            self.ready(segment.sequence, segment.tokens.len())?;
         }
 
         let mut spans = Vec::new();
         for placed in &schedule.segments {
-            let sequence = &*segments[placed.segment].sequence;
+            let Segment { sequence, trial, .. } = &segments[placed.segment];
             for rows in groups(&placed.rows, &schedule.decoded) {
                 let pending = &tokens[placed.rows.start..rows.start];
-                spans.push(Span::new(rows, sequence.tokens(), pending, sequence.memory()));
+                let in_trial = trial.map(|_| pending.len());
+                spans.push(Span { in_trial, ..Span::new(rows, sequence.tokens(), pending, sequence.memory()) });
             }
         }
+        // The last layer's router must run for every row whose routing is looked at, and a prediction head reads every
+        // row's result.
+        let needs_all_rows = self.is_observed() || self.network.has_prediction_head();
         let batch = Batch {
             tokens,
             spans,
             decoded: schedule.decoded.clone(),
-            // The last layer's router must run for every row whose routing is looked at.
-            needed_rows: if self.is_observed() { schedule.rows() } else { schedule.needed_rows() },
+            needed_rows: if needs_all_rows { schedule.rows() } else { schedule.needed_rows() },
             is_forced: self.forced.is_some(),
             is_warm_up: false,
         };
@@ -130,18 +139,29 @@ impl Runner {
         Ok(open_step)
     }
 
-    fn deliver_logits<E: From<Error>>(
+    /// Does what earlier steps have put off, and readies a sequence for this many tokens.
+    pub(super) fn ready(&mut self, sequence: &mut Sequence, tokens: usize) -> Result<()> {
+        self.fold(sequence)?;
+        sequence.begin_step(tokens, &mut self.executor.devices)?;
+        self.keep_head_near(sequence)
+    }
+
+    /// Returns every row's hidden state if there is a prediction head, and otherwise nothing.
+    pub(super) fn deliver_logits<E: From<Error>>(
         &mut self,
         schedule: &Schedule,
         open_step: &mut OpenStep,
         deliver: Deliver<E>,
-    ) -> Result<(), E> {
+    ) -> Result<Vec<f32>, E> {
+        let mut hidden_states = Vec::new();
         let device = &self.executor.devices[self.network.output_device()];
         let groups = device.row_groups(&schedule.rows(), &schedule.decoded);
         for pass in schedule.logit_passes(&groups, self.plan.buffers.logit_rows) {
-            let floats = contain(|| self.network.logits(&pass, &mut self.executor))?;
+            self.read_hidden_states_up_to(pass.start, &mut hidden_states)?;
+            let outputs = contain(|| self.network.logits(&pass, &mut self.executor))?;
+            hidden_states.extend(outputs.hidden_states);
             let shape = (pass.len(), self.vocabulary());
-            let logits = Tensor::from_vec(floats, shape, &candle_core::Device::Cpu).map_err(Error::from)?;
+            let logits = Tensor::from_vec(outputs.logits, shape, &candle_core::Device::Cpu).map_err(Error::from)?;
 
             let delivering = Instant::now();
             for placed in &schedule.segments {
@@ -152,22 +172,44 @@ impl Runner {
             }
             open_step.exclude(delivering.elapsed());
         }
+        self.read_hidden_states_up_to(schedule.rows().end, &mut hidden_states)?;
+        Ok(hidden_states)
+    }
+
+    /// Adds those of the rows before `end` that have not come with their logits, if there is a prediction head.
+    fn read_hidden_states_up_to(&mut self, end: usize, hidden_states: &mut Vec<f32>) -> Result<()> {
+        let rows = hidden_states.len() / self.network.hidden_width()..end;
+        if self.network.has_prediction_head() && !rows.is_empty() {
+            hidden_states.extend(contain(|| self.network.hidden_states(&rows, &mut self.executor))?);
+        }
         Ok(())
     }
 
     /// Shows the routing to all who follow it, appends the tokens to their sequences, and counts the step.
-    fn post_process(&mut self, scheduled: &Scheduled, segments: &mut [Segment], open_step: OpenStep) -> Result<()> {
+    pub(super) fn post_process(
+        &mut self,
+        scheduled: &Scheduled,
+        segments: &mut [Segment],
+        hidden_states: &[f32],
+        open_step: OpenStep,
+    ) -> Result<()> {
+        let verdicts = verdicts(&scheduled.schedule, segments);
         if self.observers.need_every_layer() {
             contain(|| self.network.complete_routing(&scheduled.schedule.rows(), &mut self.executor))?;
         }
         if self.is_observed() {
-            self.show_routing(scheduled)?;
+            self.show_routing(scheduled, &verdicts)?;
         }
         if self.observers.recorder.is_on() {
-            self.record_step(scheduled, segments)?;
+            self.record_step(scheduled, &verdicts, segments)?;
         }
-        for segment in segments {
-            segment.sequence.end_step(&segment.tokens);
+        if let Some(memo) = &mut self.routing_memo {
+            memo.remember(&scheduled.tokens, &self.executor.routing);
+        }
+        for placed in &scheduled.schedule.segments {
+            let width = self.network.hidden_width();
+            let own_hidden_states = hidden_states.get(placed.rows.start * width..placed.rows.end * width);
+            segments[placed.segment].end(own_hidden_states);
         }
         match self.executor.end_step(open_step) {
             Some(allowance) => self.observers.recorder.control(&Control::Allowance(allowance)),
@@ -177,20 +219,26 @@ impl Runner {
 
     /// The live cache has seen the decoded rows during the run, and sees the prompts only now. So shadows and traces get
     /// them in that order too.
-    fn show_routing(&mut self, Scheduled { schedule, ids, .. }: &Scheduled) -> Result<()> {
+    fn show_routing(&mut self, Scheduled { schedule, ids, .. }: &Scheduled, verdicts: &[Verdict]) -> Result<()> {
         let Schedule { decoded, prompts, .. } = schedule;
         let routing = &self.executor.routing;
         let live = &mut self.executor.offload.vram.cache;
         self.poison.guard(|| {
             if !decoded.is_empty() {
-                self.observers.show_decode_step(&routing.of_rows(decoded), &ids[decoded.clone()], live);
+                live.end_verifying_step(verdicts);
+                self.observers.show_decode_step(&routing.of_rows(decoded), &ids[decoded.clone()], verdicts, live);
             }
             self.observers.show_prompt(&routing.of_rows(prompts), &ids[prompts.clone()], live);
             Ok(())
         })
     }
 
-    fn record_step(&mut self, Scheduled { schedule, ids, .. }: &Scheduled, segments: &mut [Segment]) -> Result<()> {
+    fn record_step(
+        &mut self,
+        Scheduled { schedule, ids, .. }: &Scheduled,
+        verdicts: &[Verdict],
+        segments: &mut [Segment],
+    ) -> Result<()> {
         let recorder = &mut self.observers.recorder;
         let routing = &self.executor.routing;
         // The request of each row.
@@ -202,7 +250,12 @@ impl Runner {
 
         let decoded = &schedule.decoded;
         if !decoded.is_empty() {
-            recorder.decode_step(&requests[decoded.clone()], &ids[decoded.clone()], &routing.of_rows(decoded))?;
+            recorder.decode_step(
+                &requests[decoded.clone()],
+                &ids[decoded.clone()],
+                verdicts,
+                &routing.of_rows(decoded),
+            )?;
         }
         for placed in schedule.segments.iter().filter(|placed| schedule.prompts.contains(&placed.rows.start)) {
             let rows = &placed.rows;
@@ -210,4 +263,10 @@ impl Runner {
         }
         Ok(())
     }
+}
+
+/// One for each decoded row. A draft counts as rejected until it has been judged.
+fn verdicts(schedule: &Schedule, segments: &[Segment]) -> Vec<Verdict> {
+    let decoded = schedule.segments.iter().filter(|placed| schedule.decoded.contains(&placed.rows.start));
+    decoded.flat_map(|placed| segments[placed.segment].verdicts()).collect()
 }

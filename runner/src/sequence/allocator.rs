@@ -49,6 +49,7 @@ struct Account {
     held: u64,
     /// What the back end declined to free. A later sequence whose context is no longer uses it again.
     spare_kv_caches: Vec<KvState>,
+    /// Recurrent states, and their kept inputs.
     spare_recurrent: Vec<View>,
     spare_index_keys: Vec<View>,
 }
@@ -66,7 +67,7 @@ pub(crate) struct Allocator {
 impl Allocator {
     pub(crate) fn new(plan: &Plan) -> Self {
         static RUNNERS: AtomicU64 = AtomicU64::new(0);
-        let layers = plan.outline.layers.iter().zip(&plan.layout.placement.layers);
+        let layers = plan.outline.placed_layers(&plan.layout.placement);
         let account = |device| Account { room: plan.room_for_sequences(device), ..Account::default() };
         let (give_back, given_back) = channel::unbounded();
         Self {
@@ -106,6 +107,7 @@ impl Allocator {
                 device: *device,
                 kv_caches: Vec::new(),
                 recurrent: Vec::new(),
+                kept_inputs: Vec::new(),
                 index_keys: None,
                 pool: memory.indexer.map(|indexer| indexer.pool),
             };
@@ -116,7 +118,10 @@ impl Allocator {
                 layer.kv_caches.push(account.create_kv_cache(with_context(shape, context), device)?);
             }
             for state in &memory.recurrent {
-                layer.recurrent.push(account.create_recurrent(state.floats, device)?);
+                layer.recurrent.push(account.create_recurrent(1, state.floats, device)?);
+                if memory.kept_rows > 0 {
+                    layer.kept_inputs.push(account.create_recurrent(memory.kept_rows, state.input_floats, device)?);
+                }
             }
             if let Some(indexer) = memory.indexer {
                 layer.index_keys = Some(account.create_index_keys(indexer, context, device)?);
@@ -134,7 +139,7 @@ impl Allocator {
             for cache in layer.kv_caches {
                 outcome = outcome.and(account.free_kv_cache(cache, device));
             }
-            for state in layer.recurrent {
+            for state in layer.recurrent.into_iter().chain(layer.kept_inputs) {
                 outcome = outcome.and(account.free_recurrent(state, device));
             }
             if let Some(keys) = layer.index_keys {
@@ -177,11 +182,11 @@ impl Account {
         Ok(KvState { id, shape })
     }
 
-    fn create_recurrent(&mut self, floats: usize, device: &mut Device) -> Result<View> {
-        if let Some(spare) = self.spare_recurrent.iter().position(|spare| spare.width == floats) {
+    fn create_recurrent(&mut self, rows: usize, width: usize, device: &mut Device) -> Result<View> {
+        if let Some(spare) = self.spare_recurrent.iter().position(|spare| spare.rows == rows && spare.width == width) {
             return Ok(self.spare_recurrent.swap_remove(spare));
         }
-        self.create_floats(1, floats, device)
+        self.create_floats(rows, width, device)
     }
 
     fn create_index_keys(&mut self, indexer: Indexer, context: usize, device: &mut Device) -> Result<View> {

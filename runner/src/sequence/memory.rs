@@ -22,6 +22,9 @@ pub(crate) struct LayerMemory {
     pub(crate) kv_caches: Vec<KvState>,
     /// Each is one row, in a buffer of its own.
     pub(crate) recurrent: Vec<View>,
+    /// For each recurrent state, a row for each token of a draft's step, with what that token gives the state. There
+    /// are none unless the plan has drafts.
+    pub(crate) kept_inputs: Vec<View>,
     /// The indexer's keys, a row for each pool, in a buffer of their own.
     pub(crate) index_keys: Option<View>,
     /// The tokens in one of the indexer's pools, if there is an indexer.

@@ -3,17 +3,23 @@
 //! A whole KV cache can be cut back to any length. A recurrent state cannot, since each token overwrites it, and a *ring*,
 //! which keeps only a sliding window's latest positions, can for just a little way. So such a sequence keeps a few
 //! *snapshots* of its states and windows in RAM, and goes further back only to one of them, or to its start.
+//!
+//! A draft needs no snapshot. Its step is a *trial*: it runs on a copy of each recurrent state, and keeps every token's
+//! inputs to that state. The tokens that stay are *folded* into the state afterwards, from those inputs.
 
 mod allocator;
+mod hidden;
 mod memory;
 mod rings;
 mod saved;
 mod snapshots;
 
 use std::fmt;
+use std::ops::Range;
 
 pub(crate) use allocator::Allocator;
 use allocator::Lease;
+pub(crate) use hidden::HiddenStates;
 pub(crate) use memory::SequenceMemory;
 use memory::{Caches, read_floats, write_floats};
 use rings::EarliestCut;
@@ -35,13 +41,26 @@ pub struct Sequence {
     /// Lengths that get a snapshot only once a step is about to overwrite their windows, which a short reply never
     /// does. The shortest comes first.
     deferred_snapshots: Vec<usize>,
-    /// Whether the recurrent states on the devices have seen exactly `tokens`. They have not after a cut or a step that
-    /// failed, and must then be set from a snapshot.
+    /// Whether the recurrent states on the devices have seen exactly `tokens`, apart from the unfolded ones. They have not
+    /// after a cut or a step that failed, and must then be set from a snapshot.
     states_are_current: bool,
+    /// How many of the last tokens come from a trial, and are not yet in the recurrent states.
+    unfolded: usize,
+    /// The drafts that the last trial accepted and that are not yet among `tokens`, the next last. The devices hold all
+    /// that they need, until anything else happens to the sequence.
+    accepted: Vec<u32>,
+    pub(crate) hidden_states: HiddenStates,
     /// If the sequence is shorter than this, its rings must be set from a snapshot.
     earliest_cut: EarliestCut,
     /// What a trace calls it, once it is in one. Every cut makes it another request.
     pub(crate) request: Option<RequestNumber>,
+}
+
+/// Parts of a [`Sequence`], borrowed together.
+pub(crate) struct HeadView<'a> {
+    pub(crate) tokens: &'a [u32],
+    pub(crate) memory: &'a SequenceMemory,
+    pub(crate) hidden_states: &'a mut HiddenStates,
 }
 
 impl Sequence {
@@ -52,6 +71,9 @@ impl Sequence {
             snapshots: Snapshots::default(),
             deferred_snapshots: Vec::new(),
             states_are_current: true,
+            unfolded: 0,
+            accepted: Vec::new(),
+            hidden_states: HiddenStates::default(),
             earliest_cut: EarliestCut::default(),
             request: None,
         }
@@ -84,7 +106,10 @@ impl Sequence {
         } else {
             len = self.snapshots.go_back_within(len);
             self.states_are_current = false;
+            self.unfolded = 0;
         }
+        self.accepted.clear();
+        self.hidden_states.truncate(len);
         self.deferred_snapshots.retain(|&deferred| deferred <= len);
         self.tokens.truncate(len);
         len
@@ -92,6 +117,15 @@ impl Sequence {
 
     pub(crate) fn memory(&self) -> &SequenceMemory {
         &self.lease.memory
+    }
+
+    /// All that its prediction head works on.
+    pub(crate) fn for_head(&mut self) -> HeadView<'_> {
+        HeadView { tokens: &self.tokens, memory: &self.lease.memory, hidden_states: &mut self.hidden_states }
+    }
+
+    pub(crate) fn has_unfolded_tokens(&self) -> bool {
+        self.unfolded > 0
     }
 
     pub(crate) fn has_rings(&self) -> bool {
@@ -142,8 +176,12 @@ impl Sequence {
     }
 
     fn read_snapshot(&self, len: usize, devices: &mut [Device]) -> Result<Snapshot> {
+        debug_assert_eq!(self.unfolded, 0, "the runner folds before it takes a snapshot");
         let memory = self.memory();
+        let mut hidden_states = self.hidden_states.clone();
+        hidden_states.truncate(len);
         Ok(Snapshot {
+            hidden_states: hidden_states.into(),
             len,
             states: read_floats(&memory.recurrent_states(), devices)?.into(),
             windows: memory.read_kv(Caches::Rings, devices, len)?.into(),
@@ -158,6 +196,7 @@ impl Sequence {
         write_floats(&memory.recurrent_states(), devices, &snapshot.states)?;
         memory.write_kv(Caches::Rings, devices, snapshot.len, &snapshot.windows)?;
         self.earliest_cut = snapshot.earliest_cut;
+        self.hidden_states = HiddenStates::clone(&snapshot.hidden_states);
         Ok(())
     }
 
@@ -194,6 +233,7 @@ impl Sequence {
     /// Readies it for a step of at most this many tokens. Unless [`end_step`](Self::end_step) follows, its states are
     /// taken to be spoilt, and all those tokens to have been written to its rings.
     pub(crate) fn begin_step(&mut self, tokens: usize, devices: &mut [Device]) -> Result<()> {
+        self.accepted.clear();
         self.resume(devices)?;
         let mut earliest_cut = self.earliest_cut;
         earliest_cut.begin_step(self.memory().rings(), self.tokens.len() + tokens);
@@ -210,6 +250,37 @@ impl Sequence {
         self.tokens.extend_from_slice(tokens);
         self.states_are_current = true;
         self.earliest_cut.end_step(self.lease.memory.rings(), self.tokens.len());
+    }
+
+    /// Ends a trial of `written` tokens, of which the first are `kept`. Only the very first is appended now: a reply may
+    /// end at any of the others, and the sequence must then be as it would be without drafts.
+    pub(crate) fn end_trial(&mut self, written: usize, kept: &[u32]) {
+        self.states_are_current = true;
+        self.earliest_cut.end_step(self.lease.memory.rings(), self.tokens.len() + written);
+        self.accepted = kept.iter().rev().copied().collect();
+        self.append_accepted();
+    }
+
+    /// Appends the next token that the last trial kept, and tells whether there was one.
+    pub(crate) fn append_accepted(&mut self) -> bool {
+        let Some(token) = self.accepted.pop() else { return false };
+        self.tokens.push(token);
+        self.unfolded += usize::from(self.is_recurrent());
+        true
+    }
+
+    /// Has `fold` bring the recurrent states up to date, if they lack the tokens at some positions. Those have the first
+    /// rows of the kept inputs.
+    pub(crate) fn fold_with(&mut self, fold: impl FnOnce(Range<usize>, &SequenceMemory) -> Result<()>) -> Result<()> {
+        let unfolded = std::mem::take(&mut self.unfolded);
+        if unfolded == 0 {
+            return Ok(());
+        }
+        self.accepted.clear();
+        self.states_are_current = false;
+        fold(self.tokens.len() - unfolded..self.tokens.len(), self.memory())?;
+        self.states_are_current = true;
+        Ok(())
     }
 }
 

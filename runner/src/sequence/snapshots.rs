@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::HiddenStates;
 use super::rings::EarliestCut;
 
 /// Enough for the two ends of the last prompt, and one before. Each takes tens or hundreds of MiB of RAM.
@@ -19,11 +20,13 @@ pub(super) struct Snapshot {
     pub(super) windows: Arc<[Vec<u8>]>,
     /// That of rings which are set from these windows.
     pub(super) earliest_cut: EarliestCut,
+    /// What the prediction head had still to read.
+    pub(super) hidden_states: Arc<HiddenStates>,
 }
 
 impl Snapshot {
     pub(super) fn bytes(&self) -> usize {
-        bytes_of(&self.states) + bytes_of(&self.windows)
+        bytes_of(&self.states) + bytes_of(&self.windows) + self.hidden_states.bytes()
     }
 }
 

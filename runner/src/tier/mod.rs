@@ -89,8 +89,9 @@ impl Tier {
     }
 
     /// Whether a layer's experts may be cached. Their accesses are counted even where the cache has no slots.
+    /// The prediction head, which comes after the last layer, is none of those.
     pub(crate) fn is_cacheable(&self, layer: usize) -> bool {
-        self.cache.slots().geometry().shape().pools[layer].is_some()
+        matches!(self.cache.slots().geometry().shape().pools.get(layer), Some(Some(_)))
     }
 
     pub(crate) fn pool(&self, layer: usize) -> Option<&SlotPool> {
@@ -117,6 +118,11 @@ impl Tier {
     /// The experts that the policy holds.
     pub(crate) fn resident(&self) -> impl Iterator<Item = ExpertId> {
         self.cache.slots().resident().map(|key| self.expert_of(key))
+    }
+
+    /// Whether the policy holds an expert, which unlike its upload's progress does not depend on timing.
+    pub(crate) fn holds(&self, id: ExpertId) -> bool {
+        self.cache.slots().contains(self.key(id))
     }
 
     /// Where an expert is now.

@@ -28,9 +28,13 @@ fn defaults() -> Json {
     })
 }
 
-/// GGUF gives each layer's pool, and 0 to a layer that attends to everything.
+/// GGUF gives each layer's pool and then the prediction head's, with 0 for one that attends to everything.
+fn pools(settings: &Settings) -> Parsed<Vec<usize>> {
+    settings.required_list(("attention.compress_ratios", &["indexer_compress_ratio"]), Value::count)
+}
+
 fn shape_layers(settings: &Settings, shapes: &mut [LayerShape]) -> Parsed<()> {
-    let pools = settings.required_list(("attention.compress_ratios", &["indexer_compress_ratio"]), Value::count)?;
+    let pools = pools(settings)?;
     if pools.len() > 1 && pools.len() < shapes.len() {
         return Err(format!("it has {} layers, but {} attention.compress_ratios", shapes.len(), pools.len()));
     }
@@ -46,6 +50,10 @@ fn shape_layers(settings: &Settings, shapes: &mut [LayerShape]) -> Parsed<()> {
 fn finish(settings: &Settings, config: &mut Config) -> Parsed<()> {
     config.streams = Some(Streams::read(settings)?);
     config.ngrams = Ngrams::read(settings, config.layers)?;
+    if let Some(&pool) = pools(settings)?.get(config.layers).filter(|_| settings.is_gguf()) {
+        config.prediction_indexer =
+            (pool > 0).then(|| Indexer::read(settings, pool, config.norm_epsilon)).transpose()?;
+    }
     // GGUF has no setting for the gate, and the model is published with a sigmoid.
     let gate = settings.choice(("", &["output_gate_type"]), &["sigmoid", "silu"])?;
     if let Some(delta_net) = &mut config.delta_net {

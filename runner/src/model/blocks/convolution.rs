@@ -19,7 +19,7 @@ impl Scope<'_> {
         }
         let weight = self.vector(by_token);
         // Beside the delta rule's, its arithmetic is too little to count.
-        let state = self.recurrent_state(RecurrentState { floats: earlier_tokens * width, multiply_adds: 0 });
+        let state = self.recurrent_state(RecurrentState::new(earlier_tokens * width, 0));
         let output = self.scratch(width);
         self.push(Instruction::Convolve { input, weight, state, output });
         output

@@ -88,7 +88,7 @@ impl Scope<'_> {
     pub(super) fn delta_state(&mut self, heads: DeltaHeads) -> usize {
         // A token meets the state three times: with its key, in the update, and with its query.
         let floats = heads.state_floats();
-        self.recurrent_state(RecurrentState { floats, multiply_adds: 3 * floats })
+        self.recurrent_state(RecurrentState::new(floats, 3 * floats))
     }
 
     fn delta_rule(&mut self, heads: DeltaHeads, qkv: Operand, gates: Operand) -> Result<Operand> {

@@ -83,7 +83,7 @@ impl Scope<'_> {
     ) -> Choice {
         let indexer = Indexer { heads: sizes.heads, key_dim: sizes.key_dim, pool: sizes.pool, budget: sizes.budget };
         self.keep_index_keys(indexer);
-        let state = self.recurrent_state(RecurrentState { floats: sizes.pool * input.width, multiply_adds: 0 });
+        let state = self.recurrent_state(RecurrentState::new(sizes.pool * input.width, 0));
         let norm = self.vector(norm);
         self.push(Instruction::PoolKeys { input, pooling, norm, epsilon: sizes.norm_epsilon, state });
         Choice { indexer, queries, rope: None, head_weights: None, chosen: self.scratch(sizes.budget) }

@@ -12,10 +12,12 @@ mod hyper_connections;
 mod indexer;
 mod latent;
 mod ngram_embedding;
+mod prediction;
 mod sandwich;
 
 pub(super) use attention::{Attention, QkNorm};
 pub(super) use experts::{FusedNames, Mixture, SeparateNames};
+pub(super) use prediction::HeadNames;
 
 use super::scope::Names;
 

@@ -13,7 +13,7 @@ mod qwen3;
 mod qwen3_5;
 mod qwen4_exp;
 
-use super::blocks::OUTPUT_NORM;
+use super::blocks::{HeadNames, OUTPUT_NORM};
 use super::scope::Scope;
 use crate::{Error, Result};
 
@@ -31,6 +31,27 @@ pub(super) struct Family {
     pub(super) layer: fn(&mut Scope) -> Result<()>,
     /// Makes what the output matrix multiplies, as the input of a block.
     pub(super) output: fn(&mut Scope) -> Result<()>,
+    /// Present if its models may come with a prediction head.
+    pub(super) prediction_head: Option<HeadRecipe>,
+}
+
+/// What a family's prediction head is made of.
+pub(super) struct HeadRecipe {
+    pub(super) names: HeadNames,
+    /// Whether it takes the model's streams and carries them on. Otherwise it takes what the output matrix multiplies,
+    /// and has one plain residual stream.
+    pub(super) carries_streams: bool,
+    pub(super) block: fn(&mut Scope) -> Result<()>,
+    /// As [`Family::output`].
+    pub(super) ending: fn(&mut Scope) -> Result<()>,
+}
+
+impl HeadRecipe {
+    /// DeepSeek's form, which GLM has too.
+    const fn as_a_layer(block: fn(&mut Scope) -> Result<()>) -> Self {
+        let ending = |scope: &mut Scope| scope.prediction_norm("shared_head.norm");
+        Self { names: HeadNames::AS_A_LAYER, carries_streams: false, block, ending }
+    }
 }
 
 impl Family {
@@ -43,7 +64,12 @@ impl Family {
         has_sliding_rope: false,
         layer: |_| Ok(()),
         output: |scope| scope.norm(OUTPUT_NORM),
+        prediction_head: None,
     };
+
+    pub(super) fn name(&self) -> &'static str {
+        self.names[0]
+    }
 }
 
 const FAMILIES: &[Family] = &[

@@ -1,8 +1,8 @@
 //! Qwen3.5 and Qwen3-Next: gated delta nets, with gated attention in every few layers.
 
-use super::Family;
+use super::{Family, HeadRecipe};
 use crate::Result;
-use crate::model::blocks::{Attention, MIXER_NORM, Mixture, POST_ATTENTION_NORM, QkNorm};
+use crate::model::blocks::{Attention, HeadNames, MIXER_NORM, Mixture, POST_ATTENTION_NORM, QkNorm};
 use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family = Family {
@@ -10,6 +10,12 @@ pub(super) const FAMILY: Family = Family {
     gguf_names: &["qwen35", "qwen35moe", "qwen3next"],
     centred_norms: true,
     layer,
+    prediction_head: Some(HeadRecipe {
+        names: HeadNames::APART,
+        carries_streams: false,
+        block: layer,
+        ending: |scope| scope.prediction_norm("norm"),
+    }),
     ..Family::PLAIN
 };
 

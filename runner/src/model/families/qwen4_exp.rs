@@ -1,8 +1,8 @@
 //! Qwen3.8-Flash-Next: Qwen3.5's blocks between gated residual streams, with an indexer and n-gram embeddings.
 
-use super::Family;
+use super::{Family, HeadRecipe};
 use crate::Result;
-use crate::model::blocks::{Attention, Mixture, QkNorm};
+use crate::model::blocks::{Attention, HeadNames, Mixture, QkNorm};
 use crate::model::scope::Scope;
 
 pub(super) const FAMILY: Family = Family {
@@ -12,6 +12,12 @@ pub(super) const FAMILY: Family = Family {
     carries_streams: true,
     layer,
     output: |scope| scope.gate_streams_for_output(("output_hc", "hyper_connection_mixer")),
+    prediction_head: Some(HeadRecipe {
+        names: HeadNames::APART,
+        carries_streams: true,
+        block: layer,
+        ending: |scope| scope.gate_streams_for_output(("nextn.hc_head", "hyper_connection_mixer")),
+    }),
     ..Family::PLAIN
 };
 

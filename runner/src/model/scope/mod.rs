@@ -49,6 +49,11 @@ impl<'a> Scope<'a> {
         self.layer
     }
 
+    /// Takes later tensors from under another prefix.
+    pub(super) fn set_prefix(&mut self, prefix: String) {
+        self.prefix = prefix;
+    }
+
     pub(super) fn config(&self) -> &Config {
         &self.reader.config
     }
@@ -140,6 +145,9 @@ impl<'a> Scope<'a> {
                 self.requests[piece].note_use(self.layer.instructions.len());
             }
         }
+        if let Some(recurrence) = instruction.recurrence() {
+            self.layer.memory.recurrent[recurrence.state].input_floats = recurrence.kept_width();
+        }
         self.layer.instructions.push(instruction);
     }
 
@@ -190,6 +198,17 @@ impl<'a> Scope<'a> {
             self.layer.products.push(alike.to_vec());
             start += output.width;
         }
+    }
+
+    /// Multiplies each run of `input`'s columns by the same matrix, and puts the products side by side.
+    pub(super) fn product_of_each_into(&mut self, input: Operand, weight: Weight, output: Operand) {
+        let weights = self.layer.products.len();
+        for run in 0..input.width / weight.cols {
+            let input = Operand { start: input.start + run * weight.cols, width: weight.cols, ..input };
+            let output = Operand { start: output.start + run * weight.rows, width: weight.rows, ..output };
+            self.push(Instruction::Product { input, weights, scale: weight.scale, output });
+        }
+        self.layer.products.push(vec![weight]);
     }
 
     /// Some families scale all that a block adds to the residual stream.

@@ -14,7 +14,7 @@ pub(in crate::model) type Deferred = Box<dyn FnOnce(&mut Scope)>;
 impl Scope<'_> {
     /// All the residual streams side by side, which in most families are one.
     pub(in crate::model) fn streams(&mut self) -> Operand {
-        if !self.reader.family.carries_streams {
+        if !self.reader.carries_streams {
             return self.residual();
         }
         self.carried(Activations::STREAMS, self.stream_count() * self.config().hidden)

@@ -135,6 +135,7 @@ impl Planner<'_> {
                 place.experts = HOST;
             }
         }
+        placement.place_head(self.devices[placement.output].declined.contains(&self.outline.layers.len()));
         let geometry = Geometry::new(&self.cache_shape(&placement), CacheSize::Bytes(cache_bytes));
         let mut layout = Layout {
             cut,
@@ -192,14 +193,14 @@ impl Planner<'_> {
 
     fn footprint(&self, layout: &Layout, device: usize) -> Footprint {
         let mut footprint = Footprint {
-            scratch: self.outline.buffers.for_batch(self.micro_batch).bytes() as u64,
+            scratch: self.outline.buffers_for(self.micro_batch).bytes() as u64,
             kv: self.kv_bytes(&layout.placement, device, self.context),
             ..Footprint::default()
         };
         // A back end has one buffer for each of these, which all layers use in turn.
         let mut staged_state = 0;
         let mut index_scores = 0;
-        for (layer, place) in self.outline.layers.iter().zip(&layout.placement.layers) {
+        for (layer, place) in self.outline.placed_layers(&layout.placement) {
             if place.device == device {
                 footprint.weights += layer.dense.bytes;
                 staged_state = staged_state.max(layer.memory.recurrent_bytes());
@@ -218,6 +219,7 @@ impl Planner<'_> {
         if device == HOST && !(self.outline.is_tied && layout.placement.output == HOST) {
             footprint.weights += self.outline.embedding_bytes;
         }
+        self.add_draft_model(&mut footprint, &layout.placement, device);
         footprint.scratch += staged_state + index_scores;
         footprint.scratch += layout.streams[device].map_or(0, |stream| stream.slots * stream.slot_bytes) as u64;
         for DevicePool { pool, cache_slots, scratch_slots, .. } in

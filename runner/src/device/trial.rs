@@ -1,0 +1,48 @@
+//! What a device needs to try a draft on recurrent states without changing them.
+
+use hotseat_backend_api::op::Gather;
+use hotseat_backend_api::{Backend, BufferId, Op, View};
+
+use super::Device;
+use crate::Result;
+use crate::buffers::TrialSizes;
+
+pub(super) struct TrialBuffers {
+    /// Room for a copy of any one state. All layers and sequences use it in turn.
+    state: View,
+    /// The numbers 0, 1, 2 and so on, by which gathering rows is a plain copy.
+    row_numbers: View,
+}
+
+impl TrialBuffers {
+    pub(super) fn new(backend: &mut dyn Backend, sizes: TrialSizes) -> Result<Self> {
+        let state = View::new(backend.create_buffer(sizes.state)?, 1, sizes.state);
+        let row_numbers = View::new(backend.create_buffer(sizes.rows)?, 1, sizes.rows);
+        let numbers: Vec<f32> = (0..sizes.rows).map(|row| row as f32).collect();
+        backend.write(row_numbers, &numbers)?;
+        Ok(Self { state, row_numbers })
+    }
+}
+
+/// Whether a back end has the operation that trials copy with.
+pub(crate) fn can_copy(backend: &mut dyn Backend) -> bool {
+    let [input, numbers, output] = [0, 1, 2].map(|buffer| View::new(BufferId(buffer), 1, 1));
+    backend.supports(&Op::Gather(Gather::new(input, numbers, output)))
+}
+
+impl Device {
+    fn trial_buffers(&self) -> &TrialBuffers {
+        self.trial.as_ref().expect("a plan with drafts on recurrent states has buffers for them")
+    }
+
+    /// Where a trial has its copy of a state.
+    pub(crate) fn copy_of_state(&self, state: View) -> View {
+        View::new(self.trial_buffers().state.buffer, 1, state.width)
+    }
+
+    /// Queues a copy of a state, or of a trial's rows.
+    pub(crate) fn copy(&mut self, from: View, to: View) -> Result<()> {
+        let row_numbers = self.trial_buffers().row_numbers.slice_columns(0..from.rows);
+        self.run(Op::Gather(Gather::new(from, row_numbers, to)))
+    }
+}

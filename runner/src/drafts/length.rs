@@ -1,0 +1,98 @@
+//! Choosing a draft's length: the one with the most expected tokens for its expected time, which may be none.
+//!
+//! ```text
+//! tokens = 1 + p1 + p1 p2 + ...        p: the chance that a guess is right if those before it are
+//! time   = the guesses + the step, with all the uncached experts of its tokens
+//! ```
+
+use super::clock::{Clock, Work};
+use super::experts::UncachedExperts;
+
+/// What a step with some draft is expected to bring, and to take.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outlook {
+    tokens: f64,
+    /// The chance that the whole draft is right.
+    survival: f64,
+    work: Work,
+}
+
+impl Outlook {
+    pub(super) fn length(&self) -> usize {
+        self.work.drafts
+    }
+}
+
+/// A guess that has not been made yet.
+#[derive(Clone, Copy)]
+pub(super) struct Prospect {
+    /// The chance that the next is right, and that each one after it is.
+    pub(super) next_chance: f64,
+    pub(super) later_chance: f64,
+    pub(super) seconds: f64,
+}
+
+/// Weighs the drafts of one step against each other.
+pub(super) struct Weigher<'a> {
+    clock: &'a Clock,
+    uncached: &'a UncachedExperts,
+    /// Whether a draft leaves tokens to fold.
+    is_recurrent: bool,
+    /// The step without a draft.
+    pub(super) plain: Outlook,
+    /// What the guesses so far have taken, whichever draft is chosen.
+    pub(super) seconds_spent: f64,
+}
+
+impl<'a> Weigher<'a> {
+    /// `foreseen` is of the sampled token, as in [`with_guess`](Self::with_guess).
+    pub(super) fn new(
+        clock: &'a Clock,
+        uncached: &'a UncachedExperts,
+        is_recurrent: bool,
+        foreseen: Option<u32>,
+    ) -> Self {
+        let work = Work { drafts: 0, uncached: uncached.expected(0, foreseen), folds: false };
+        Self { clock, uncached, is_recurrent, plain: Outlook { tokens: 1.0, survival: 1.0, work }, seconds_spent: 0.0 }
+    }
+
+    /// A draft with one more token, which is right by this chance and is foreseen to add so many uncached experts.
+    pub(super) fn with_guess(&self, draft: Outlook, chance: f64, foreseen: Option<u32>) -> Outlook {
+        let survival = draft.survival * chance;
+        let drafts = draft.work.drafts + 1;
+        let uncached = draft.work.uncached + self.uncached.expected(drafts, foreseen);
+        Outlook { tokens: draft.tokens + survival, survival, work: Work { drafts, uncached, folds: self.is_recurrent } }
+    }
+
+    /// In tokens a second, if it takes some more time to guess.
+    fn speed(&self, draft: Outlook, more_seconds: f64) -> f64 {
+        draft.tokens / (self.seconds_spent + more_seconds + self.clock.hopeful_seconds(draft.work, self.plain.work))
+    }
+
+    pub(super) fn is_better(&self, draft: Outlook, than: Outlook) -> bool {
+        self.speed(draft, 0.0) > self.speed(than, 0.0)
+    }
+
+    /// Whether any number of further guesses, up to a draft of `longest`, is expected to make it better than `best`.
+    pub(super) fn is_worth_extending(
+        &self,
+        mut draft: Outlook,
+        prospect: Prospect,
+        longest: usize,
+        best: Outlook,
+    ) -> bool {
+        let to_beat = self.speed(best, 0.0);
+        for more in 1..=longest.saturating_sub(draft.length()) {
+            let chance = if more == 1 { prospect.next_chance } else { prospect.later_chance };
+            draft = self.with_guess(draft, chance, None);
+            if self.speed(draft, more as f64 * prospect.seconds) > to_beat {
+                return true;
+            }
+        }
+        false
+    }
+
+    pub(super) fn plain_seconds(&self) -> f64 {
+        self.clock.seconds(self.plain.work)
+    }
+}
