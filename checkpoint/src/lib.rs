@@ -36,7 +36,7 @@ use std::path::{Path, PathBuf};
 
 pub use config::{Config, DeltaNet, Indexer, Latent, LayerShape, NgramHash, Ngrams, Rope, Router, Streams};
 pub use error::{Error, Result};
-pub use hub::{HubOptions, Need, locate, locate_with};
+pub use hub::{HeadOptions, HubOptions, Need, locate, locate_with, published_head};
 pub use progress::Progress;
 pub use quantize::Quantization;
 pub use recommended::RecommendedSampling;

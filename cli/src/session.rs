@@ -49,8 +49,13 @@ pub(crate) fn prepare<'a>(
     inputs: &[&'a Option<PathBuf>],
     outputs: &[&'a Option<PathBuf>],
 ) -> Result<Options> {
-    let inputs =
-        inputs.iter().copied().chain([&args.profile]).filter_map(|path| path.as_deref()).chain([args.model.path()]);
+    let inputs = inputs
+        .iter()
+        .copied()
+        .chain([&args.profile])
+        .filter_map(|path| path.as_deref())
+        .chain([args.model.path()])
+        .chain(args.drafts.input());
     files::keep_apart(outputs.iter().copied().flatten().chain(args.outputs()), inputs)?;
     let mut options = args.options(app)?;
     options.interrupt = CTRL_C.clone();
@@ -156,6 +161,16 @@ fn summarise(engine: &Engine) {
             note!("{phase:7} {tokens} tokens at {speed:.1} tok/s{of_device}");
         }
     }
+    if stats.drafted > 0 {
+        let share = 100.0 * stats.accepted as f64 / stats.drafted as f64;
+        let forced = if has_forced_acceptance(engine.plan()) { " (forced)" } else { "" };
+        note!(
+            "drafts  {} of {} tokens accepted ({share:.0}%), in {} steps{forced}",
+            stats.accepted,
+            stats.drafted,
+            stats.verifying_steps
+        );
+    }
     for peak in engine.device_peaks() {
         let driver = peak.driver_bytes.map(|bytes| format!("; its driver counts {:.0} MiB", bytes as f64 / MIB));
         note!("peak    {:.0} MiB on {}{}{of_device}", peak.bytes as f64 / MIB, peak.id, driver.unwrap_or_default());
@@ -172,6 +187,10 @@ fn summarise(engine: &Engine) {
 
 pub(crate) fn has_simulated_gpu(plan: &Plan) -> bool {
     plan.devices().iter().any(|device| device.kind == DeviceKind::Simulated)
+}
+
+pub(crate) fn has_forced_acceptance(plan: &Plan) -> bool {
+    plan.drafts().is_some_and(|drafts| drafts.is_acceptance_forced)
 }
 
 pub(crate) fn device_ids(plan: &Plan) -> String {
@@ -192,7 +211,7 @@ fn save_stats(engine: &Engine, mut file: Output) -> Result<()> {
         "driver_peak_mib": peaks.iter().map(|peak| peak.driver_bytes).reduce(|a, b| Some(a? + b?)).flatten().map(mib),
         "devices": peaks.iter().map(each).collect::<Vec<_>>(),
         "policy": engine.policy().to_string(),
-        "simulated": engine.plan().is_simulated() || has_simulated_gpu(engine.plan()),
+        "simulated": engine.plan().is_simulated() || has_simulated_gpu(engine.plan()) || has_forced_acceptance(engine.plan()),
         "widening": engine.plan().widening(),
         "decode": stats.decode,
         "prefill": stats.prefill,

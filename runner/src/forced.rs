@@ -35,7 +35,10 @@ pub(crate) struct Forced {
 impl Forced {
     pub(crate) fn new(trace: Arc<Trace>, shape: &ModelShape) -> Result<Self> {
         let usable_rows = |phase: Phase| -> Vec<usize> {
-            let usable = trace.rows().enumerate().filter(|(_, row)| row.phase == phase && is_whole(row, shape));
+            let usable = trace
+                .rows()
+                .enumerate()
+                .filter(|(_, row)| row.phase == phase && row.verdict.is_kept() && is_whole(row, shape));
             usable.map(|(index, _)| index).collect()
         };
         let mut prefill_rows = usable_rows(Phase::Prefill);

@@ -18,6 +18,7 @@ pub(crate) fn text(shared: &Shared) -> Result<String> {
     scrape.gauge("hotseat_model_loaded", "1 if a model is loaded.", is_loaded.into())?;
     if let Some(status) = &status {
         scrape.add_speeds(status)?;
+        scrape.add_drafts(status)?;
         scrape.add_cache(status)?;
         scrape.add_shadows(&status.shadows)?;
     }
@@ -43,6 +44,18 @@ impl Scrape {
         self.counter("llamacpp:tokens_predicted_total", "Tokens predicted.", timings.predicted_n as f64)?;
         self.counter("llamacpp:tokens_predicted_seconds_total", "Seconds spent predicting.", predicted_seconds)?;
         self.gauge("llamacpp:predicted_tokens_seconds", "Mean predicted tokens a second.", predicted_rate)
+    }
+
+    fn add_drafts(&self, status: &Status) -> Result<()> {
+        let stats = status.stats;
+        for (name, help, total) in [
+            ("llamacpp:spec_decode_num_draft_tokens_total", "Drafted tokens that were verified.", stats.drafted),
+            ("llamacpp:spec_decode_num_accepted_tokens_total", "Drafted tokens that were accepted.", stats.accepted),
+            ("llamacpp:spec_decode_num_drafts_total", "Decode steps that verified a draft.", stats.verifying_steps),
+        ] {
+            self.counter(name, help, total as f64)?;
+        }
+        Ok(())
     }
 
     fn add_cache(&self, status: &Status) -> Result<()> {

@@ -10,7 +10,8 @@
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
-use super::choose::choose;
+use super::choose::{Choice, choose};
+use super::head::choose_head;
 use super::request::Request;
 use super::verify::{Expected, is_hash};
 use crate::{Error, Progress};
@@ -29,31 +30,54 @@ pub(crate) fn repo_of_snapshot(folder: &Path) -> Option<String> {
 ///
 /// Every snapshot counts: a quant that was downloaded before the repository's last commit is only in an older one.
 pub(super) fn find(request: &Request) -> Result<PathBuf, String> {
+    let snapshots = snapshots_of(request);
+    let names = names_in(&snapshots);
+    if names.is_empty() {
+        return Err("it is not in the cache".into());
+    }
+    let choice = choose(&names, request.wanted).map_err(in_cache)?;
+    let path = gather(&choice, &snapshots, request)?;
+    request.announce(&choice, &names);
+    Ok(path)
+}
+
+/// The same for the prediction head beside that model, if the cache has one.
+pub(super) fn find_head(request: &Request) -> Result<Option<PathBuf>, String> {
+    let snapshots = snapshots_of(request);
+    let choice = choose_head(&names_in(&snapshots), request.wanted);
+    choice.map(|choice| gather(&choice, &snapshots, request)).transpose()
+}
+
+fn snapshots_of(request: &Request) -> Vec<Snapshot> {
     let mut snapshots = Vec::new();
     for cache in request.caches.readable() {
         snapshots.extend(Snapshot::all_in(&repo_folder(cache, request.repo)));
     }
+    snapshots
+}
+
+fn names_in(snapshots: &[Snapshot]) -> Vec<String> {
     let mut names: Vec<String> = snapshots.iter().flat_map(|snapshot| snapshot.names.clone()).collect();
-    if names.is_empty() {
-        return Err("it is not in the cache".into());
-    }
     names.sort();
     names.dedup();
-    let in_cache = |problem| format!("in the cache, {problem}");
-    let choice = choose(&names, request.wanted).map_err(in_cache)?;
+    names
+}
 
+/// From the first snapshot that has it whole.
+fn gather(choice: &Choice, snapshots: &[Snapshot], request: &Request) -> Result<PathBuf, String> {
     let mut problems = Vec::new();
-    for snapshot in &snapshots {
+    for snapshot in snapshots {
         match choice.gather(request.need, &snapshot.names, |name| snapshot.checked(name, request.progress)) {
-            Ok(model) => {
-                request.announce(&choice, &names);
-                return Ok(model.path);
-            }
+            Ok(model) => return Ok(model.path),
             Err(problem) => problems.push(problem),
         }
     }
     problems.dedup();
     Err(in_cache(problems.join(", and in another revision ")))
+}
+
+fn in_cache(problem: String) -> String {
+    format!("in the cache, {problem}")
 }
 
 /// The cached files of one commit.

@@ -109,9 +109,14 @@ pub(super) fn choose(names: &[String], wanted: Wanted) -> Result<Choice, String>
         }
     };
     match chosen {
-        Some(name) => Ok(Choice::Gguf(Split::of(name).map_or_else(|| vec![name.into()], |split| split.names()))),
+        Some(name) => Ok(Choice::Gguf(shards_with(name))),
         None => Err(explain_absence(wanted, &ggufs, &models)),
     }
+}
+
+/// A file, or all the shards that it is one of.
+pub(super) fn shards_with(name: &str) -> Vec<String> {
+    Split::of(name).map_or_else(|| vec![name.into()], |split| split.names())
 }
 
 fn explain_absence(wanted: Wanted, ggufs: &[&str], models: &[&str]) -> String {
@@ -142,7 +147,7 @@ fn list(names: &[&str]) -> String {
     }
 }
 
-fn file_name(path: &str) -> &str {
+pub(super) fn file_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
 
@@ -190,7 +195,7 @@ fn with_quant<'a>(names: &[&'a str], quant: &str) -> Option<&'a str> {
 }
 
 /// A GGUF file's path without its extension and its shard number.
-fn stem(name: &str) -> &str {
+pub(super) fn stem(name: &str) -> &str {
     Split::of(name).map_or(name.trim_end_matches(".gguf"), |split| split.stem)
 }
 

@@ -9,6 +9,7 @@ mod choose;
 mod client;
 mod download;
 mod environment;
+mod head;
 mod outline;
 mod refusal;
 mod remote;
@@ -21,6 +22,7 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use cache::repo_of_snapshot;
 use environment::Environment;
+pub use head::{HeadOptions, published_head};
 pub(crate) use outline::outline;
 use remote::Remote;
 use request::Request;

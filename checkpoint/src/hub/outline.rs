@@ -21,14 +21,17 @@ struct Headers {
 }
 
 pub(crate) fn outline(name: &str, options: &HubOptions, progress: &Progress) -> Result<Checkpoint> {
-    let read_headers = |request: &Request, remote: Remote| {
-        let Headers { source, weights } = match request.choose(&remote.names())? {
-            Choice::Gguf(shards) => gguf_headers(&remote, &shards)?,
-            Choice::Safetensors => safetensors_headers(remote)?,
-        };
-        Ok(Checkpoint { name: name.into(), path: name.into(), source, weights: Some(weights.into_outline()) })
-    };
+    let read_headers = |request: &Request, remote: Remote| outline_of(name, &request.choose(&remote.names())?, remote);
     find(name, Need::Everything, options, progress, Checkpoint::open, read_headers)
+}
+
+/// `name` is what the checkpoint is to be called.
+pub(super) fn outline_of(name: &str, choice: &Choice, remote: Remote) -> Result<Checkpoint, String> {
+    let Headers { source, weights } = match choice {
+        Choice::Gguf(shards) => gguf_headers(&remote, shards)?,
+        Choice::Safetensors => safetensors_headers(remote)?,
+    };
+    Ok(Checkpoint { name: name.into(), path: name.into(), source, weights: Some(weights.into_outline()) })
 }
 
 fn gguf_headers(remote: &Remote, shards: &[String]) -> Result<Headers, String> {

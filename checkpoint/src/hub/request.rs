@@ -84,6 +84,12 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// Where the receipt of the model's prediction head is. No file's name has a NUL, so it is no model's.
+    pub(super) fn head_receipt(&self) -> Result<PathBuf> {
+        let file = format!("{}\0head", self.file().unwrap_or_default());
+        Receipt::path_for(self.name, Some(&file), Need::Everything, self.caches.for_download(self.repo))
+    }
+
     fn file(&self) -> Option<&str> {
         match self.wanted {
             Wanted::File(file) => Some(file),

@@ -9,9 +9,10 @@ use hotseat_backend_api::{DType, Numa};
 use hotseat_backend_paced::PacedPlugin;
 use hotseat_cache_policies::{Input, OnMiss, PolicyChoice};
 use hotseat_checkpoint::{Checkpoint, Need, Quantization};
-use hotseat_runner::{CacheBudget, Calibration, LoadMode, Options, Timeline, Uploads, Widen};
+use hotseat_runner::{CacheBudget, Calibration, Drafts, LoadMode, Options, Timeline, Uploads, Widen};
 
 use super::devices::{GpuChoice, own_id};
+use super::drafts::{DraftArgs, DraftUse};
 use super::values::{
     Automatic, Overrides, Shares, cache_budget, gigabytes_per_second, gpu_layers, mebibytes, on_miss, overrides,
     shares, uploads, within,
@@ -204,6 +205,9 @@ pub(crate) struct EngineArgs {
     /// Write the run's counters as JSON
     #[arg(long, help_heading = "Engine", value_name = "FILE")]
     pub(crate) stats: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub(crate) drafts: DraftArgs,
 }
 
 impl EngineArgs {
@@ -228,6 +232,28 @@ impl EngineArgs {
             Some(quantization) => outline.into_quantized_outline(quantization)?,
             None => outline,
         })
+    }
+
+    /// The drafts for the model that [`checkpoint`](Self::checkpoint) or [`outline`](Self::outline) gave.
+    pub(crate) fn drafts(&self, usage: DraftUse, checkpoint: &Checkpoint) -> Result<Drafts> {
+        self.drafts_of(usage, Some(&self.model), checkpoint)
+    }
+
+    /// The same for a synthetic model, beside which nothing is published.
+    pub(crate) fn synthetic_drafts(&self, checkpoint: &Checkpoint) -> Result<Drafts> {
+        self.drafts_of(DraftUse::OnRequest, None, checkpoint)
+    }
+
+    fn drafts_of(&self, usage: DraftUse, model: Option<&ModelArgs>, checkpoint: &Checkpoint) -> Result<Drafts> {
+        // A trace is for comparing policies, which most studies do on one token a step.
+        let is_traced = self.trace.is_some() && usage != DraftUse::HeadOnly;
+        let mut drafts =
+            self.drafts.settings(if is_traced { DraftUse::OnRequest } else { usage }, self.deterministic)?;
+        self.drafts.open_files(&mut drafts, usage, model, checkpoint)?;
+        if !drafts.forced_acceptance.is_empty() {
+            console::warn_once("drafts are accepted by chance, so the text is meaningless and the speed is simulated");
+        }
+        Ok(drafts)
     }
 
     fn quantization(&self) -> Option<Quantization> {

@@ -6,6 +6,7 @@
 
 mod chat;
 mod devices;
+mod drafts;
 mod engine;
 mod grammar;
 mod invocation;
@@ -25,6 +26,7 @@ use std::fmt;
 
 pub(crate) use chat::{ChatArgs, ReasoningFormat};
 use clap::{CommandFactory, Parser, Subcommand};
+pub(crate) use drafts::DraftUse;
 pub(crate) use engine::EngineArgs;
 pub(crate) use invocation::{Inherited, Invocation, SweepPoint};
 pub(crate) use model::ModelArgs;

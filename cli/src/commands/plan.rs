@@ -7,7 +7,7 @@ use hotseat_runner::{Alternative, MemoryBudget, Plan};
 use serde_json::json;
 
 use crate::App;
-use crate::args::EngineArgs;
+use crate::args::{DraftUse, EngineArgs};
 use crate::table::{self, Format, Row};
 
 #[derive(clap::Args)]
@@ -20,8 +20,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
-    let options = args.engine.options(app)?;
-    let plan = Plan::new(&args.engine.outline()?, &app.plugins, &options)?;
+    let mut options = args.engine.options(app)?;
+    let outline = args.engine.outline()?;
+    options.drafts = args.engine.drafts(DraftUse::Planning, &outline)?;
+    let plan = Plan::new(&outline, &app.plugins, &options)?;
     for warning in plan.warnings() {
         tracing::warn!("{warning}");
     }
@@ -46,6 +48,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
                 "micro_batch": plan.micro_batch(),
                 "memory": memory,
                 "widening": plan.widening(),
+                "drafts": plan.drafts(),
                 "placements": plan.alternatives(),
                 "warnings": plan.warnings(),
             });

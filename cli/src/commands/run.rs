@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use hotseat_runner::Engine;
 use serde_json::{Value, json};
 
-use crate::args::{EngineArgs, ReasoningFormat, unescaped};
+use crate::args::{DraftUse, EngineArgs, ReasoningFormat, unescaped};
 use crate::speaker::{ReplyArgs, Speaker};
 use crate::{App, files, prompts, session};
 
@@ -67,7 +67,7 @@ impl Args {
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let args = &args.with_escapes_read();
     let inputs = [[&args.file, &args.prompts], args.reply.inputs()].concat();
-    let options = session::prepare(app, &args.engine, &inputs, &[])?;
+    let mut options = session::prepare(app, &args.engine, &inputs, &[])?;
     let prompts = match (&args.file, &args.prompts) {
         (Some(file), _) => vec![files::read_text(file)?],
         (_, Some(list)) => prompts::read(list)?,
@@ -76,6 +76,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let has_prompt = args.prompt.is_some() || args.file.is_some() || args.prompts.is_some();
     let checkpoint = args.engine.checkpoint()?;
     let mut speaker = Speaker::new(&checkpoint, &args.reply)?;
+    options.drafts = args.engine.drafts(DraftUse::ByDefault, &checkpoint)?;
     speaker.reasoning_format = args.reasoning_format;
     session::run(app, &args.engine, &checkpoint, &options, |engine| {
         let mut messages = Vec::new();

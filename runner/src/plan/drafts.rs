@@ -29,6 +29,7 @@ pub(crate) struct HeadOutline {
 pub(crate) struct DraftOutline {
     /// The most tokens in a draft, if the micro-batch allows.
     longest: usize,
+    is_acceptance_forced: bool,
     pub(crate) looks_up: bool,
     pub(crate) head: Option<HeadOutline>,
     /// A draft model, all of which goes on the output's device.
@@ -54,7 +55,8 @@ impl DraftOutline {
             // It tries its own guesses as the model tries a draft.
             draft_model.drafts.longest = longest;
         }
-        Self { longest, looks_up: found.looks_up, head, model: draft_model }
+        let is_acceptance_forced = !options.forced_acceptance.is_empty();
+        Self { longest, is_acceptance_forced, looks_up: found.looks_up, head, model: draft_model }
     }
 }
 
@@ -173,6 +175,8 @@ pub struct DraftPlan {
     pub longest: usize,
     /// The prediction head's weights and KV cache, or 0.
     pub head_mib: f64,
+    /// Whether they are [accepted by chance](Drafts::forced_acceptance).
+    pub is_acceptance_forced: bool,
 }
 
 impl fmt::Display for DraftPlan {
@@ -203,6 +207,7 @@ impl Plan {
             sources: sources.into_iter().flatten().collect(),
             longest: self.longest_draft(),
             head_mib: self.head_bytes() as f64 / MIB,
+            is_acceptance_forced: self.outline.drafts.is_acceptance_forced,
         })
     }
 

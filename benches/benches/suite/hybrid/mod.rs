@@ -3,6 +3,7 @@
 //! Each measurement runs the real runner on Qwen3.5-35B-A3B's shapes, over a device that computes nothing. So none
 //! needs a GPU, and none says how fast a GPU's kernels are. They end as one Markdown table.
 
+mod drafts;
 mod host;
 mod model;
 mod paced;
@@ -58,6 +59,9 @@ fn measurements() -> Vec<Measurement> {
     }
     for (name, card) in cards {
         add(format!("prefill/{name}"), Box::new(move |model| paced::prefill(model, card())));
+    }
+    for (name, card) in cards {
+        add(format!("drafts/{name}"), Box::new(move |model| drafts::against_fixed_lengths(model, card())));
     }
     all
 }

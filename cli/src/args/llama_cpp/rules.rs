@@ -194,6 +194,43 @@ pub(super) fn conversation(state: &str) -> Verdict {
     Verdict::Honoured(settings)
 }
 
+/// ik_llama.cpp has names of its own, each of which may have settings after it, as in `mtp:n_max=1,p_min=0.5`.
+pub(super) fn spec_type(value: &str) -> Verdict {
+    let value = value.to_lowercase();
+    let (names, own_settings) = value.split_once(':').unwrap_or((&value, ""));
+    let mut types = Vec::new();
+    let mut stands_in = false;
+    for name in names.split([',', '/']).map(str::trim) {
+        let is_unsupported = ["eagle3", "dflash", "dspark"].contains(&name.trim_start_matches("draft-"));
+        stands_in |= is_unsupported;
+        types.push(match name {
+            "" => return Verdict::NoEffect,
+            "mtp" => "draft-mtp",
+            "draft" => "draft-simple",
+            "suffix" => "ngram",
+            _ if is_unsupported => "ngram",
+            other => other,
+        });
+    }
+    let mut settings = vec![Setting::text("spec-type", types.join(","))];
+    for setting in own_settings.split(',').filter(|setting| !setting.is_empty()) {
+        match setting.split_once('=') {
+            Some(("n_max", most)) => settings.push(Setting::text("spec-draft-n-max", most)),
+            Some(("p_min", least)) => settings.push(Setting::text("spec-draft-p-min", least)),
+            _ => stands_in = true,
+        }
+    }
+    if stands_in {
+        Verdict::StandIn { settings, what: "Hotseat's own drafts: look-up, a prediction head or a draft model" }
+    } else {
+        Verdict::Honoured(settings)
+    }
+}
+
+pub(super) fn multi_token_prediction(state: &str) -> Verdict {
+    honoured("spec-type", if state == OFF { "ngram" } else { "draft-mtp" })
+}
+
 /// The value is `EXPERTS,THRESHOLD`, and ik_llama.cpp drops experts only if both are positive.
 pub(super) fn expert_reduction(pair: &str) -> Verdict {
     if pair.split(',').any(|part| part.trim().parse().is_ok_and(|number: f64| number <= 0.0)) {

@@ -313,13 +313,16 @@ const BENCH: &[Entry] = &[
 ];
 
 const DRAFTS: &[Entry] = &[
-    value("--spec-type").taking(WholeValue).remark("Hotseat does not draft"),
-    value("-md --model-draft --spec-draft-model").remark("Hotseat does not draft"),
-    value("-hfd -hfrd --hf-repo-draft --spec-draft-hf").variable("SPEC_DRAFT_HF_REPO HFD_REPO"),
-    switch("--spec-default"),
-    value("--spec-draft-n-max --draft --draft-n --draft-max"),
-    value("--spec-draft-n-min --draft-min --draft-n-min"),
-    value("--spec-draft-p-min --draft-p-min"),
+    value("--spec-type").by_value(
+        rules::spec_type,
+        "Every `ngram-*` is our look-up. For EAGLE-3, DFlash and DSpark, look-up stands in. ik_llama.cpp's names are read too, with their `n_max` and `p_min`.",
+    ),
+    value("-md --model-draft --spec-draft-model").honoured(),
+    value("-hfd -hfrd --hf-repo-draft --spec-draft-hf").variable("SPEC_DRAFT_HF_REPO HFD_REPO").honoured(),
+    switch("--spec-default").remark("look-up is part of --spec-type auto"),
+    value("--spec-draft-n-max --draft --draft-n --draft-max").honoured(),
+    value("--spec-draft-n-min --draft-min --draft-n-min").remark("a draft's length is chosen at every step"),
+    value("--spec-draft-p-min --draft-p-min").honoured(),
     value("--spec-draft-p-split --draft-p-split -ps --p-split"),
     value("--spec-draft-n-ubatch"),
     value("--spec-draft-sampling"),
@@ -345,8 +348,8 @@ const DRAFTS: &[Entry] = &[
     value("--spec-draft-poll --poll-draft"),
     value("--spec-draft-poll-batch --poll-batch-draft"),
     value("--spec-draft-replace --spec-replace").taking(TwoValues),
-    value("--spec-synth-len"),
-    value("--spec-synth-rates"),
+    value("--spec-synth-len").honoured(),
+    value("--spec-synth-rates").taking(WholeValue).honoured(),
     value("--spec-ngram-mod-n-min"),
     value("--spec-ngram-mod-n-max"),
     value("--spec-ngram-mod-n-match"),
@@ -449,7 +452,9 @@ const IK: &[Entry] = &[
     switch("--prefetch-experts"),
     value("--prefetch-experts-threads"),
     switch("-wb --warmup-batch"),
-    switch("-mtp --multi-token-prediction").off("-no-mtp --no-multi-token-prediction"),
+    switch("-mtp --multi-token-prediction")
+        .off("-no-mtp --no-multi-token-prediction")
+        .by_value(rules::multi_token_prediction, "As `--spec-type draft-mtp`; turned off, as `--spec-type ngram`."),
     value("-mtprot --mtp-requantize-output-tensor"),
     value("-draft --draft-params"),
     value("--spec-stage"),

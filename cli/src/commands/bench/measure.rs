@@ -48,10 +48,14 @@ pub(super) struct Test {
 }
 
 pub(super) struct Samples {
-    /// For each repetition, the seconds that each call took: one for a prompt, and one a token in decode.
+    /// For each repetition, the seconds that each call took: one for a prompt, and one a token in decode. The tokens of a
+    /// step with a draft share its time equally.
     pub(super) seconds: Vec<Vec<f64>>,
     /// Those of the decode steps, or of the prompt if there are none.
     pub(super) counters: Counters,
+    /// The drafted tokens of all repetitions, and those that the text had too.
+    pub(super) drafted: u64,
+    pub(super) accepted: u64,
     /// The CPU's read bandwidth after each repetition of a decode test.
     pub(super) bandwidths: Vec<f64>,
     pub(super) paged_in: bool,
@@ -89,16 +93,18 @@ impl Test {
                 engine.prefill(prompt)?;
                 seconds.push(start.elapsed().as_secs_f64());
             }
-            for &token in steps {
+            let mut rest = steps;
+            while !rest.is_empty() {
                 let start = Instant::now();
-                engine.decode(token)?;
-                seconds.push(start.elapsed().as_secs_f64());
+                let tokens = engine.decode_along(rest)?;
+                seconds.extend(std::iter::repeat_n(start.elapsed().as_secs_f64() / tokens as f64, tokens));
+                rest = &rest[tokens..];
             }
             Ok(seconds)
         };
-        let counters = |engine: &Engine| if self.steps > 0 { engine.stats().decode } else { engine.stats().prefill };
         let _warm_up = repeat(engine, 0)?;
-        let (before, faults_before) = (counters(engine), major_faults());
+        let stats_before = engine.stats();
+        let faults_before = major_faults();
         let (mut seconds, mut bandwidths) = (Vec::new(), Vec::new());
         for repetition in 1..=repetitions {
             seconds.push(repeat(engine, repetition)?);
@@ -116,7 +122,9 @@ impl Test {
                 (1.0 - lost).recip()
             );
         }
-        Ok(Samples { seconds, counters: counters(engine).since(&before), bandwidths, paged_in })
+        let stats = engine.stats().since(&stats_before);
+        let counters = if self.steps > 0 { stats.decode } else { stats.prefill };
+        Ok(Samples { seconds, counters, drafted: stats.drafted, accepted: stats.accepted, bandwidths, paged_in })
     }
 }
 

@@ -14,7 +14,7 @@ use hotseat_checkpoint::{Checkpoint, Config};
 use measure::{Test, Text};
 use report::Outcome;
 
-use crate::args::{EngineArgs, SweepPoint, within};
+use crate::args::{DraftUse, EngineArgs, SweepPoint, within};
 use crate::table::{self, Format};
 use crate::traces::TraceFile;
 use crate::{App, files, session};
@@ -126,9 +126,14 @@ fn run_point(app: &App, args: &Args, mut record: impl FnMut(report::Measured)) -
     options.context = options.context.or(tests.iter().map(|test| test.depth + test.tokens()).max());
     let text = args.file.as_deref().map_or_else(|| Ok(BUILT_IN_TEXT.into()), files::read_text)?;
     let (checkpoint, text) = match &args.synthetic {
-        Some(shape) => (Checkpoint::synthetic(shape)?, Text::of_words(&text)?),
+        Some(shape) => {
+            let checkpoint = Checkpoint::synthetic(shape)?;
+            options.drafts = args.engine.synthetic_drafts(&checkpoint)?;
+            (checkpoint, Text::of_words(&text)?)
+        }
         None => {
             let checkpoint = args.engine.checkpoint()?;
+            options.drafts = args.engine.drafts(DraftUse::OnRequest, &checkpoint)?;
             let text = Text::new(checkpoint.tokenizer()?.encode(&text)?)?;
             (checkpoint, text)
         }

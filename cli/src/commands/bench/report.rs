@@ -38,6 +38,9 @@ pub(super) struct Measured {
     cache_mib: f64,
     policy: Option<String>,
     hit_rate: Option<f64>,
+    /// Present where drafts are on.
+    draft_n: Option<u64>,
+    draft_n_accepted: Option<u64>,
     #[serde(flatten)]
     counters: Counters,
     /// What keeps the figures from being those of a real model on real hardware.
@@ -64,13 +67,16 @@ impl Measured {
             steps => 1e3 * percentile(runs.iter().flat_map(|calls| &calls[calls.len() - steps..]).copied(), share),
         };
         let median = percentile(speeds.iter().copied(), 0.5);
-        let reads_all = test.prompt == 0 && plan.devices()[0].kind == DeviceKind::Cpu;
+        let has_drafts = test.steps > 0 && plan.drafts().is_some();
+        // With drafts, tokens share the reading of weights.
+        let reads_all = test.prompt == 0 && !has_drafts && plan.devices()[0].kind == DeviceKind::Cpu;
         let cached = plan.cache().slots() > 0;
         let caveats = [
             plan.devices().iter().any(|device| device.kind == DeviceKind::Software).then_some("software GPU"),
             session::has_simulated_gpu(plan).then_some("simulated GPU"),
             samples.paged_in.then_some("paged in from disk"),
             plan.is_simulated().then_some("simulated cache"),
+            session::has_forced_acceptance(plan).then_some("forced acceptance"),
         ];
         Self {
             model: plan.model().into(),
@@ -96,6 +102,8 @@ impl Measured {
             cache_mib: plan.cache().bytes() as f64 / MIB,
             policy: cached.then(|| engine.policy().to_string()),
             hit_rate: samples.counters.hit_rate(),
+            draft_n: has_drafts.then_some(samples.drafted),
+            draft_n_accepted: has_drafts.then_some(samples.accepted),
             counters: samples.counters,
             caveats: caveats.into_iter().chain(input).flatten().collect::<Vec<_>>().join(", "),
         }
@@ -132,6 +140,7 @@ impl Outcome<'_> {
                     format!("{used:.1} of {limit:.1} ({:.0}%)", 100.0 * used / limit)
                 }),
                 "hits": measured.hit_rate.filter(|_| measured.policy.is_some() || measured.device != "cpu").map(|rate| format!("{:.1}%", 100.0 * rate)),
+                "drafts accepted": measured.draft_n_accepted.zip(measured.draft_n).map(|(accepted, all)| format!("{accepted} of {all}")),
                 "MiB up/token": (uploads > 0.0).then(|| format!("{uploads:.1}")),
                 "caveats": Some(&measured.caveats).filter(|caveats| !caveats.is_empty()),
             }));

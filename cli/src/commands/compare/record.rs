@@ -8,6 +8,7 @@ use hotseat_checkpoint::Message;
 use hotseat_runner::CacheBudget;
 
 use super::Args;
+use crate::args::DraftUse;
 use crate::console::{self, note};
 use crate::speaker::Speaker;
 use crate::{App, prompts, session};
@@ -37,6 +38,7 @@ pub(super) fn record(app: &App, args: &Args) -> Result<PathBuf> {
     options.cache = options.cache.or(Some(CacheBudget::Bytes(0)));
 
     let checkpoint = engine_args.checkpoint()?;
+    options.drafts = engine_args.drafts(DraftUse::OnRequest, &checkpoint)?;
     let mut speaker = Speaker::new(&checkpoint, &reply)?;
     session::run(app, &engine_args, &checkpoint, &options, |engine| {
         note!("trace   {} requests into {}; give that file to compare again", prompts.len(), path.display());

@@ -12,7 +12,7 @@ use signal_hook::consts::SIGTERM;
 
 use super::Args;
 use crate::App;
-use crate::args::{Preset, ReasoningFormat};
+use crate::args::{DraftUse, Preset, ReasoningFormat};
 use crate::console::note;
 use crate::files::Output;
 use crate::session::{Guard, STOPPING, Session};
@@ -109,6 +109,7 @@ impl<'a> Loader<'a> {
         let mut options = args.engine.options(self.app)?;
         // It is healthy once a token has run.
         options.warm_up = true;
+        options.drafts = args.engine.drafts(DraftUse::ByDefault, &checkpoint)?;
         options.shadows = args.engine.policies(self.app, args.shadow.iter().map(String::as_str))?;
 
         let (session, mut engine) = Session::open(self.app, &args.engine, &checkpoint, &options, OnTraceFailure::Warn)?;
