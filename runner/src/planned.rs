@@ -181,7 +181,7 @@ impl Opener<'_> {
             by_type: TypeSpeeds::default(),
             declined: declined_layers(self.outline, &mut *backend),
             cannot_save: wants_rings && declines_saving(&mut *backend)?,
-            cannot_copy: self.outline.copies_states() && !can_copy(&mut *backend),
+            cannot_copy: self.outline.copies_states() && !can_copy(&mut *backend)?,
             lock_limit: if gpu.is_none() { lock_limit() } else { None },
         };
         Ok(Opened { described, backend })

@@ -3,6 +3,7 @@
 mod codebook;
 mod conversions;
 mod gguf;
+mod head;
 mod recorded;
 mod writers;
 
@@ -12,6 +13,7 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 pub use codebook::CodebookModel;
 pub use gguf::GgufFile;
+pub use head::{RECORDED_HEADS, RecordedHead};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 pub use recorded::RECORDED;

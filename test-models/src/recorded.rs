@@ -35,7 +35,7 @@ fn adler32(text: &str) -> u32 {
     (high % 65_521) << 16 | (low % 65_521)
 }
 
-fn generate(name: &str, (shape, mean, spread): (Vec<usize>, f64, f64)) -> Tensor {
+pub(crate) fn generate(name: &str, (shape, mean, spread): (Vec<usize>, f64, f64)) -> Tensor {
     let states = std::iter::successors(Some(adler32(name)), |state| {
         Some(state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223))
     });

@@ -1,6 +1,7 @@
 //! The program, as a user's script sees it.
 
 mod compare;
+mod drafts;
 mod hub;
 mod kv;
 #[cfg(unix)]
@@ -102,7 +103,7 @@ fn read_json(path: &Path) -> Value {
 #[test]
 fn run_says_what_is_where_repeats_with_a_seed_and_counts() {
     let bench = Bench::new();
-    let line = "run -m . -dev CPU -p hi -n 30 -s 4 --ignore-eos --moe-cache-mib 0.3 --cache-policy lru --upload-mib unlimited --stats s.json";
+    let line = "run -m . -dev CPU -p hi -n 30 -s 4 --ignore-eos --moe-cache-mib 0.3 --cache-policy lru --upload-mib unlimited --spec-type none --stats s.json";
     let done = bench.run(line);
     assert!(
         done.out.len() > 20 && done.out == bench.run(line).out && done.out != bench.run(&format!("{line} -s 5")).out

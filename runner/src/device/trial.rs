@@ -1,7 +1,8 @@
 //! What a device needs to try a draft on recurrent states without changing them.
 
+use hotseat_backend_api::Error::Unsupported;
 use hotseat_backend_api::op::Gather;
-use hotseat_backend_api::{Backend, BufferId, Op, View};
+use hotseat_backend_api::{Backend, Op, View};
 
 use super::Device;
 use crate::Result;
@@ -24,10 +25,20 @@ impl TrialBuffers {
     }
 }
 
-/// Whether a back end has the operation that trials copy with.
-pub(crate) fn can_copy(backend: &mut dyn Backend) -> bool {
-    let [input, numbers, output] = [0, 1, 2].map(|buffer| View::new(BufferId(buffer), 1, 1));
-    backend.supports(&Op::Gather(Gather::new(input, numbers, output)))
+/// Whether a back end has the operation that trials copy with. It is tried on one float, since a back end that is older
+/// than the operation may claim to support everything.
+pub(crate) fn can_copy(backend: &mut dyn Backend) -> Result<bool> {
+    let zero = View::new(backend.create_buffer(1)?, 1, 1);
+    let output = View::new(backend.create_buffer(1)?, 1, 1);
+    backend.write(zero, &[0.0])?;
+    let gather = Op::Gather(Gather::new(zero, zero, output));
+    if !backend.supports(&gather) {
+        return Ok(false);
+    }
+    match backend.enqueue(&gather) {
+        Err(Unsupported { .. }) => Ok(false),
+        outcome => Ok(outcome.map(|()| true)?),
+    }
 }
 
 impl Device {

@@ -135,3 +135,69 @@ impl Clock {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+
+    const PLAN: Prices =
+        Prices { step: 1.0, token: 0.3, expert: 0.001, uncached: 100.0, head_guess: 0.0, model_guess: 0.0 };
+
+    fn work(drafts: usize, uncached: f64) -> Work {
+        Work { drafts, uncached, folds: false }
+    }
+
+    /// A machine on which experts are most of a step, and which is a hundred times as fast as the plan has it.
+    fn true_seconds(work: Work) -> f64 {
+        0.004 + 0.0002 * work.drafts as f64 + 0.000_06 * work.uncached
+    }
+
+    fn trained() -> Clock {
+        let mut rng = ChaCha8Rng::seed_from_u64(1);
+        let mut clock = Clock::new(&PLAN);
+        for step in 0..300 {
+            let drafts = rng.random_range(0..5);
+            let work = work(drafts, rng.random_range(50.0..150.0) + rng.random_range(30.0..90.0) * drafts as f64);
+            // The very first step, and every twentieth, is held up.
+            let disturbance = if step % 20 == 0 { 10.0 } else { rng.random_range(0.95..1.05) };
+            clock.learn(work, true_seconds(work) * disturbance);
+        }
+        clock
+    }
+
+    #[test]
+    fn wrong_prices_are_corrected_through_noise_and_stalls() {
+        let clock = trained();
+        for work in [work(0, 100.0), work(3, 150.0), work(3, 400.0)] {
+            let error = clock.seconds(work) / true_seconds(work) - 1.0;
+            assert!(error.abs() < 0.06, "{error} for {work:?}");
+        }
+    }
+
+    #[test]
+    fn plain_steps_alone_keep_a_drafts_price_in_proportion() {
+        let mut clock = trained();
+        let plain = work(0, 100.0);
+        let drafted = work(3, 280.0);
+        for _ in 0..100 {
+            clock.learn(plain, 2.0 * true_seconds(plain));
+        }
+        let error = clock.seconds(drafted) / (2.0 * true_seconds(drafted)) - 1.0;
+        assert!(error.abs() < 0.1, "{error}");
+    }
+
+    #[test]
+    fn a_draft_that_is_never_tried_looks_cheaper_in_time_but_never_free() {
+        let mut clock = trained();
+        let plain = work(0, 100.0);
+        let hoped_ratio = |clock: &Clock| clock.hopeful_seconds(work(1, 160.0), plain) / clock.seconds(plain);
+        let at_first = hoped_ratio(&clock);
+        for _ in 0..1_000_000 {
+            clock.learn(plain, true_seconds(plain));
+        }
+        assert!((1.1..at_first).contains(&hoped_ratio(&clock)), "{} after {at_first}", hoped_ratio(&clock));
+    }
+}

@@ -158,3 +158,51 @@ impl UncachedExperts {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use hotseat_cache_policies::{Access, Cache, CacheSize, Geometry, ModelShape, Registry};
+
+    use super::*;
+
+    #[test]
+    fn a_token_is_foreseen_to_add_what_neither_the_cache_nor_the_step_has() {
+        let shape = ModelShape::new(8, 2, vec![1]);
+        let lru = Registry::builtin().resolve("lru").unwrap();
+        let mut cache = Cache::new(Geometry::new(&shape, CacheSize::Slots(2)), &lru).unwrap();
+        cache.begin_token(None);
+        cache.access(&Access::new(0, &[0, 1]));
+        let cache = Tier::new(cache, None);
+
+        let mut routing = Routing::new(3, Arc::new(shape));
+        let choices = [[0.0, 4.0, 0.5, 0.5], [4.0, 5.0, 0.5, 0.5], [6.0, 7.0, 0.5, 0.5]];
+        routing.set_from_device(0, &(0..3), choices.as_flattened()).unwrap();
+        let mut memo = RoutingMemo {
+            layers: vec![0],
+            top_k: 2,
+            experts_per_layer: 8,
+            has_real_cache: true,
+            ids: vec![None; MEMO_ENTRIES],
+            experts: vec![0; MEMO_ENTRIES * 2],
+        };
+        memo.remember(&[10, 11, 12], &routing);
+
+        let mut chosen = Vec::new();
+        let shares_an_entry = 12 + MEMO_ENTRIES as u32;
+        let foreseen = [10, 11, 10, shares_an_entry, 12].map(|token| memo.foresee(token, &cache, &mut chosen));
+        assert_eq!(foreseen, [Some(1), Some(1), Some(0), None, Some(2)]);
+    }
+
+    #[test]
+    fn expectations_come_to_what_steps_do() {
+        let mut uncached = UncachedExperts::new(500.0);
+        for _ in 0..500 {
+            uncached.learn(&[None, Some(10), None], &[40, 12, 30]);
+        }
+        let expected = [uncached.expected(0, None), uncached.expected(1, Some(20)), uncached.expected(5, None)];
+        // Ten more foreseen experts are seven more.
+        assert_eq!(expected.map(f64::round), [40.0, 19.0, 30.0]);
+    }
+}

@@ -96,3 +96,56 @@ impl<'a> Weigher<'a> {
         self.clock.seconds(self.plain.work)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::Prices;
+
+    /// A plain step takes 2: half for itself, and half for its 100 uncached experts. A token that has not occurred is
+    /// expected to add 60 of those.
+    const PRICES: Prices =
+        Prices { step: 1.0, token: 0.1, expert: 0.01, uncached: 100.0, head_guess: 0.0, model_guess: 0.0 };
+
+    fn with_weigher<T>(work: impl FnOnce(&Weigher) -> T) -> T {
+        work(&Weigher::new(&Clock::new(&PRICES), &UncachedExperts::new(PRICES.uncached), false, None))
+    }
+
+    fn best_length(chance: f64, foreseen: Option<u32>) -> usize {
+        with_weigher(|weigher| {
+            let mut draft = weigher.plain;
+            let mut best = draft;
+            for _ in 0..15 {
+                draft = weigher.with_guess(draft, chance, foreseen);
+                if weigher.is_better(draft, best) {
+                    best = draft;
+                }
+            }
+            best.length()
+        })
+    }
+
+    #[test]
+    fn the_length_follows_the_chance() {
+        // n drafts take 2.08 + 0.7 n. At 0.7 they yield 1.7, 2.19, 2.53 and 2.77 tokens: 0.61, 0.63, 0.61 and 0.57 a second.
+        assert_eq!([0.2, 0.5, 0.7, 1.0].map(|chance| best_length(chance, None)), [0, 1, 2, 15]);
+    }
+
+    #[test]
+    fn tokens_whose_experts_are_cached_make_longer_drafts() {
+        // With none foreseen to be missing a token takes 0.28, and with 100 it takes 0.98.
+        assert_eq!(best_length(0.3, Some(0)), 1);
+        assert_eq!(best_length(0.3, Some(100)), 0);
+        assert!(best_length(0.7, Some(0)) > best_length(0.7, None));
+    }
+
+    #[test]
+    fn a_source_is_asked_only_if_its_guess_is_expected_to_repay_its_time() {
+        let is_asked = |seconds| {
+            let prospect = Prospect { next_chance: 0.7, later_chance: 0.7, seconds };
+            with_weigher(|weigher| weigher.is_worth_extending(weigher.plain, prospect, 7, weigher.plain))
+        };
+        // 1.7 tokens may take 3.4, of which the step has 2.78.
+        assert!(is_asked(0.5) && !is_asked(0.8));
+    }
+}

@@ -21,15 +21,15 @@ pub(crate) struct HeadOutline {
     /// With the weights before and after it.
     pub(super) block: LayerOutline,
     /// The model's, grown to serve the head too.
-    buffers: BufferSizes,
+    pub(super) buffers: BufferSizes,
 }
 
 /// By default there are no drafts.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct DraftOutline {
     /// The most tokens in a draft, if the micro-batch allows.
-    longest: usize,
-    is_acceptance_forced: bool,
+    pub(super) longest: usize,
+    pub(super) is_acceptance_forced: bool,
     pub(crate) looks_up: bool,
     pub(crate) head: Option<HeadOutline>,
     /// A draft model, all of which goes on the output's device.

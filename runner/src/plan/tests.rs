@@ -1,6 +1,7 @@
 //! The planner on described machines. The first three are those on which others have published what goes wrong.
 
 mod by_type;
+mod drafts;
 mod kv;
 #[cfg(unix)]
 mod real_size;
@@ -43,6 +44,7 @@ fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_k
         top_k,
         trained_context: 1 << 17,
         buffers,
+        drafts: DraftOutline::default(),
     }
 }
 
@@ -66,6 +68,7 @@ fn machine(free_mib: u64, read: f64, link: f64) -> Vec<Described> {
             by_type: TypeSpeeds::default(),
             declined: Vec::new(),
             cannot_save: false,
+            cannot_copy: false,
             lock_limit: None,
         }
     };

@@ -2,6 +2,8 @@
 
 mod cache;
 mod head;
+#[cfg(test)]
+mod head_tests;
 mod load;
 mod prefill;
 mod schedule;

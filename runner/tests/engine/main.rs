@@ -1,9 +1,11 @@
 //! Whole models, through the public API.
 
 mod cache;
+mod drafts;
 mod expert_layer;
 mod failures;
 mod families;
+mod heads;
 mod identical;
 mod memory;
 mod ngrams;

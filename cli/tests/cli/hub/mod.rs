@@ -1,6 +1,7 @@
 //! Downloads, from a mock hub on loopback.
 
 mod cache;
+mod heads;
 mod library;
 mod mock;
 

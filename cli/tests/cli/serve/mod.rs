@@ -165,7 +165,9 @@ fn content(reply: &Reply) -> String {
 fn every_route_gives_what_run_does_whole_or_streamed() {
     let bench = Bench::new();
     let want = bench.run("run -m . -dev cpu -t 1 -p hi -n 40 -s 4 --ignore-eos").out;
-    let (want, server) = (want.strip_suffix('\n').unwrap(), Server::start(&bench, CACHED));
+    let want = want.strip_suffix('\n').unwrap();
+    // Without drafts, whose experts would be counted too.
+    let server = Server::start(&bench, &format!("{CACHED} --spec-type none"));
     let whole = server.chat(json!({}));
     assert_eq!((&*content(&whole), &whole.json()["usage"]["total_tokens"]), (want, &json!(60)));
     assert_eq!(whole.json()["cache"]["decode"]["accesses"], 39 * LAYERS * TOP_K);
@@ -370,4 +372,28 @@ fn a_request_chooses_among_presets_and_names_no_file() {
     assert_eq!(content(&ask("one")), first);
     let log = server.stop();
     assert!(log.contains("cache-reuse") && log.contains("absent.gguf") && bench.path("2-t.jsonl").exists());
+}
+
+#[test]
+fn drafts_change_no_token_stop_or_probability_and_are_counted() {
+    let bench = Bench::new();
+    let ask = |server: &Server, stops: Value| {
+        let request = json!({"prompt": "abcabc", "n_predict": 50, "seed": 4, "temperature": 0.2, "n_probs": 2, "stop": stops, "logit_bias": [[97, 9], [98, 9]]});
+        let mut reply = server.post("/completion", &request).json();
+        let timings = reply["timings"].take();
+        (
+            json!([reply["content"], reply["completion_probabilities"], reply["tokens_predicted"], reply["stop_type"]]),
+            timings,
+        )
+    };
+    let plain = Server::start(&bench, "-m . -dev cpu --spec-type none");
+    let drafting =
+        Server::start(&bench, "-m . -dev cpu --spec-type draft-simple -md . --deterministic --spec-draft-n-max 5");
+    let (whole, timings) = ask(&drafting, json!([]));
+    assert_eq!(whole, ask(&plain, json!([])).0);
+    assert!(timings["draft_n_accepted"].as_u64().unwrap() > 10, "{timings}");
+    drafting.wait_for_metric(&format!("llamacpp:spec_decode_num_draft_tokens_total {}", timings["draft_n"]));
+
+    let stops = json!([whole[0].as_str().unwrap()[14..22]]);
+    assert_eq!(ask(&drafting, stops.clone()).0, ask(&plain, stops).0);
 }
