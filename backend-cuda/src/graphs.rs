@@ -14,8 +14,8 @@ use candle_core::Result;
 use crate::driver::{Driver, Node, Read};
 use crate::recording::Recording;
 
-/// Enough for every layer of the deepest models, in a few forms each. Beyond it the one that has been idle longest goes.
-const MOST_GRAPHS: usize = 512;
+/// Enough for every layer of the deepest models, with each length of draft. Beyond it the one that has been idle longest goes.
+const MOST_GRAPHS: usize = 2048;
 
 pub(crate) struct Graph<D: Driver> {
     /// `None` while the recording has been seen only once.

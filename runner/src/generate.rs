@@ -91,7 +91,10 @@ impl Generation<'_> {
 
     /// Appends a token to the sequence, and returns the one after it.
     fn after(&mut self, token: u32) -> Result<u32> {
-        if self.ahead.is_empty() || !self.engine.append_accepted() {
+        // The caller may have used the engine for something else since the step.
+        if !self.ahead.is_empty() && self.engine.sequence.next_accepted() == Some(token) {
+            self.engine.append_accepted();
+        } else {
             self.ahead.clear();
             let limits = DraftLimits { longest: self.room.saturating_sub(1), end_tokens: &self.end_tokens };
             let mut chooser = StepSampler { sampler: self.sampler, sampled: &mut self.ahead };

@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::{Error, Guess, Result};
+use crate::{Error, Result};
 
 /// How to choose among likely tokens. The defaults are llama.cpp's.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,21 +51,14 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// The likeliest token that is not banned, after biases and penalties, with its probability at a temperature of 1.
-    pub(crate) fn likeliest(&self, mut logits: Vec<f32>, history: &[u32]) -> Option<Guess> {
-        /// A logit this far below the best adds nothing that matters, and nearly all are.
-        const NEGLIGIBLE: f32 = 12.0;
-        self.adjust(&mut logits, history);
+    /// Applies the biases, the penalties and the bans to logits that follow `history`.
+    pub(crate) fn adjust_and_ban(&self, logits: &mut [f32], history: &[u32]) {
+        self.adjust(logits, history);
         for &token in &self.banned {
             if let Some(logit) = logits.get_mut(token as usize) {
                 *logit = f32::NEG_INFINITY;
             }
         }
-        let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let token = logits.iter().position(|&logit| logit == best)?;
-        let rivals = logits.iter().filter(|&&logit| logit > best - NEGLIGIBLE);
-        let total: f32 = rivals.map(|logit| (logit - best).exp()).sum();
-        Some(Guess::new(token as u32, total.max(1.0).recip()))
     }
 
     fn adjust(&self, logits: &mut [f32], history: &[u32]) {

@@ -67,17 +67,15 @@ impl<'a> Segment<'a> {
         Self { logits, ..self }
     }
 
-    /// Gives its sequence the tokens that stay. A prediction head needs `hidden_states`, which has one for every token.
-    pub(crate) fn end(&mut self, hidden_states: Option<&[f32]>) {
-        let tokens = self.tokens.len();
-        let kept = self.trial.map_or(tokens, |trial| trial.kept);
-        if let Some(floats) = hidden_states {
-            let width = floats.len() / tokens;
-            let position = self.sequence.tokens().len();
-            self.sequence.hidden_states.extend(position, &floats[..kept * width], width);
-        }
+    /// How many of its first tokens stay.
+    pub(crate) fn kept(&self) -> usize {
+        self.trial.map_or(self.tokens.len(), |trial| trial.kept)
+    }
+
+    /// Gives them to its sequence.
+    pub(crate) fn end(&mut self) {
         match self.trial {
-            Some(_) => self.sequence.end_trial(tokens, &self.tokens[..kept]),
+            Some(trial) => self.sequence.end_trial(self.tokens.len(), &self.tokens[..trial.kept]),
             None => self.sequence.end_step(&self.tokens),
         }
     }

@@ -6,7 +6,7 @@ use hotseat_backend_api::{Backend, Op, Result, View};
 use crate::mock::{self, put};
 
 /// How many the back end keeps.
-const MOST_GRAPHS: usize = 512;
+const MOST_GRAPHS: usize = 2048;
 const MADE: &str = "cuGraphInstantiateWithFlags";
 const LAUNCHED: &str = "cuGraphLaunch";
 

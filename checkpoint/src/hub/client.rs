@@ -32,6 +32,8 @@ pub(super) struct Client {
     endpoint: Url,
     authorization: Option<HeaderValue>,
     progress: Progress,
+    /// Whether a failure that may pass is waited out, as it is at first.
+    pub(super) retries: bool,
     /// Until the hub has answered once, a failure to connect means that there is no network, and is not retried.
     has_answered: AtomicBool,
     /// When the wait that was last announced ends. Requests in parallel share one notice.
@@ -83,6 +85,7 @@ impl Client {
             endpoint: environment.endpoint()?,
             authorization: token.as_deref().map(str::trim).filter(|token| !token.is_empty()).map(bearer).transpose()?,
             progress: progress.clone(),
+            retries: true,
             has_answered: AtomicBool::new(false),
             announced_until: Mutex::new(Instant::now()),
         })
@@ -149,6 +152,9 @@ impl Client {
     }
 
     fn wait_to_retry(&self, retries: &mut Retries, problem: &str, setback: Setback) -> Result<(), String> {
+        if !self.retries {
+            return Err(problem.into());
+        }
         let wait = retries.next_wait(setback).map_err(|remedy| format!("{problem}; {remedy}"))?;
         self.wait(problem, wait);
         Ok(())

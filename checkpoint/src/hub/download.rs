@@ -23,6 +23,7 @@ pub(super) struct Download<'a> {
     /// The repository's folder in the cache.
     pub(super) folder: &'a Path,
     pub(super) commit: &'a str,
+    pub(super) is_sidecar: bool,
     pub(super) file: Expected<'a>,
     pub(super) progress: &'a Progress,
 }
@@ -63,7 +64,8 @@ impl Download<'_> {
             self.link(&blob, &path).map_err(|error| unwritable(&path, error))?;
         }
         let branch = self.folder.join("refs").join("main");
-        if !std::fs::read_to_string(&branch).is_ok_and(|commit| commit == self.commit) {
+        // llama.cpp looks only in the branch's snapshot, so a sidecar must not take the branch away from its model.
+        if !std::fs::read_to_string(&branch).is_ok_and(|commit| commit == self.commit || self.is_sidecar) {
             files::write_whole(&branch, self.commit.as_bytes()).map_err(|error| unwritable(&branch, error))?;
         }
         Ok(path)

@@ -1,10 +1,11 @@
 //! The prediction head that a repository publishes beside a model, in a file `mtp-*.gguf`.
 //!
-//! A model runs without its head, so nothing here stops one from starting. The hub is asked once for each model, and a
-//! receipt without files records that it had no head or gave no answer.
+//! A model runs without its head, so nothing here stops one from starting. A receipt records what came of asking the hub, so
+//! that later starts need no network.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::choose::{Choice, Wanted, choose, file_name, shards_with, stem};
 use super::environment::Environment;
@@ -15,13 +16,19 @@ use super::verify::Receipt;
 use super::{HubOptions, Need, cache, on_own_thread};
 use crate::{Checkpoint, Progress};
 
+/// What a receipt has in place of a file's name if the hub has no head, and if the head could not be had.
+const NOT_PUBLISHED: &str = "not-published";
+const NOT_REACHED: &str = "not-reached";
+/// How long the second stands.
+const RETRY_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
+
 /// How a published head is looked for.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct HeadOptions {
     /// Those by which the model was found.
     pub hub: HubOptions,
-    /// Ask the hub even if it has had no head before, or gave no answer.
+    /// Ask the hub even if it has had no head before, and wait its failures out.
     pub insists: bool,
     /// Download only its headers, as [`Checkpoint::outline`] does.
     pub is_for_outline: bool,
@@ -41,46 +48,55 @@ pub fn published_head(name: &str, options: &HeadOptions, progress: &Progress) ->
     })
 }
 
+fn open(path: PathBuf) -> Result<Checkpoint, String> {
+    Checkpoint::open(path).map_err(|error| error.to_string())
+}
+
 fn find_head(name: &str, options: &HeadOptions, progress: &Progress) -> Result<Option<Checkpoint>, String> {
-    let open = |path: PathBuf| Checkpoint::open(path).map_err(|error| error.to_string());
     let environment = Environment::of_process();
     // What there is to say of the name has been said with the model.
     let unheard = Progress::default();
     let mut request = Request::new(name, Need::Everything, &options.hub, &environment, &unheard)?;
     request.progress = progress;
+    request.is_for_sidecar = true;
+    request.retries = options.insists;
 
     let receipt = request.head_receipt().map_err(|error| error.to_string())?;
-    let receipted = Receipt::still_valid(&receipt);
-    if let Some(path) = receipted.clone().filter(|path| *path != receipt) {
-        return open(path).map(Some);
-    }
-    let has_been_asked = receipted.is_some() && !options.insists;
-    if has_been_asked || options.hub.offline || environment.is_offline() {
+    let has_been_asked = match Receipt::still_valid(&receipt) {
+        None => false,
+        Some(path) if path.ends_with(NOT_PUBLISHED) => true,
+        Some(path) if path.ends_with(NOT_REACHED) => age_of(&receipt).is_some_and(|age| age < RETRY_AFTER),
+        Some(path) => return open(path).map(Some),
+    };
+    if (has_been_asked && !options.insists) || options.hub.offline || environment.is_offline() {
         return cache::find_head(&request)?.map(open).transpose();
     }
 
-    on_own_thread(|| {
-        // Such a receipt names itself. Without one the hub is only asked again.
-        let note_absence = || _ = Receipt::write(&receipt, &receipt, &[]);
-        let mut remote = match Remote::list(&request, &environment) {
-            Ok(remote) => remote,
-            Err(problem) => {
-                note_absence();
-                return cache::find_head(&request)?.ok_or(problem).and_then(open).map(Some);
-            }
-        };
+    // Without a receipt the hub is only asked again.
+    let note = |outcome: &str| _ = Receipt::write(&receipt, Path::new(outcome), &[]);
+    let ask_hub = || {
+        let mut remote = Remote::list(&request, &environment)?;
         let names = remote.names();
         let Some(choice) = choose_head(&names, request.wanted) else {
-            note_absence();
+            note(NOT_PUBLISHED);
             return Ok(None);
         };
         if options.is_for_outline {
             return outline_of(&format!("the prediction head of {name}"), &choice, remote).map(Some);
         }
         let head = choice.gather(Need::Everything, &names, |file| remote.fetch(file))?;
+        let checkpoint = open(head.path.clone())?;
         _ = Receipt::write(&receipt, &head.path, &head.files);
-        open(head.path).map(Some)
+        Ok(Some(checkpoint))
+    };
+    on_own_thread(ask_hub).or_else(|problem| {
+        note(NOT_REACHED);
+        cache::find_head(&request)?.ok_or(problem).and_then(open).map(Some)
     })
+}
+
+fn age_of(file: &Path) -> Option<Duration> {
+    file.metadata().ok()?.modified().ok()?.elapsed().ok()
 }
 
 /// As `find_best_sibling` in llama.cpp's `common/download.cpp`: of those in the model's folder or above it, the deepest, then

@@ -32,6 +32,7 @@ pub(super) struct Remote {
     files: Vec<Listed>,
     /// The first file goes by the branch's name, and fixes the commit of the others.
     commit: Option<String>,
+    is_for_sidecar: bool,
     progress: Progress,
 }
 
@@ -44,13 +45,15 @@ struct Listed {
 
 impl Remote {
     pub(super) fn list(request: &Request, environment: &Environment) -> Result<Self, String> {
-        let client = Client::new(request.token, environment, request.progress)?;
+        let mut client = Client::new(request.token, environment, request.progress)?;
+        client.retries = request.retries;
         Ok(Self {
             files: list_files(&client, request)?,
             client,
             repo: request.repo.into(),
             folder: repo_folder(request.caches.for_download(request.repo), request.repo),
             commit: None,
+            is_for_sidecar: request.is_for_sidecar,
             progress: request.progress.clone(),
         })
     }
@@ -89,6 +92,7 @@ impl Remote {
             url: self.url(name),
             folder: &self.folder,
             commit: &commit,
+            is_sidecar: self.is_for_sidecar,
             file: Expected { name, size, hash: &hash },
             progress: &self.progress,
         };

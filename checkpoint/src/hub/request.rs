@@ -18,6 +18,10 @@ pub(super) struct Request<'a> {
     pub(super) token: Option<&'a str>,
     pub(super) caches: Caches,
     pub(super) progress: &'a Progress,
+    /// Whether it is for a file beside a model, which may have been downloaded at an earlier commit.
+    pub(super) is_for_sidecar: bool,
+    /// Whether a failure that may pass is waited out.
+    pub(super) retries: bool,
 }
 
 impl<'a> Request<'a> {
@@ -43,7 +47,17 @@ impl<'a> Request<'a> {
                 Wanted::File(file)
             }
         };
-        Ok(Self { name, repo, wanted, need, token: options.token.as_deref(), caches: environment.caches()?, progress })
+        Ok(Self {
+            name,
+            repo,
+            wanted,
+            need,
+            token: options.token.as_deref(),
+            caches: environment.caches()?,
+            progress,
+            is_for_sidecar: false,
+            retries: true,
+        })
     }
 
     /// Chooses among a repository's files, and says which if that was left open.

@@ -38,12 +38,18 @@ pub(crate) struct DraftArgs {
     /// model) and ngram (look-up in the context) [default: auto with -md, and in run, serve and plan without --trace]
     #[arg(long, value_name = "TYPES", value_parser = sources)]
     spec_type: Option<DraftSources>,
+    /// Add look-up to the types that are named
+    #[arg(long)]
+    spec_default: bool,
     /// [-md] A draft model, or a prediction head in a file of its own
     #[arg(long, value_name = "FILE")]
     model_draft: Option<PathBuf>,
     /// [-hfd] The same from the hub, as owner/repo[:QUANT]; -md then names its file
     #[arg(long, value_name = "REPO")]
     hf_repo_draft: Option<String>,
+    /// Run a draft model on the CPU, as -ngld 0 and -devd none do [default: on the device of the model's output]
+    #[arg(long)]
+    spec_draft_cpu: bool,
     /// The longest draft. With --deterministic a named type always drafts that many [default: 15; 7 for a recurrent model;
     /// 3 with --deterministic and a named type]
     #[arg(long, value_name = "N", value_parser = within(0, 255))]
@@ -57,6 +63,9 @@ pub(crate) struct DraftArgs {
     /// The same, by the tokens that a step with the longest draft yields on average
     #[arg(long, value_name = "TOKENS", value_parser = |text: &str| number(text, 256f64))]
     spec_synth_len: Option<f64>,
+    /// Whether they are a preset's, whose model is served even if its drafts cannot be had.
+    #[arg(skip)]
+    pub(crate) are_optional: bool,
 }
 
 /// `/` parts the names too, since in `bench` a comma makes a sweep.
@@ -120,8 +129,11 @@ impl DraftArgs {
         let has_file = self.model_draft.is_some() || self.hf_repo_draft.is_some();
         match (&self.spec_type, usage) {
             (_, DraftUse::HeadOnly) => DraftSources::Named(vec![DraftKind::PredictionHead]),
+            (Some(DraftSources::Named(kinds)), _) if self.spec_default => {
+                DraftSources::Named([kinds, &[DraftKind::LookUp][..]].concat())
+            }
             (Some(sources), _) => sources.clone(),
-            (None, DraftUse::OnRequest) if !has_file => DraftSources::None,
+            (None, DraftUse::OnRequest) if !has_file && !self.spec_default => DraftSources::None,
             (None, _) => DraftSources::Auto,
         }
     }
@@ -134,6 +146,7 @@ impl DraftArgs {
             return Ok(drafts);
         }
         drafts.longest = self.spec_draft_n_max;
+        drafts.model_on_cpu = self.spec_draft_cpu;
         drafts.least_confidence = self.spec_draft_p_min;
         drafts.fixed_length = is_deterministic && drafts.sources != DraftSources::Auto;
         if let Some(Chances(chances)) = &self.spec_synth_rates {
@@ -191,9 +204,12 @@ impl DraftArgs {
             }
         };
         let progress = console::file_progress();
-        if of_model.insists && hub.file.is_none() {
+        // As in llama.cpp, a repository's head goes before its model, unless only a model is wanted.
+        let prefers_head = of_model.insists || !matches!(self.spec_type, Some(DraftSources::Named(_)));
+        if prefers_head && self.hf_repo_draft.is_some() && hub.file.is_none() {
             let mut lookup = of_model.clone();
             lookup.hub = hub.clone();
+            lookup.insists = true;
             if let Some(head) = published_head(&name, &lookup, &progress) {
                 return Ok(Some(head));
             }

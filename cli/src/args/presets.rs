@@ -96,7 +96,10 @@ pub(crate) fn presets(
 
 fn serve_args(grammar: &Grammar, settings: &Settings) -> Result<Box<serve::Args>, String> {
     match settings.parse(grammar, &[]).map_err(|error| complaint(&error))? {
-        Command::Serve(args) => Ok(args),
+        Command::Serve(mut args) => {
+            args.engine.drafts.are_optional = true;
+            Ok(args)
+        }
         _ => Err("these are not the options of a server".into()),
     }
 }

@@ -1,11 +1,14 @@
 //! Speculative decoding, from the command line.
 
+use hotseat_runner::candle_core::quantized::gguf_file;
+use hotseat_runner::candle_core::{Device, safetensors};
+
 use crate::*;
 
 /// A tiny random model soon repeats itself at a temperature of 0, so look-up has something to find.
 const RUN: &str = "run -m . -dev cpu --raw -p abcabcabc -n 60 --temp 0 --ignore-eos --deterministic --stats stats.json";
 
-pub(crate) fn bench_with_head() -> Bench {
+fn bench_with_head() -> Bench {
     Bench { folder: TinyModel::recorded_with_head("qwen3_5_moe_text").0.save(), environment: Vec::new() }
 }
 
@@ -59,10 +62,7 @@ fn score_saves_the_heads_logits() {
     bench.write("ids.json", "[3, 10, 31, 66]");
     let score = "score -m . -dev cpu --ids ids.json";
     assert_eq!(bench.run(&format!("{score} --save-draft-logits d.safetensors")).out, bench.run(score).out);
-    let saved = hotseat_runner::candle_core::safetensors::load(
-        bench.path("d.safetensors"),
-        &hotseat_runner::candle_core::Device::Cpu,
-    );
+    let saved = safetensors::load(bench.path("d.safetensors"), &Device::Cpu);
     let rows: Vec<Vec<f32>> = saved.unwrap()["logits"].to_vec2().unwrap();
     let (_, recorded) = TinyModel::recorded_with_head("qwen3_5_moe_text");
     assert!(rows.len() == 3 && rows[2].len() == VOCABULARY && (rows[2][0] - recorded.logits[2][0]).abs() < 0.01);
@@ -77,10 +77,15 @@ fn what_cannot_draft_is_named() {
     bench.assert_refused(&format!("{RUN} --spec-type nonsense"), 2, "give auto, none");
     bench.assert_refused(&format!("{RUN} -md absent.gguf"), 1, "absent.gguf");
     bench.assert_refused(&format!("{RUN} -md . --spec-type draft-mtp"), 1, "use --spec-type draft-simple");
+    let mut assistant = TinyModel::mixtral().to_gguf();
+    assistant.metadata.insert("general.architecture".into(), gguf_file::Value::String("gemma4-assistant".into()));
+    std::fs::copy(assistant.save(), bench.path("assistant.gguf")).unwrap();
     for (options, warning) in [
         ("--spec-type draft-mtp", "no prediction head is supported for this family"),
         ("--spec-type draft-simple", "give one with -md"),
         ("--spec-type draft-eagle3 -md absent.gguf", "the draft model is not used"),
+        ("--spec-type draft-mtp -md assistant.gguf", "drafts from `gemma4-assistant` are not supported"),
+        ("--spec-type draft-simple -md . -ngld 0 --spec-default", "from look-up and a draft model"),
         ("--spec-type none --draft-max 4", "their settings have no effect"),
     ] {
         let done = bench.run(&format!("{RUN} {options}"));

@@ -52,9 +52,12 @@ impl Acceptance {
         if guessed == 0 { of_first } else { self.by_place[1].share(of_first) }
     }
 
-    /// Takes a guess that came after `guessed` right ones.
-    pub(super) fn learn(&mut self, guessed: usize, confidence: f32, was_right: bool) {
-        self.bands[band(confidence)].add(was_right);
+    /// Takes the answer that came after `guessed` right ones. If it was no usable guess it has no confidence, and counts
+    /// only against asking.
+    pub(super) fn learn(&mut self, guessed: usize, confidence: Option<f32>, was_right: bool) {
+        if let Some(confidence) = confidence {
+            self.bands[band(confidence)].add(was_right);
+        }
         self.by_place[guessed.min(1)].add(was_right);
     }
 
@@ -74,7 +77,7 @@ mod tests {
     fn each_band_learns_by_itself_and_forgets_in_time() {
         let mut acceptance = Acceptance::default();
         for nth in 0..9 {
-            acceptance.learn(0, 0.5, nth == 0);
+            acceptance.learn(0, Some(0.5), nth == 0);
         }
         // One of nine, and one and a half of the prior's three.
         assert_eq!(acceptance.of_guess(0.5), 2.5 / 12.0);

@@ -1,13 +1,34 @@
 //! What a step takes, learnt from the steps that have been timed.
 //!
-//! The time is taken to be a sum of five prices, each times a count. A Kalman filter corrects the plan's prices after
+//! The time is taken to be a sum of a few prices, each times a count. A Kalman filter corrects the plan's prices after
 //! every step. It is told that they mostly change together, as they do when the machine gets busy or the context long. So
 //! plain steps keep the price of a draft current, though they say nothing of it alone.
 
+use hotseat_backend_api::op::GROUP_TOKENS;
+
 use crate::plan::Prices;
 
-const TERMS: usize = 5;
+const TERMS: usize = 6;
+/// Prices or counts, as the filter takes them.
 type Terms = [f64; TERMS];
+
+/// The same by name.
+struct Sum {
+    step: f64,
+    draft_token: f64,
+    /// A GPU reads the dense weights again for each [group](crate::groups) after the first.
+    further_group: f64,
+    uncached_expert: f64,
+    /// What any draft adds, such as copying recurrent states.
+    trial: f64,
+    fold: f64,
+}
+
+impl Sum {
+    fn terms(self) -> Terms {
+        [self.step, self.draft_token, self.further_group, self.uncached_expert, self.trial, self.fold]
+    }
+}
 
 /// These are standard deviations, as shares of what they are the deviation of. First, of the plan's prices, each by itself
 /// and all together.
@@ -40,12 +61,20 @@ pub(super) struct Work {
 impl Work {
     fn counts(self) -> Terms {
         let once_if = |condition: bool| f64::from(u8::from(condition));
-        [1.0, self.drafts as f64, self.uncached, once_if(self.drafts > 0), once_if(self.folds)]
+        let counts = Sum {
+            step: 1.0,
+            draft_token: self.drafts as f64,
+            further_group: (self.drafts / GROUP_TOKENS) as f64,
+            uncached_expert: self.uncached,
+            trial: once_if(self.drafts > 0),
+            fold: once_if(self.folds),
+        };
+        counts.terms()
     }
 }
 
 pub(super) struct Clock {
-    /// In seconds, in the order of [`Work::counts`].
+    /// In seconds.
     prices: Terms,
     /// Those of the plan, brought to this machine's speed by the first step. They set the scale of each one's drift.
     planned: Terms,
@@ -60,9 +89,21 @@ fn dot(a: &Terms, b: &Terms) -> f64 {
 impl Clock {
     pub(super) fn new(plan: &Prices) -> Self {
         let small = SMALL_SHARE * plan.plain_step();
-        // However dear the plan takes a token to be, drafts that are sure to hold get their try.
-        let token = plan.token.clamp(small / 4.0, 0.3 * plan.plain_step());
-        Self::starting_from([plan.step, token, plan.expert, small, small])
+        let prices = Sum {
+            step: plan.step,
+            // However dear the plan takes a token to be, drafts that are sure to hold get their try.
+            draft_token: plan.token.max(small / 4.0).min(0.3 * plan.plain_step()),
+            further_group: plan.further_group.max(small),
+            uncached_expert: plan.expert,
+            trial: small,
+            fold: small,
+        };
+        Self::starting_from(prices.terms())
+    }
+
+    /// One that will learn nothing, and so has no reason to hope.
+    pub(super) fn stopped(plan: &Prices) -> Self {
+        Self { covariance: Default::default(), ..Self::new(plan) }
     }
 
     fn starting_from(prices: Terms) -> Self {
@@ -143,8 +184,15 @@ mod tests {
 
     use super::*;
 
-    const PLAN: Prices =
-        Prices { step: 1.0, token: 0.3, expert: 0.001, uncached: 100.0, head_guess: 0.0, model_guess: 0.0 };
+    const PLAN: Prices = Prices {
+        step: 1.0,
+        token: 0.3,
+        further_group: 0.0,
+        expert: 0.001,
+        uncached: 100.0,
+        head_guess: 0.0,
+        model_guess: 0.0,
+    };
 
     fn work(drafts: usize, uncached: f64) -> Work {
         Work { drafts, uncached, folds: false }

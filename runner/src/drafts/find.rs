@@ -37,7 +37,7 @@ pub(crate) fn find_sources(checkpoint: &Checkpoint, model: &mut Model, options: 
     if drafts.allows(DraftKind::PredictionHead) && wants_head && finder.model.prediction_head.is_none() {
         finder.take_own_head()?;
     }
-    if drafts.names(DraftKind::Model) && drafts.allows(DraftKind::Model) && finder.found.model.is_none() {
+    if drafts.names(DraftKind::Model) && drafts.allows(DraftKind::Model) && drafts.file.is_none() {
         finder.found.warnings.push("draft-simple has no effect without a draft model; give one with -md".into());
     }
     Ok(finder.found)
@@ -54,7 +54,15 @@ impl Finder<'_> {
             return Ok(());
         }
         let naming_file = |cause: Error| Error::Options(format!("{name} cannot make drafts: {cause}"));
-        let contents = Contents::of(file).map_err(naming_file)?;
+        let contents = match Contents::of(file) {
+            // Such are the other kinds of head that llama.cpp runs. Doing without them changes no result.
+            Err(Error::Unsupported(_)) => {
+                let family = file.architecture()?;
+                self.found.warnings.push(format!("{name} is not used, since drafts from `{family}` are not supported"));
+                return Ok(());
+            }
+            contents => contents.map_err(naming_file)?,
+        };
         if !contents.has_layers && !may_be_head {
             return Err(Error::Options(format!(
                 "{name} is no whole model; if it is a head, use --spec-type draft-mtp"
@@ -90,7 +98,7 @@ impl Finder<'_> {
             Some(Err(cause)) => self.found.warnings.push(format!("the prediction head is left out: {cause}")),
             None if is_named => {
                 let cause = if contents.may_have_head {
-                    "the model's file has no prediction head; give one with -md"
+                    "the model's file has no prediction head in llama.cpp's or transformers' form; give one with -md"
                 } else {
                     "no prediction head is supported for this family; --spec-type auto drafts by look-up"
                 };

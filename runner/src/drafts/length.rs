@@ -104,11 +104,18 @@ mod tests {
 
     /// A plain step takes 2: half for itself, and half for its 100 uncached experts. A token that has not occurred is
     /// expected to add 60 of those.
-    const PRICES: Prices =
-        Prices { step: 1.0, token: 0.1, expert: 0.01, uncached: 100.0, head_guess: 0.0, model_guess: 0.0 };
+    const PRICES: Prices = Prices {
+        step: 1.0,
+        token: 0.1,
+        further_group: 0.0,
+        expert: 0.01,
+        uncached: 100.0,
+        head_guess: 0.0,
+        model_guess: 0.0,
+    };
 
     fn with_weigher<T>(work: impl FnOnce(&Weigher) -> T) -> T {
-        work(&Weigher::new(&Clock::new(&PRICES), &UncachedExperts::new(PRICES.uncached), false, None))
+        work(&Weigher::new(&Clock::stopped(&PRICES), &UncachedExperts::new(PRICES.uncached), false, None))
     }
 
     fn best_length(chance: f64, foreseen: Option<u32>) -> usize {
@@ -136,7 +143,7 @@ mod tests {
         // With none foreseen to be missing a token takes 0.28, and with 100 it takes 0.98.
         assert_eq!(best_length(0.3, Some(0)), 1);
         assert_eq!(best_length(0.3, Some(100)), 0);
-        assert!(best_length(0.7, Some(0)) > best_length(0.7, None));
+        assert_eq!(best_length(0.8, Some(0)), 5);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Speculative decoding: guessing the next few tokens, and verifying them all in one step.
 //!
 //! 1. `sources/` guess, a token at a time.
-//! 2. `length.rs` says when to stop asking, and how many of the guesses make the *draft*: as many as give the most
+//! 2. `choice.rs` asks them, and `length.rs` says when to stop asking, and how many of the guesses make the *draft*: as many as give the most
 //!    tokens a second. It is told their chances by `acceptance.rs`, their uncached experts by `experts.rs`, and what
 //!    those cost by `clock.rs`.
 //! 3. `step.rs` has the model decode the draft, and the ordinary sampler choose a token after each position until one
@@ -10,12 +10,14 @@
 //! A draft thus decides only which logits are at hand. Every token is the sampler's own choice.
 
 mod acceptance;
+mod choice;
 mod clock;
 mod engine;
 mod experts;
 mod find;
 mod forced;
 mod length;
+mod likeliest;
 mod options;
 mod record;
 mod source;

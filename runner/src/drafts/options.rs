@@ -47,6 +47,8 @@ pub struct Drafts {
     pub file: Option<Arc<Checkpoint>>,
     /// A head that is published beside the model, for use if it has none. One that does not suit it gives a warning.
     pub published_head: Option<Arc<Checkpoint>>,
+    /// Whether a draft model runs on the CPU. By default all of it goes on the device of the model's output.
+    pub model_on_cpu: bool,
     /// The most tokens in a draft, up to 255. By default it is 15; 7 for a recurrent model, which keeps each one's
     /// inputs; and 3 with a fixed length.
     pub longest: Option<usize>,

@@ -2,6 +2,7 @@
 
 use candle_core::Tensor;
 
+use super::likeliest::likeliest;
 use crate::{Result, Runner, Sampling, Sequence};
 
 /// A token that may come next.
@@ -79,6 +80,9 @@ impl DraftRequest<'_> {
     pub(super) fn likeliest_of(&self, mut logits: Vec<f32>) -> Option<Guess> {
         // Another model may pad its vocabulary further.
         logits.truncate(self.runner.vocabulary());
-        self.sampling.unwrap_or(&Sampling::default()).likeliest(logits, self.text)
+        if let Some(sampling) = self.sampling {
+            sampling.adjust_and_ban(&mut logits, self.text);
+        }
+        likeliest(&logits)
     }
 }

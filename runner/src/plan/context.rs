@@ -97,7 +97,7 @@ impl Plan {
     }
 
     /// A budget that is only assumed refuses nothing that was asked for, but a default keeps within it.
-    fn fits_gpus(&self) -> bool {
+    pub(super) fn fits_gpus(&self) -> bool {
         (1..self.devices.len()).all(|gpu| self.layout.footprints[gpu].total() <= self.budgets[gpu].usable)
     }
 

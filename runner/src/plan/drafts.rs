@@ -1,4 +1,4 @@
-//! Drafts in a plan: the memory that they take, and leaving out what was not asked for and would not pay.
+//! Drafts in a plan: where their weights go, and the memory that they take.
 
 use std::fmt;
 
@@ -6,12 +6,12 @@ use hotseat_cache_policies::MIB;
 use serde::Serialize;
 
 use super::layout::Footprint;
-use super::placement::Placement;
-use super::{Described, HOST, LayerOutline, Outline, Plan, Planner, context, mib};
+use super::placement::{Place, Placement};
+use super::{HOST, LayerOutline, Outline, Plan, Planner, mib};
 use crate::buffers::{BufferSizes, TrialSizes};
 use crate::drafts::FoundSources;
 use crate::model::{Memory, Model};
-use crate::{DraftKind, DraftSources, Drafts, Error, Options, Result};
+use crate::{CacheBudget, DraftKind, Drafts};
 
 /// A draft model is small, so a larger micro-batch would take more memory than it saves time.
 pub(crate) const DRAFT_MODEL_MICRO_BATCH: usize = 256;
@@ -22,6 +22,8 @@ pub(crate) struct HeadOutline {
     pub(super) block: LayerOutline,
     /// The model's, grown to serve the head too.
     pub(super) buffers: BufferSizes,
+    /// Whether its experts stay in RAM even where they may go to its device.
+    pub(super) has_experts_in_ram: bool,
 }
 
 /// By default there are no drafts.
@@ -32,8 +34,8 @@ pub(crate) struct DraftOutline {
     pub(super) is_acceptance_forced: bool,
     pub(crate) looks_up: bool,
     pub(crate) head: Option<HeadOutline>,
-    /// A draft model, all of which goes on the output's device.
     pub(crate) model: Option<Box<Outline>>,
+    pub(super) is_model_on_cpu: bool,
 }
 
 impl DraftOutline {
@@ -44,7 +46,11 @@ impl DraftOutline {
             block.dense.bytes += ending.bytes;
             block.dense.work += ending.work;
             block.dense.matrices.extend(ending.matrices);
-            HeadOutline { block, buffers: BufferSizes::with_layers(model, &[&head.block, &head.ending.layer]) }
+            HeadOutline {
+                block,
+                buffers: BufferSizes::with_layers(model, &[&head.block, &head.ending.layer]),
+                has_experts_in_ram: true,
+            }
         });
         let has_source = found.looks_up || head.is_some() || found.model.is_some();
         let is_recurrent = model.layers.iter().any(|layer| !layer.memory.recurrent.is_empty());
@@ -56,7 +62,19 @@ impl DraftOutline {
             draft_model.drafts.longest = longest;
         }
         let is_acceptance_forced = !options.forced_acceptance.is_empty();
-        Self { longest, is_acceptance_forced, looks_up: found.looks_up, head, model: draft_model }
+        Self {
+            longest,
+            is_acceptance_forced,
+            looks_up: found.looks_up,
+            head,
+            model: draft_model,
+            is_model_on_cpu: options.model_on_cpu,
+        }
+    }
+
+    /// The device that holds all of a draft model.
+    pub(crate) fn model_device(&self, placement: &Placement) -> usize {
+        if self.is_model_on_cpu { HOST } else { placement.output }
     }
 }
 
@@ -87,19 +105,34 @@ impl Outline {
         buffers
     }
 
-    fn with_drafts(&self, drafts: DraftOutline) -> Self {
+    pub(super) fn with_drafts(&self, drafts: DraftOutline) -> Self {
         Self { drafts, ..self.clone() }
     }
 }
 
 impl Planner<'_> {
+    /// The head shares the output matrix, and so its device. Its experts may join it where the last layer's have, or where
+    /// they would take the room of a cache whose size is the plan's to choose.
+    pub(super) fn place_head(&self, placement: &Placement) -> Place {
+        let device = placement.output;
+        let is_cache_open = match self.options.cache {
+            None => !self.is_placed_by_hand(),
+            Some(size) => size == CacheBudget::Auto,
+        };
+        let follows_last_layer = placement.layers.last().is_some_and(|last| last.experts == device);
+        let is_declined = self.devices[device].declined.contains(&self.outline.layers.len());
+        let stay_in_ram = self.outline.drafts.head.as_ref().is_none_or(|head| head.has_experts_in_ram);
+        let may_join = (is_cache_open || follows_last_layer) && !is_declined && !stay_in_ram;
+        Place { device, experts: if may_join { device } else { HOST } }
+    }
+
     /// A draft model is loaded by a plan of its own, which this one leaves room for.
     pub(super) fn add_draft_model(&self, footprint: &mut Footprint, placement: &Placement, device: usize) {
         let Some(model) = &self.outline.drafts.model else { return };
         if device == HOST {
             footprint.weights += model.embedding_bytes;
         }
-        if device != placement.output {
+        if device != self.outline.drafts.model_device(placement) {
             return;
         }
         let micro_batch = DRAFT_MODEL_MICRO_BATCH.min(self.context);
@@ -108,60 +141,6 @@ impl Planner<'_> {
         footprint.weights += model.parts().map(|part| model.copies(part) * model.load(part).bytes).sum::<u64>();
         footprint.kv += model.layers.iter().map(memory_bytes).sum::<u64>();
         footprint.scratch += model.buffers_for(micro_batch).bytes() as u64;
-    }
-}
-
-/// Plans with the outline's drafts. Those that nobody has named never stop a model from starting, shorten its context
-/// or slow it down.
-pub(super) fn plan(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {
-    let is_named = options.drafts.sources != DraftSources::Auto || outline.drafts.model.is_some();
-    if is_named {
-        let mut plan = plan_as_outlined(outline, devices, options)?;
-        plan.warn_of_short_micro_batch();
-        return Ok(plan);
-    }
-
-    let without_head = outline.with_drafts(DraftOutline { head: None, ..outline.drafts.clone() });
-    let modest = plan_without_head(&without_head, devices, options)?;
-    if outline.drafts.head.is_none() || modest.longest_draft() == 0 {
-        return Ok(modest);
-    }
-    let objection = match plan_as_outlined(outline, devices, options) {
-        Ok(plan) => match plan.objection_to_head(&modest) {
-            Some(objection) => objection,
-            None => return Ok(plan),
-        },
-        Err(refusal) => format!("with it {refusal}"),
-    };
-    Ok(modest.with_warning(format!(
-        "the prediction head is left out, since {objection}; --spec-type draft-mtp insists on it"
-    )))
-}
-
-/// Look-up takes memory only beside recurrent states, and little there. It is given up only if that little matters.
-fn plan_without_head(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {
-    let with_drafts = plan_as_outlined(outline, devices, options);
-    if !outline.copies_states() {
-        return with_drafts;
-    }
-    let plain = context::plan(&outline.with_drafts(DraftOutline::default()), devices, options)?;
-    let objection = match with_drafts {
-        Ok(plan) if plan.context() < plain.context() => "their memory would shorten the context".into(),
-        Ok(plan) if plan.layers_on_gpus() < plain.layers_on_gpus() => "their memory would cost the GPU a layer".into(),
-        Ok(plan) => return Ok(plan),
-        Err(refusal) => format!("with them {refusal}"),
-    };
-    Ok(plain.with_warning(format!("there are no drafts, since {objection}")))
-}
-
-fn plan_as_outlined(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {
-    let plan = context::plan(outline, devices, options)?;
-    match plan.layout.placement.layers.iter().find(|place| devices[place.device].cannot_copy) {
-        Some(place) => Err(Error::Options(format!(
-            "{} would have to copy a recurrent state for each draft, and cannot; use --spec-type none, or another -dev",
-            devices[place.device].info.id
-        ))),
-        None => Ok(plan),
     }
 }
 
@@ -220,42 +199,8 @@ impl Plan {
         self.outline.drafts.head.as_ref().and_then(|head| head.block.memory.indexer).map_or(1, |indexer| indexer.pool)
     }
 
-    fn head_bytes(&self) -> u64 {
+    pub(super) fn head_bytes(&self) -> u64 {
         let Some(HeadOutline { block, .. }) = &self.outline.drafts.head else { return 0 };
         block.dense.bytes + block.expert.bytes * self.outline.experts as u64 + block.memory.bytes(self.context)
-    }
-
-    /// Why a plan with the head is worse than the one without, if it is.
-    fn objection_to_head(&self, without: &Self) -> Option<String> {
-        let size = mib(self.head_bytes());
-        if self.context() < without.context() {
-            return Some(format!("its {size} would shorten the context to {}", self.context()));
-        }
-        let with_head = self.predicted_speed() * self.prices.gain_of_head(self.longest_draft());
-        (with_head < without.predicted_speed()).then(|| {
-            format!(
-                "its {size} would cost more than its drafts gain: {with_head:.1} tok/s are predicted with it, and {:.1} without",
-                without.predicted_speed()
-            )
-        })
-    }
-
-    fn predicted_speed(&self) -> f64 {
-        self.alternatives.iter().find(|alternative| alternative.chosen).map_or(0.0, |chosen| chosen.predicted_decode_ts)
-    }
-
-    fn warn_of_short_micro_batch(&mut self) {
-        if self.longest_draft() < self.outline.drafts.longest {
-            self.warnings.push(format!(
-                "drafts have at most {} tokens, since a step of -ub {} holds no more",
-                self.longest_draft(),
-                self.micro_batch()
-            ));
-        }
-    }
-
-    fn with_warning(mut self, warning: String) -> Self {
-        self.warnings.push(warning);
-        self
     }
 }

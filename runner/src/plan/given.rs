@@ -51,7 +51,7 @@ impl Planner<'_> {
     }
 
     /// Whether there is an `-ngl`, `-cmoe`, `-ncmoe` or `-ot`.
-    fn is_placed_by_hand(&self) -> bool {
+    pub(super) fn is_placed_by_hand(&self) -> bool {
         self.options.gpu_layers.is_some()
             || self.options.cpu_expert_layers.is_some()
             || !self.options.tensor_overrides.is_empty()

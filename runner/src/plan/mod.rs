@@ -6,6 +6,7 @@ mod cache;
 mod choose;
 mod context;
 mod cost;
+mod draft_sources;
 mod drafts;
 mod given;
 mod holding;
@@ -227,7 +228,7 @@ impl<'a> Planner<'a> {
 impl Plan {
     pub(crate) fn choose(mut outline: Outline, devices: &[Described], options: &Options) -> Result<Self> {
         outline.set_kv_types(options)?;
-        drafts::plan(&outline, devices, options)
+        draft_sources::plan(&outline, devices, options)
     }
 
     /// The best placement for a context of at most this length.

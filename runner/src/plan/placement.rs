@@ -50,13 +50,6 @@ impl Placement {
         Self { layers: (0..layers).map(place).collect(), output: device_of(layers), head: on_host }
     }
 
-    /// The head shares the output matrix, and so its device. Its experts are there too if the last layer's are.
-    pub(super) fn place_head(&mut self, output_declines_experts: bool) {
-        let follows_last_layer = self.layers.last().is_some_and(|last| last.experts == self.output);
-        let experts = if follows_last_layer && !output_declines_experts { self.output } else { HOST };
-        self.head = Place { device: self.output, experts };
-    }
-
     pub(crate) fn device_of(&self, part: Part) -> usize {
         match part {
             Part::Dense(layer) => self.layers[layer].device,

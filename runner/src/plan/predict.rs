@@ -96,7 +96,7 @@ impl Planner<'_> {
         let layer_time = |(index, (layer, &Place { device, experts })): (usize, (&LayerOutline, _))| {
             let tokens_each = (tokens * self.outline.top_k) as f64 / used.max(1.0);
             let on = |device| used * self.cost(layout, Part::Experts(index), device).seconds(tokens_each);
-            let experts = if index + 1 == self.outline.layers.len() {
+            let experts = if index + 1 == self.outline.layers.len() && self.outline.drafts.head.is_none() {
                 // Only the last token's logits are wanted, so no other goes through the last layer's experts.
                 self.outline.top_k as f64 * self.cost(layout, Part::Experts(index), experts).seconds(1.0)
             } else if device == experts || layer.expert.bytes == 0 {

@@ -18,6 +18,8 @@ pub(crate) struct Prices {
     pub(crate) step: f64,
     /// Each further token in the step, likewise.
     pub(crate) token: f64,
+    /// Each further [group](crate::groups) of them.
+    pub(crate) further_group: f64,
     /// One uncached expert.
     pub(crate) expert: f64,
     /// How many of those a step of one token has.
@@ -48,10 +50,17 @@ impl Planner<'_> {
         let top_k = self.outline.top_k as f64;
         let output = self.cost(layout, Part::Output, placement.output);
         let mut prices = Prices { token: output.per_token, ..Prices::default() };
+        if placement.output != HOST {
+            prices.further_group = output.decode;
+        }
         let mut uncached_seconds = 0.0;
         for (index, place) in placement.layers.iter().enumerate() {
             let expert = self.cost(layout, Part::Experts(index), place.experts);
-            prices.token += self.cost(layout, Part::Dense(index), place.device).per_token;
+            let dense = self.cost(layout, Part::Dense(index), place.device);
+            prices.token += dense.per_token;
+            if place.device != HOST {
+                prices.further_group += dense.decode;
+            }
             if layout.geometry.shape().pools[index].is_none() {
                 // Nothing counts this layer's experts, so they are part of a token's price.
                 prices.token += NEW_EXPERT_SHARE * top_k * expert.decode;
@@ -68,14 +77,15 @@ impl Planner<'_> {
         prices.step = plain_step - uncached_seconds;
         prices.expert = uncached_seconds / prices.uncached.max(1.0);
 
-        let speeds = &self.speeds[placement.output];
         if let Some(head) = &self.outline.drafts.head {
+            let speeds = &self.speeds[placement.head.device];
             let dense = self.cost(layout, Part::Head, placement.head.device).decode;
             let experts = top_k * self.cost(layout, Part::HeadExperts, placement.head.experts).decode;
             let overhead = head.block.operations as f64 * speeds.operation + 2.0 * speeds.round_trip;
             prices.head_guess = dense + experts + output.decode + overhead;
         }
         if let Some(model) = &self.outline.drafts.model {
+            let speeds = &self.speeds[self.outline.drafts.model_device(placement)];
             let reading = |part| model.uses(part) as f64 * Cost::on_gpu(model.load(part), speeds).decode;
             let operations: usize = model.layers.iter().map(|layer| layer.operations).sum();
             let overhead = operations as f64 * speeds.operation + speeds.round_trip;

@@ -13,6 +13,7 @@ mod tests;
 mod trial;
 
 use hotseat_cache_policies::PolicyChoice;
+use hotseat_cache_policies::trace::Phase;
 
 use crate::drafts::RoutingMemo;
 use crate::executor::Executor;
@@ -113,6 +114,12 @@ impl Runner {
     pub fn snapshot(&mut self, sequence: &mut Sequence) -> Result<()> {
         self.allocator.check_made(sequence)?;
         self.fold(sequence)?;
+        if self.network.has_prediction_head() {
+            // Otherwise the snapshot would hold a whole micro-batch of hidden states.
+            let work = self.executor.begin_step(0, &[]);
+            self.keep_head_near(sequence)?;
+            self.executor.end_drafting(work, Phase::Prefill);
+        }
         sequence.snapshot(sequence.tokens().len(), &mut self.executor.devices)
     }
 

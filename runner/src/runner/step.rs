@@ -1,5 +1,6 @@
 //! One step: schedule its segments, run the model, and post-process.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use candle_core::{DType, Tensor};
@@ -147,21 +148,16 @@ impl Runner {
     }
 
     /// Returns every row's hidden state if there is a prediction head, and otherwise nothing.
-    pub(super) fn deliver_logits<E: From<Error>>(
+    fn deliver_logits<E: From<Error>>(
         &mut self,
         schedule: &Schedule,
         open_step: &mut OpenStep,
         deliver: Deliver<E>,
     ) -> Result<Vec<f32>, E> {
         let mut hidden_states = Vec::new();
-        let device = &self.executor.devices[self.network.output_device()];
-        let groups = device.row_groups(&schedule.rows(), &schedule.decoded);
-        for pass in schedule.logit_passes(&groups, self.plan.buffers.logit_rows) {
+        for pass in self.logit_passes(schedule) {
             self.read_hidden_states_up_to(pass.start, &mut hidden_states)?;
-            let outputs = contain(|| self.network.logits(&pass, &mut self.executor))?;
-            hidden_states.extend(outputs.hidden_states);
-            let shape = (pass.len(), self.vocabulary());
-            let logits = Tensor::from_vec(outputs.logits, shape, &candle_core::Device::Cpu).map_err(Error::from)?;
+            let logits = self.logits(&pass, &mut hidden_states)?;
 
             let delivering = Instant::now();
             for placed in &schedule.segments {
@@ -176,6 +172,20 @@ impl Runner {
         Ok(hidden_states)
     }
 
+    /// The wanted rows, in the ranges whose logits are computed together.
+    pub(super) fn logit_passes(&self, schedule: &Schedule) -> Vec<Range<usize>> {
+        let device = &self.executor.devices[self.network.output_device()];
+        let groups = device.row_groups(&schedule.rows(), &schedule.decoded);
+        schedule.logit_passes(&groups, self.plan.buffers.logit_rows)
+    }
+
+    /// One pass's logits, as `[rows, vocabulary]`. If there is a prediction head, its hidden states are appended.
+    pub(super) fn logits(&mut self, pass: &Range<usize>, hidden_states: &mut Vec<f32>) -> Result<Tensor> {
+        let outputs = contain(|| self.network.logits(pass, &mut self.executor))?;
+        hidden_states.extend(outputs.hidden_states);
+        Ok(Tensor::from_vec(outputs.logits, (pass.len(), self.vocabulary()), &candle_core::Device::Cpu)?)
+    }
+
     /// Adds those of the rows before `end` that have not come with their logits, if there is a prediction head.
     fn read_hidden_states_up_to(&mut self, end: usize, hidden_states: &mut Vec<f32>) -> Result<()> {
         let rows = hidden_states.len() / self.network.hidden_width()..end;
@@ -185,7 +195,8 @@ impl Runner {
         Ok(())
     }
 
-    /// Shows the routing to all who follow it, appends the tokens to their sequences, and counts the step.
+    /// Shows the routing to all who follow it, appends the tokens to their sequences, and counts the step. With a
+    /// prediction head, `hidden_states` has one for each row up to the last that stays.
     pub(super) fn post_process(
         &mut self,
         scheduled: &Scheduled,
@@ -207,9 +218,14 @@ impl Runner {
             memo.remember(&scheduled.tokens, &self.executor.routing);
         }
         for placed in &scheduled.schedule.segments {
-            let width = self.network.hidden_width();
-            let own_hidden_states = hidden_states.get(placed.rows.start * width..placed.rows.end * width);
-            segments[placed.segment].end(own_hidden_states);
+            let segment = &mut segments[placed.segment];
+            if self.network.has_prediction_head() {
+                let width = self.network.hidden_width();
+                let own = &hidden_states[placed.rows.start * width..][..segment.kept() * width];
+                let position = segment.sequence.tokens().len();
+                segment.sequence.hidden_states.extend(position, own, width);
+            }
+            segment.end();
         }
         match self.executor.end_step(open_step) {
             Some(allowance) => self.observers.recorder.control(&Control::Allowance(allowance)),

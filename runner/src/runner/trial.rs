@@ -1,12 +1,14 @@
 //! Steps of which only the first few tokens stay: [trials](crate::sequence).
 
+use std::time::Instant;
+
 use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
 use super::Runner;
 use crate::poison::contain;
 use crate::segment::Trial;
-use crate::{Error, Logits, Result, Segment, Sequence};
+use crate::{Logits, Result, Segment, Sequence};
 
 impl Runner {
     /// Decodes a sampled token and the draft after it in one step, and appends the first.
@@ -25,16 +27,20 @@ impl Runner {
         let mut open_step = self.run(&scheduled, &mut segments)?;
 
         let mut kept = 0;
-        let mut goes_on = true;
-        let hidden_states = self.deliver_logits::<Error>(&scheduled.schedule, &mut open_step, &mut |_, rows| {
-            for row in 0..rows.dim(0)? {
-                if goes_on {
-                    kept += 1;
-                    goes_on = next_is_right(rows.get(row)?)?;
+        let mut hidden_states = Vec::new();
+        // The passes after a wrong token are never run.
+        'passes: for pass in self.logit_passes(&scheduled.schedule) {
+            let logits = self.logits(&pass, &mut hidden_states)?;
+            for row in 0..pass.len() {
+                kept += 1;
+                let judging = Instant::now();
+                let goes_on = next_is_right(logits.get(row)?)?;
+                open_step.exclude(judging.elapsed());
+                if !goes_on {
+                    break 'passes;
                 }
             }
-            Ok(())
-        })?;
+        }
 
         if let Some(trial) = &mut segments[0].trial {
             trial.kept = kept;

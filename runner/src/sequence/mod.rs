@@ -261,7 +261,12 @@ impl Sequence {
         self.append_accepted();
     }
 
-    /// Appends the next token that the last trial kept, and tells whether there was one.
+    /// The next token that the last trial kept, if nothing has happened since.
+    pub(crate) fn next_accepted(&self) -> Option<u32> {
+        self.accepted.last().copied()
+    }
+
+    /// Appends that token, and tells whether there was one.
     pub(crate) fn append_accepted(&mut self) -> bool {
         let Some(token) = self.accepted.pop() else { return false };
         self.tokens.push(token);

@@ -98,3 +98,22 @@ fn a_head_that_does_not_suit_is_refused_if_it_was_asked_for_and_otherwise_left_o
     assert!(engine.plan().warnings().iter().any(|warning| warning.contains("draft-mtp has no effect")));
     assert!(matches!(engine.score_drafts::<Error>(&text(), |_| Ok(())), Err(Error::NoPredictionHead)));
 }
+
+#[test]
+fn a_head_that_computes_nonsense_stops_nothing_unless_it_is_named() {
+    let (mut model, _) = TinyModel::recorded_with_head("qwen3_5_text");
+    let reply = |model: &TinyModel, options: &Options| -> Result<Vec<u32>, Error> {
+        let mut engine = try_load(model, &plugins(), options)?;
+        engine.generate(&text(), &mut Sampler::new(Sampling::default(), 3))?.take(8).collect()
+    };
+    let mut options = options("cpu", 16);
+    let want = reply(&model, &options).unwrap();
+    let spoilt = (&model.tensors["mtp.norm.weight"] * f64::NAN).unwrap();
+    model.tensors.insert("mtp.norm.weight".into(), spoilt);
+    options.drafts.sources = DraftSources::Auto;
+    for warm_up in [true, false] {
+        options.warm_up = warm_up;
+        assert_eq!(reply(&model, &options).unwrap(), want);
+        assert!(matches!(reply(&model, &with_head(options.clone())), Err(Error::NotFinite)));
+    }
+}

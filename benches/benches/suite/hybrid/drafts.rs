@@ -1,6 +1,6 @@
 //! What a prediction head's drafts gain on the paced device, with their length chosen and with each fixed length.
 //!
-//! The paced device computes nothing, so the head always guesses token 0. The text then sets the acceptance, by having that
+//! The paced device computes nothing, so the head always guesses the same token. The text then sets the acceptance, by having that
 //! token at just so many of its positions. Every contender decodes the same text, and so has the same luck.
 
 use std::time::Instant;
@@ -8,19 +8,18 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use hotseat_backend_paced::{Card, PacedPlugin};
 use hotseat_runner::{Calibration, DraftKind, DraftSources, Engine};
-use rand::{Rng, SeedableRng};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::Row;
 use super::model::{Caching, Model, describe_cache};
 
-/// In percent.
-const ACCEPTANCES: [u32; 7] = [0, 20, 40, 60, 80, 90, 100];
 const LONGEST: usize = 7;
 /// The contenders take turns after so many tokens, since a machine's memory bandwidth can drift within seconds.
 const STRETCH: usize = 32;
-const ROUNDS: usize = 24;
-/// Before the timed rounds: for the caches to settle, and for the last acceptance to be forgotten.
+const ROUNDS: usize = 20;
+/// Before the timed rounds: for the caches to settle, and for the prices to be learnt.
 const SETTLING_ROUNDS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -99,20 +98,29 @@ impl Contender {
     }
 }
 
-/// A text of which the head guesses this share.
-fn text(acceptance: u32) -> Vec<u32> {
+/// The one token that the head guesses: the first of its largest logits.
+fn constant_guess(engine: &mut Engine) -> Result<u32> {
+    let mut guess = 0;
+    engine.score_drafts(&[0, 0], |logits| {
+        guess = logits.get(0)?.argmax(0)?.to_scalar()?;
+        anyhow::Ok(())
+    })?;
+    Ok(guess)
+}
+
+/// A text that has the guess at so many percent of its positions.
+fn text(guess: u32, acceptance: u32) -> Vec<u32> {
     let mut rng = ChaCha8Rng::seed_from_u64(acceptance.into());
     let len = STRETCH * ROUNDS.max(SETTLING_ROUNDS) + 2 * (LONGEST + 1);
-    (0..len).map(|_| u32::from(!rng.random_ratio(acceptance, 100))).collect()
+    let mut text = vec![guess + 1; len];
+    text[..len * acceptance as usize / 100].fill(guess);
+    text.shuffle(&mut rng);
+    text
 }
 
-pub(super) fn against_fixed_lengths(model: &Model, card: Card) -> Result<Vec<Row>> {
-    let mut engines = Engines::load(model, &card)?;
-    ACCEPTANCES.into_iter().map(|acceptance| at_acceptance(&mut engines, acceptance)).collect()
-}
-
-fn at_acceptance(engines: &mut Engines, acceptance: u32) -> Result<Row> {
-    let text = text(acceptance);
+pub(super) fn against_fixed_lengths(model: &Model, card: Card, acceptance: u32) -> Result<Vec<Row>> {
+    let engines = &mut Engines::load(model, &card)?;
+    let text = text(constant_guess(&mut engines.fixed)?, acceptance);
     for length in [Length::NoDrafts, Length::Fixed(1), Length::Chosen] {
         Contender::new(length).take_turn(engines, &text, STRETCH * SETTLING_ROUNDS)?;
     }
@@ -130,12 +138,12 @@ fn at_acceptance(engines: &mut Engines, acceptance: u32) -> Result<Row> {
     }
 
     let stats = engines.choosing.stats();
-    ensure!(acceptance < 100 || stats.accepted == stats.drafted, "the head does not guess token 0");
+    ensure!(acceptance == 0 || engines.fixed.stats().accepted > 0, "the head's guess is not the same each time");
     let gain = |contender: &Contender| contender.speed() / plain.speed();
     let best_fixed = fixed.iter().map(gain).fold(1.0, f64::max);
     let fixed_gains: Vec<String> = fixed.iter().map(|contender| format!("{:.2}", gain(contender))).collect();
     let steps = stats.decode.tokens - stats.accepted - ROUNDS as u64;
-    Ok(Row {
+    Ok(vec![Row {
         what: format!("Drafts' speed over that of none, at {acceptance}% acceptance"),
         measured: format!("{:.2}", gain(&chosen)),
         target: if acceptance == 80 { "≥ 1.4, and the best fixed" } else { "≥ the best fixed" },
@@ -148,5 +156,5 @@ fn at_acceptance(engines: &mut Engines, acceptance: u32) -> Result<Row> {
             stats.drafted as f64 / steps as f64,
             describe_cache(&engines.choosing, &stats.decode),
         ),
-    })
+    }])
 }

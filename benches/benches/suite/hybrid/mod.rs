@@ -17,6 +17,9 @@ use regex::RegexSet;
 /// The links on which a cache is compared with none, in GB/s.
 const LINKS: [f64; 5] = [2.0, 4.0, 8.0, 16.0, 25.0];
 
+/// The shares of a prediction head's guesses that hold, in percent.
+const ACCEPTANCES: [u32; 6] = [0, 20, 40, 60, 80, 100];
+
 struct Row {
     what: String,
     measured: String,
@@ -60,9 +63,11 @@ fn measurements() -> Vec<Measurement> {
     for (name, card) in cards {
         add(format!("prefill/{name}"), Box::new(move |model| paced::prefill(model, card())));
     }
-    for (name, card) in cards {
-        add(format!("drafts/{name}"), Box::new(move |model| drafts::against_fixed_lengths(model, card())));
+    for acceptance in ACCEPTANCES {
+        let measure = move |model: &Model| drafts::against_fixed_lengths(model, Card::rtx_4070(), acceptance);
+        add(format!("drafts/4070/{acceptance:03}"), Box::new(measure));
     }
+    add("drafts/5060ti/080".into(), Box::new(|model| drafts::against_fixed_lengths(model, Card::rtx_5060_ti(), 80)));
     all
 }
 

@@ -200,16 +200,18 @@ pub(super) fn spec_type(value: &str) -> Verdict {
     let (names, own_settings) = value.split_once(':').unwrap_or((&value, ""));
     let mut types = Vec::new();
     let mut stands_in = false;
-    for name in names.split([',', '/']).map(str::trim) {
+    for name in names.replace('_', "-").split([',', '/']).map(str::trim) {
         let is_unsupported = ["eagle3", "dflash", "dspark"].contains(&name.trim_start_matches("draft-"));
         stands_in |= is_unsupported;
         types.push(match name {
             "" => return Verdict::NoEffect,
-            "mtp" => "draft-mtp",
-            "draft" => "draft-simple",
-            "suffix" => "ngram",
-            _ if is_unsupported => "ngram",
-            other => other,
+            "auto" => "auto",
+            "none" => "none",
+            "mtp" | "draft-mtp" => "draft-mtp",
+            "draft" | "draft-simple" => "draft-simple",
+            "ngram" | "suffix" => "ngram",
+            _ if is_unsupported || name.starts_with("ngram-") => "ngram",
+            _ => return Verdict::Refused("give auto, none, or a comma list of draft-mtp, draft-simple and ngram"),
         });
     }
     let mut settings = vec![Setting::text("spec-type", types.join(","))];
@@ -228,7 +230,16 @@ pub(super) fn spec_type(value: &str) -> Verdict {
 }
 
 pub(super) fn multi_token_prediction(state: &str) -> Verdict {
-    honoured("spec-type", if state == OFF { "ngram" } else { "draft-mtp" })
+    honoured("spec-type", if state == OFF { "none" } else { "draft-mtp" })
+}
+
+/// A draft model is on one device, so only the values that keep all of it off the GPU mean something.
+pub(super) fn draft_placement(value: &str) -> Verdict {
+    if ["0", "none", "cpu"].contains(&&*value.trim().to_lowercase()) {
+        Verdict::Honoured(vec![Setting::flag("spec-draft-cpu", true)])
+    } else {
+        Verdict::StandIn { settings: vec![Setting::flag("spec-draft-cpu", false)], what: "the device of the output" }
+    }
 }
 
 /// The value is `EXPERTS,THRESHOLD`, and ik_llama.cpp drops experts only if both are positive.

@@ -319,7 +319,7 @@ const DRAFTS: &[Entry] = &[
     ),
     value("-md --model-draft --spec-draft-model").honoured(),
     value("-hfd -hfrd --hf-repo-draft --spec-draft-hf").variable("SPEC_DRAFT_HF_REPO HFD_REPO").honoured(),
-    switch("--spec-default").remark("look-up is part of --spec-type auto"),
+    switch("--spec-default").honoured(),
     value("--spec-draft-n-max --draft --draft-n --draft-max").honoured(),
     value("--spec-draft-n-min --draft-min --draft-n-min").remark("a draft's length is chosen at every step"),
     value("--spec-draft-p-min --draft-p-min").honoured(),
@@ -330,8 +330,8 @@ const DRAFTS: &[Entry] = &[
     value("--spec-draft-ctx-size -cd --ctx-size-draft"),
     value("--spec-draft-type-k -ctkd --cache-type-k-draft").variable("SPEC_DRAFT_CACHE_TYPE_K"),
     value("--spec-draft-type-v -ctvd --cache-type-v-draft").variable("SPEC_DRAFT_CACHE_TYPE_V"),
-    value("--spec-draft-device -devd --device-draft"),
-    value("--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft"),
+    value("--spec-draft-device -devd --device-draft").by_value(rules::draft_placement, "`none` keeps a draft model on the CPU. Otherwise it goes on the device of the output."),
+    value("--spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft").by_value(rules::draft_placement, "Likewise with `0`."),
     value("--spec-draft-override-tensor -otd --override-tensor-draft"),
     switch("--spec-draft-cpu-moe -cmoed --cpu-moe-draft"),
     value("--spec-draft-n-cpu-moe --spec-draft-ncmoe -ncmoed --n-cpu-moe-draft"),
@@ -454,7 +454,7 @@ const IK: &[Entry] = &[
     switch("-wb --warmup-batch"),
     switch("-mtp --multi-token-prediction")
         .off("-no-mtp --no-multi-token-prediction")
-        .by_value(rules::multi_token_prediction, "As `--spec-type draft-mtp`; turned off, as `--spec-type ngram`."),
+        .by_value(rules::multi_token_prediction, "As `--spec-type draft-mtp`; turned off, as `--spec-type none`."),
     value("-mtprot --mtp-requantize-output-tensor"),
     value("-draft --draft-params"),
     value("--spec-stage"),

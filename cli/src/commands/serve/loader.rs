@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use hotseat_checkpoint::Checkpoint;
-use hotseat_runner::Engine;
+use hotseat_runner::{Drafts, Engine, Options};
 use hotseat_server::{Defaults, Model, ModelError, Models};
 use signal_hook::consts::SIGTERM;
 
 use super::Args;
 use crate::App;
-use crate::args::{DraftUse, Preset, ReasoningFormat};
+use crate::args::{DraftUse, EngineArgs, Preset, ReasoningFormat};
 use crate::console::note;
 use crate::files::Output;
 use crate::session::{Guard, STOPPING, Session};
@@ -109,10 +109,9 @@ impl<'a> Loader<'a> {
         let mut options = args.engine.options(self.app)?;
         // It is healthy once a token has run.
         options.warm_up = true;
-        options.drafts = args.engine.drafts(DraftUse::ByDefault, &checkpoint)?;
         options.shadows = args.engine.policies(self.app, args.shadow.iter().map(String::as_str))?;
 
-        let (session, mut engine) = Session::open(self.app, &args.engine, &checkpoint, &options, OnTraceFailure::Warn)?;
+        let (session, mut engine) = self.open_session(&args.engine, &checkpoint, options)?;
         if engine.plan().cache().slots() == 0 && (state.is_some() || !args.shadow.is_empty()) {
             tracing::warn!("--shadow and --cache-state do nothing without a cache; set --moe-cache-mib");
         }
@@ -128,6 +127,23 @@ impl<'a> Loader<'a> {
             self.guard = Some(stop_gracefully()?);
         }
         Ok(model)
+    }
+
+    /// Drafts change no result, so a preset's model is served without those that cannot be had.
+    fn open_session(&self, args: &EngineArgs, checkpoint: &Checkpoint, options: Options) -> Result<(Session, Engine)> {
+        let open = |drafts| {
+            let mut options = options.clone();
+            options.drafts = drafts;
+            Session::open(self.app, args, checkpoint, &options, OnTraceFailure::Warn)
+        };
+        match args.drafts(DraftUse::ByDefault, checkpoint).and_then(open) {
+            Err(cause) if args.drafts.are_optional && args.drafts.ask_for_drafts() => {
+                let opened = open(Drafts::default())?;
+                tracing::warn!("{} is served without drafts: {cause:#}", checkpoint.name());
+                Ok(opened)
+            }
+            outcome => outcome,
+        }
     }
 
     fn close(&mut self, engine: &Engine) -> Result<()> {

@@ -40,7 +40,9 @@ fn it_is_planned_for_from_its_header_fetched_when_it_is_needed_and_then_found_wi
 
 #[test]
 fn the_hub_is_asked_for_a_missing_one_once_unless_the_head_is_named() {
-    let site = site_with_head();
+    let mut site = site_with_head();
+    // A receipt must not depend on how the cache folder is spelt.
+    site.set("HOTSEAT_CACHE", "cache");
     let head = site.hub().files.remove(HEAD).unwrap();
     site.bench.run(SCORE);
     assert_eq!(planned_sources(&site, ""), 1);
@@ -59,6 +61,22 @@ fn a_model_starts_without_one_that_is_damaged_or_out_of_reach() {
     site.hub().files.insert(HEAD.into(), b"no GGUF file".into());
     let plan = format!("{PLAN} owner/open");
     assert!(site.bench.run(&plan).err.contains("going on without a prediction head"));
-    site.hub().faults.once.push(("tree", Reply::new(404)));
+    site.hub().log.clear();
+    site.bench.run(&plan);
+    assert!(site.hub().log.is_empty());
+
+    let site = site_with_head();
+    site.bench.run(SCORE);
+    site.hub().faults.once.push(("tree", Reply::rate_limited(100)));
     assert!(site.bench.run(&plan).err.contains("going on without a prediction head"));
+}
+
+#[test]
+fn one_from_a_later_commit_leaves_the_branch_with_the_model() {
+    let site = site_with_head();
+    site.bench.run(SCORE);
+    let first = std::mem::replace(&mut site.hub().commit, "b".repeat(40));
+    site.bench.run(&format!("{SCORE} --save-draft-logits d"));
+    let branch = site.bench.path("hf/hub/models--owner--open/refs/main");
+    assert_eq!(std::fs::read_to_string(branch).unwrap(), first);
 }

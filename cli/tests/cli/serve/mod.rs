@@ -397,3 +397,13 @@ fn drafts_change_no_token_stop_or_probability_and_are_counted() {
     let stops = json!([whole[0].as_str().unwrap()[14..22]]);
     assert_eq!(ask(&drafting, stops.clone()).0, ask(&plain, stops).0);
 }
+
+#[test]
+fn a_preset_is_served_without_the_drafts_that_cannot_be_had() {
+    let bench = Bench::new();
+    bench.write("models.ini", "[*]\nmodel-draft = absent.gguf\nspec-type = unheard-of\n[tiny]\nmodel = .\n");
+    let server = Server::start(&bench, "-dev cpu --models-preset models.ini");
+    assert_eq!(server.chat(json!({})).json()["usage"]["total_tokens"], 60);
+    let log = server.stop();
+    assert!(log.contains("is served without drafts") && log.contains("absent.gguf"), "{log}");
+}

@@ -17,14 +17,14 @@ pub(in crate::drafts) struct DraftModel {
 }
 
 impl DraftModel {
-    /// Loads it where the model's `plan` has left room: all of it on the device of the output.
+    /// Loads it where the model's `plan` has left room for it.
     pub(in crate::drafts) fn load(
         file: &Checkpoint,
         plan: &Plan,
         plugins: &Plugins,
         options: &Options,
     ) -> Result<Self> {
-        let device = plan.layout.placement.output;
+        let device = plan.outline.drafts.model_device(&plan.layout.placement);
         let mut own = Options {
             device: Some(plan.devices[device].id.clone()),
             calibration: Calibration::Nominal,

@@ -135,7 +135,7 @@ impl Planner<'_> {
                 place.experts = HOST;
             }
         }
-        placement.place_head(self.devices[placement.output].declined.contains(&self.outline.layers.len()));
+        placement.head = self.place_head(&placement);
         let geometry = Geometry::new(&self.cache_shape(&placement), CacheSize::Bytes(cache_bytes));
         let mut layout = Layout {
             cut,
