@@ -33,12 +33,12 @@ pub(crate) struct BufferSizes {
     pub(crate) trial: Option<TrialSizes>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct TrialSizes {
     /// The most tokens in a trial.
     pub(crate) rows: usize,
-    /// The floats of the largest recurrent state.
-    pub(crate) state: usize,
+    /// For a layer's first recurrent state, its second and so on, the floats of the largest in any layer.
+    pub(crate) states: Vec<usize>,
 }
 
 impl BufferSizes {
@@ -117,7 +117,7 @@ impl BufferSizes {
         let visits = (self.micro_batch * self.top_k).min(MOST_VISITS);
         let visit_floats = visits * (self.hidden + 4 * self.expert_width);
         let logit_floats = self.logit_rows * self.vocabulary;
-        let trial_floats = self.trial.map_or(0, |trial| trial.rows + trial.state);
+        let trial_floats = self.trial.as_ref().map_or(0, |trial| trial.rows + trial.states.iter().sum::<usize>());
         FIXED_BACKEND_BYTES + size_of::<f32>() * (activation_floats + visit_floats + logit_floats + trial_floats)
     }
 }

@@ -56,7 +56,7 @@ impl Device {
         let rotations = sizes.rotations.iter().map(|&width| create(rows, width)).collect::<Result<_>>()?;
         let routing = create((sizes.layers + 1) * rows, sizes.routing_width())?;
         let logits = create(sizes.logit_rows, sizes.vocabulary)?;
-        let trial = sizes.trial.map(|sizes| TrialBuffers::new(&mut *backend, sizes)).transpose()?;
+        let trial = sizes.trial.as_ref().map(|sizes| TrialBuffers::new(&mut *backend, sizes)).transpose()?;
         Ok(Self {
             backend,
             residual,

@@ -2,26 +2,26 @@
 
 use hotseat_backend_api::Error::Unsupported;
 use hotseat_backend_api::op::Gather;
-use hotseat_backend_api::{Backend, Op, View};
+use hotseat_backend_api::{Backend, BufferId, Op, View};
 
 use super::Device;
 use crate::Result;
 use crate::buffers::TrialSizes;
 
 pub(super) struct TrialBuffers {
-    /// Room for a copy of any one state. All layers and sequences use it in turn.
-    state: View,
+    /// Room for copies of any one layer's states. The layers use it in turn, so a step can have only one trial.
+    states: Vec<BufferId>,
     /// The numbers 0, 1, 2 and so on, by which gathering rows is a plain copy.
     row_numbers: View,
 }
 
 impl TrialBuffers {
-    pub(super) fn new(backend: &mut dyn Backend, sizes: TrialSizes) -> Result<Self> {
-        let state = View::new(backend.create_buffer(sizes.state)?, 1, sizes.state);
+    pub(super) fn new(backend: &mut dyn Backend, sizes: &TrialSizes) -> Result<Self> {
+        let states = sizes.states.iter().map(|&floats| backend.create_buffer(floats)).collect::<Result<_, _>>()?;
         let row_numbers = View::new(backend.create_buffer(sizes.rows)?, 1, sizes.rows);
         let numbers: Vec<f32> = (0..sizes.rows).map(|row| row as f32).collect();
         backend.write(row_numbers, &numbers)?;
-        Ok(Self { state, row_numbers })
+        Ok(Self { states, row_numbers })
     }
 }
 
@@ -46,9 +46,9 @@ impl Device {
         self.trial.as_ref().expect("a plan with drafts on recurrent states has buffers for them")
     }
 
-    /// Where a trial has its copy of a state.
-    pub(crate) fn copy_of_state(&self, state: View) -> View {
-        View::new(self.trial_buffers().state.buffer, 1, state.width)
+    /// Where a trial has its copy of a layer's nth state.
+    pub(crate) fn copy_of_state(&self, nth: usize, state: View) -> View {
+        View::new(self.trial_buffers().states[nth], 1, state.width)
     }
 
     /// Queues a copy of a state, or of a trial's rows.

@@ -35,7 +35,7 @@ impl Sum {
 const OWN_DOUBT: f64 = 0.5;
 const COMMON_DOUBT: f64 = 0.3;
 /// Of how far the prices drift in one step, likewise.
-const OWN_DRIFT: f64 = 0.01;
+const OWN_DRIFT: f64 = 0.005;
 const COMMON_DRIFT: f64 = 0.02;
 /// Of one step's time about what its counts give.
 const NOISE: f64 = 0.08;
@@ -43,7 +43,7 @@ const NOISE: f64 = 0.08;
 /// A step that is further from its prediction than this many deviations was disturbed, and counts as only that far.
 const MOST_SURPRISE: f64 = 2.0;
 /// A draft is priced this many deviations too low. One that is never tried would never have its price corrected.
-const OPTIMISM: f64 = 0.5;
+const OPTIMISM: f64 = 0.25;
 /// The plan has no price for a trial as such, nor for folding. Each starts as this share of a plain step.
 const SMALL_SHARE: f64 = 0.04;
 

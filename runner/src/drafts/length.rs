@@ -36,8 +36,8 @@ pub(super) struct Prospect {
 pub(super) struct Weigher<'a> {
     clock: &'a Clock,
     uncached: &'a UncachedExperts,
-    /// Whether a draft leaves tokens to fold.
-    is_recurrent: bool,
+    /// Whether a draft leaves the next step tokens to fold.
+    folds: bool,
     /// The step without a draft.
     pub(super) plain: Outlook,
     /// What the guesses so far have taken, whichever draft is chosen.
@@ -46,14 +46,9 @@ pub(super) struct Weigher<'a> {
 
 impl<'a> Weigher<'a> {
     /// `foreseen` is of the sampled token, as in [`with_guess`](Self::with_guess).
-    pub(super) fn new(
-        clock: &'a Clock,
-        uncached: &'a UncachedExperts,
-        is_recurrent: bool,
-        foreseen: Option<u32>,
-    ) -> Self {
+    pub(super) fn new(clock: &'a Clock, uncached: &'a UncachedExperts, folds: bool, foreseen: Option<u32>) -> Self {
         let work = Work { drafts: 0, uncached: uncached.expected(0, foreseen), folds: false };
-        Self { clock, uncached, is_recurrent, plain: Outlook { tokens: 1.0, survival: 1.0, work }, seconds_spent: 0.0 }
+        Self { clock, uncached, folds, plain: Outlook { tokens: 1.0, survival: 1.0, work }, seconds_spent: 0.0 }
     }
 
     /// A draft with one more token, which is right by this chance and is foreseen to add so many uncached experts.
@@ -61,7 +56,7 @@ impl<'a> Weigher<'a> {
         let survival = draft.survival * chance;
         let drafts = draft.work.drafts + 1;
         let uncached = draft.work.uncached + self.uncached.expected(drafts, foreseen);
-        Outlook { tokens: draft.tokens + survival, survival, work: Work { drafts, uncached, folds: self.is_recurrent } }
+        Outlook { tokens: draft.tokens + survival, survival, work: Work { drafts, uncached, folds: self.folds } }
     }
 
     /// In tokens a second, if it takes some more time to guess.

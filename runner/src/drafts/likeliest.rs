@@ -5,13 +5,26 @@ use super::Guess;
 
 /// The logits that are taken side by side.
 const LANES: usize = 16;
+/// The logits that are passed over together if even the best of them is this far below the best of all, as most are.
+const BLOCK: usize = 512;
+const NEGLIGIBLE: f32 = 12.0;
 
 /// The first of the likeliest tokens, with its probability to within a few percent.
 pub(super) fn likeliest(logits: &[f32]) -> Option<Guess> {
     let larger = |best: f32, logit: f32| if logit > best { logit } else { best };
-    let best = fold_in_lanes(logits, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger);
-    let token = logits.iter().position(|&logit| logit == best)?;
-    let total: f32 = fold_in_lanes(logits, 0.0, |sum, logit| sum + rough_exp(logit - best)).iter().sum();
+    let best_of =
+        |logits: &[f32]| fold_in_lanes(logits, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger);
+    let best_by_block: Vec<f32> = logits.chunks(BLOCK).map(best_of).collect();
+    let best = best_of(&best_by_block);
+    let first = BLOCK * best_by_block.iter().position(|&logit| logit == best)?;
+    let token = first + logits[first..].iter().position(|&logit| logit == best)?;
+
+    let mut total = 0.0;
+    for (block, &best_of_block) in logits.chunks(BLOCK).zip(&best_by_block) {
+        if best_of_block > best - NEGLIGIBLE {
+            total += fold_in_lanes(block, 0.0, |sum, logit| sum + rough_exp(logit - best)).iter().sum::<f32>();
+        }
+    }
     Some(Guess::new(token as u32, total.max(1.0).recip()))
 }
 
@@ -43,11 +56,11 @@ fn rough_exp(x: f32) -> f32 {
 
 #[test]
 fn the_confidence_is_near_the_probability() {
-    let mut logits = vec![f32::NEG_INFINITY; 35];
-    for (token, probability) in [(3, 0.3), (17, 0.1), (34, 0.6_f32)] {
+    let mut logits = vec![f32::NEG_INFINITY; 2003];
+    for (token, probability) in [(3, 0.3), (1017, 0.1), (2002, 0.6_f32)] {
         logits[token] = 7.0 + probability.ln();
     }
     let guess = likeliest(&logits).unwrap();
-    assert!(guess.token == 34 && (guess.confidence - 0.6).abs() < 0.01, "{guess:?}");
+    assert!(guess.token == 2002 && (guess.confidence - 0.6).abs() < 0.01, "{guess:?}");
     assert_eq!(likeliest(&[]), None);
 }

@@ -39,6 +39,8 @@ pub(crate) struct Drafter {
     forced: Option<ForcedAcceptance>,
     clock: Clock,
     uncached: UncachedExperts,
+    /// Whether folding a trial's tokens is left to the next step. A prediction head's guess may see to it instead.
+    steps_fold: bool,
     /// The sequence, the sampled token and any guesses.
     text: Vec<u32>,
 }
@@ -75,6 +77,7 @@ impl Drafter {
             forced: ForcedAcceptance::new(&options.drafts.forced_acceptance, runner.vocabulary()),
             clock: if is_timed { Clock::new(&plan.prices) } else { Clock::stopped(&plan.prices) },
             uncached: UncachedExperts::new(plan.prices.uncached),
+            steps_fold: false,
             text: Vec::new(),
         };
         // A forced routing has nothing to do with the tokens' ids.
@@ -113,6 +116,7 @@ impl Drafter {
         runner.check_append(sequence, &[token])?;
         let drafting = runner.executor.begin_step(0, &[]);
         let position = sequence.tokens().len();
+        let follows_trial = sequence.has_unfolded_tokens();
         self.text.clear();
         self.text.extend_from_slice(sequence.tokens());
         self.text.push(token);
@@ -121,6 +125,9 @@ impl Drafter {
         runner.executor.end_drafting(drafting, Phase::Decode);
 
         let folds = sequence.has_unfolded_tokens();
+        if follows_trial {
+            self.steps_fold = folds;
+        }
         let time_before = runner.stats().decode_time;
         let mut yielded = Vec::new();
         runner.verify(sequence, &self.text[position..], |logits| {
@@ -163,7 +170,7 @@ impl Drafter {
         };
         let mut foresight = Foresight::default();
         let foreseen = foresight.add(self.text[settled - 1], runner);
-        let weigher = Weigher::new(&self.clock, &self.uncached, sequence.is_recurrent(), foreseen);
+        let weigher = Weigher::new(&self.clock, &self.uncached, self.steps_fold, foreseen);
         let mut choice = Choice::new(rules, weigher, foresight);
         for source in &mut self.sources {
             choice.consult(source, &mut self.text, runner, sequence)?;

@@ -117,7 +117,8 @@ pub(crate) struct Choice {
 pub(crate) struct Recurrence {
     /// An index into the layer's [`Memory::recurrent`](super::Memory::recurrent).
     pub(crate) state: usize,
-    /// All that it reads of a token.
+    /// What must be kept of a token to run it again. That leaves out a delta rule's `qkv`, which always comes straight from
+    /// a convolution, and so is made again with that.
     pub(crate) inputs: Vec<Operand>,
 }
 
@@ -307,9 +308,9 @@ impl Instruction {
             Self::PoolKeys { input, state, .. } | Self::Convolve { input, state, .. } => {
                 Some(Recurrence { state, inputs: vec![input] })
             }
-            Self::DeltaRule { qkv, gates, state, .. } => Some(Recurrence { state, inputs: vec![qkv, gates] }),
-            Self::ChannelDeltaRule { qkv, write_gates, forget_gates, state, .. } => {
-                Some(Recurrence { state, inputs: vec![qkv, write_gates, forget_gates] })
+            Self::DeltaRule { gates, state, .. } => Some(Recurrence { state, inputs: vec![gates] }),
+            Self::ChannelDeltaRule { write_gates, forget_gates, state, .. } => {
+                Some(Recurrence { state, inputs: vec![write_gates, forget_gates] })
             }
             _ => None,
         }

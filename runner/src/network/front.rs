@@ -14,6 +14,8 @@ use crate::routing::Routing;
 
 pub(super) struct Front<'a> {
     layer: &'a Layer,
+    /// The layer after it, if that is on the same device.
+    next: Option<&'a Layer>,
     batch: &'a Batch<'a>,
     /// The rows that go on after the mixer.
     needed_rows: Range<usize>,
@@ -23,11 +25,12 @@ pub(super) struct Front<'a> {
 }
 
 impl Network {
-    pub(super) fn front<'a>(&self, layer: &'a Layer, batch: &'a Batch, offload: &Offload) -> Front<'a> {
+    pub(super) fn front<'a>(&'a self, layer: &'a Layer, batch: &'a Batch, offload: &Offload) -> Front<'a> {
         // The prediction head's block comes after the last layer, and nothing follows it either.
         let is_last = layer.index + 1 >= self.layers.len();
         let needed_rows = if is_last { batch.needed_rows.clone() } else { batch.rows() };
-        let mut front = Front { layer, batch, needed_rows, job: None, fetch: Fetch::Nothing };
+        let next = self.layers.get(layer.index + 1).filter(|next| next.place.device == layer.place.device);
+        let mut front = Front { layer, next, batch, needed_rows, job: None, fetch: Fetch::Nothing };
         if let Some(routed) = &layer.routed
             && !front.needed_rows.is_empty()
         {
@@ -74,11 +77,16 @@ impl Front<'_> {
         }
         layer.run(&layer.for_needed_rows, device, needed_rows, batch)?;
 
-        let (Some(job), Some(routed)) = (&self.job, &layer.routed) else { return Ok(()) };
-        job.begin_fetch(self.fetch, device)?;
-        // Behind the read, so that the host does not wait for it.
-        layer.run(&routed.beside, device, needed_rows, batch)?;
-        if job.is_offloaded() {
+        if let (Some(job), Some(routed)) = (&self.job, &layer.routed) {
+            job.begin_fetch(self.fetch, device)?;
+            // Behind the read, so that the host does not wait for it.
+            layer.run(&routed.beside, device, needed_rows, batch)?;
+        }
+        // Here too, since the GPU would idle while the host looks the experts up.
+        if let Some(next) = self.next {
+            next.copy_states(device, batch)?;
+        }
+        if self.job.as_ref().is_some_and(Job::is_offloaded) {
             device.submit()?;
         }
         Ok(())

@@ -97,6 +97,7 @@ impl Network {
 
     fn run_layers(&self, stage: &Stage, batch: &Batch, executor: &mut Executor) -> Result<()> {
         let layers = &self.layers[stage.layers.clone()];
+        layers[0].copy_states(&mut executor.devices[stage.device], batch)?;
         let mut progress = NextLayer::NotQueued;
         for (at, layer) in layers.iter().enumerate() {
             let front = self.front(layer, batch, &executor.offload);

@@ -92,8 +92,25 @@ impl Network {
         let mut logits = Vec::new();
         device.read(&views, &mut logits)?;
         let hidden_states = logits.split_off(output.floats());
-        // Without an early exit, so that it is vectorised.
-        let are_finite = logits.iter().fold(true, |are_finite, logit| are_finite & logit.is_finite());
-        if are_finite { Ok(Outputs { logits, hidden_states }) } else { Err(Error::NotFinite) }
+        if are_finite(&logits) { Ok(Outputs { logits, hidden_states }) } else { Err(Error::NotFinite) }
+    }
+}
+
+/// The GPU idles meanwhile, so this takes only operations that every processor has for vectors. An infinity or a NaN
+/// has every bit of its exponent set, so adding one to that carries into the sign.
+fn are_finite(logits: &[f32]) -> bool {
+    const EXPONENT: u32 = 0x7f80_0000;
+    const EXPONENT_ONE: u32 = 0x0080_0000;
+    const SIGN: u32 = 0x8000_0000;
+    let carries =
+        logits.iter().fold(0, |carries, logit| carries | (logit.to_bits() & EXPONENT).wrapping_add(EXPONENT_ONE));
+    carries & SIGN == 0
+}
+
+#[test]
+fn only_infinities_and_nans_are_not_finite() {
+    assert!(are_finite(&[0.0, -0.0, f32::MAX, f32::MIN, f32::MIN_POSITIVE / 2.0]));
+    for wrong in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, -f32::NAN] {
+        assert!(!are_finite(&[1.0, wrong, -1.0]));
     }
 }

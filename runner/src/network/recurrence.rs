@@ -13,20 +13,29 @@ use std::ops::Range;
 use hotseat_backend_api::op::GROUP_TOKENS;
 use hotseat_backend_api::{Op, View, op};
 
-use super::{Layer, Network, Span};
+use super::{Batch, Layer, Network, Span};
 use crate::Result;
 use crate::device::Device;
 use crate::executor::Executor;
 use crate::model::{Instruction, Operand, Pooling, Recurrence};
 use crate::sequence::SequenceMemory;
 
-/// Where an operation finds its state and its tokens' inputs.
+/// Where an operation finds its state and those of its tokens' inputs that a trial keeps.
 struct Sources<'a> {
     state: View,
     input: &'a dyn Fn(Operand) -> View,
 }
 
 impl Layer {
+    /// Makes the copies that a batch's trial runs on, if it has one. They take the place of the layer before's.
+    pub(super) fn copy_states(&self, device: &mut Device, batch: &Batch) -> Result<()> {
+        let Some(trial) = batch.spans.iter().find(|span| span.in_trial.is_some()) else { return Ok(()) };
+        for (nth, &state) in trial.memory.layer(self.index).recurrent.iter().enumerate() {
+            device.copy(state, device.copy_of_state(nth, state))?;
+        }
+        Ok(())
+    }
+
     pub(super) fn recur(
         &self,
         instruction: &Instruction,
@@ -37,12 +46,7 @@ impl Layer {
         let memory = span.memory.layer(self.index);
         let mut state = memory.recurrent[recurrence.state];
         if let Some(tokens_before) = span.in_trial {
-            let copy = device.copy_of_state(state);
-            // A later span of the trial goes on from the copy as the one before has left it.
-            if tokens_before == 0 {
-                device.copy(state, copy)?;
-            }
-            state = copy;
+            state = device.copy_of_state(recurrence.state, state);
             let kept = memory.kept_inputs[recurrence.state].slice_rows(tokens_before..tokens_before + span.rows.len());
             for (input, columns) in recurrence.kept_columns() {
                 device.copy(self.view(input, device, &span.rows), kept.slice_columns(columns))?;
@@ -52,7 +56,7 @@ impl Layer {
         device.run(self.recurrent_operation(instruction, device, span, Sources { state, input: &input }))
     }
 
-    /// Takes the states through a span's rows of the kept inputs. What the instructions write to scratch is not used.
+    /// Takes the states through a span's rows of the kept inputs. It overwrites the layer's scratch.
     fn fold(&self, device: &mut Device, span: &Span) -> Result<()> {
         let memory = span.memory.layer(self.index);
         for instruction in &self.for_all_rows {
@@ -60,7 +64,7 @@ impl Layer {
             let kept = memory.kept_inputs[recurrence.state].slice_rows(span.rows.clone());
             let input = |operand| {
                 let place = recurrence.kept_columns().find(|(input, _)| *input == operand);
-                let (_, columns) = place.expect("a recurrence lists all its inputs");
+                let (_, columns) = place.expect("a recurrence lists what it keeps");
                 kept.slice_columns(columns)
             };
             let sources = Sources { state: memory.recurrent[recurrence.state], input: &input };
@@ -76,7 +80,7 @@ impl Layer {
         span: &Span,
         Sources { state, input: input_of }: Sources,
     ) -> Op<'static> {
-        let output_of = |operand| self.view(operand, device, &span.rows);
+        let in_scratch = |operand| self.view(operand, device, &span.rows);
         let is_fresh = span.position == 0;
         match *instruction {
             Instruction::PoolKeys { input, pooling, norm, epsilon, .. } => {
@@ -93,17 +97,17 @@ impl Layer {
                 self.vectors[weight],
                 state,
                 is_fresh,
-                output_of(output),
+                in_scratch(output),
             )),
             Instruction::DeltaRule { heads, qkv, gates, decay, output, .. } => {
-                let inputs = [input_of(qkv), input_of(gates), self.vectors[decay]];
-                Op::DeltaRule(op::DeltaRule::new(heads, inputs, state, is_fresh, output_of(output)))
+                let inputs = [in_scratch(qkv), input_of(gates), self.vectors[decay]];
+                Op::DeltaRule(op::DeltaRule::new(heads, inputs, state, is_fresh, in_scratch(output)))
             }
             Instruction::ChannelDeltaRule {
                 heads, qkv, write_gates, forget_gates, decay, least_log, output, ..
             } => {
-                let inputs = [input_of(qkv), input_of(write_gates), self.vectors[decay]];
-                let rule = op::DeltaRule::new(heads, inputs, state, is_fresh, output_of(output));
+                let inputs = [in_scratch(qkv), input_of(write_gates), self.vectors[decay]];
+                let rule = op::DeltaRule::new(heads, inputs, state, is_fresh, in_scratch(output));
                 Op::ChannelDeltaRule(op::ChannelDeltaRule::new(rule, input_of(forget_gates), least_log))
             }
             _ => unreachable!("{instruction:?} has no recurrent state"),

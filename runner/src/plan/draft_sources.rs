@@ -50,7 +50,8 @@ fn plan_without_head(outline: &Outline, devices: &[Described], options: &Options
     Ok(plain.with_warning(format!("there are no drafts, since {objection}")))
 }
 
-/// With all the outline's sources. A head's experts go to its GPU if that loses nothing and is predicted to be faster.
+/// With all the outline's sources. A head's experts go to its GPU if that loses nothing, and is predicted to be faster
+/// or takes only the end of a roomy cache.
 fn plan_as_outlined(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {
     let mut plan = context::plan(outline, devices, options)?;
     let mut resident = outline.drafts.clone();
@@ -60,7 +61,7 @@ fn plan_as_outlined(outline: &Outline, devices: &[Described], options: &Options)
         head.has_experts_in_ram = false;
         if let Ok(other) = context::plan(&outline.with_drafts(resident), devices, options)
             && other.loss_against(&plan).is_none()
-            && other.speed_with_head() > plan.speed_with_head()
+            && (other.speed_with_head() > plan.speed_with_head() || other.has_roomy_cache())
         {
             plan = other;
         }
@@ -104,6 +105,12 @@ impl Plan {
                 without.predicted_speed()
             )
         })
+    }
+
+    /// Beyond a quarter of the experts, a cache holds those that are used less than the average one. A head's experts are
+    /// used at least that much, and nothing overlaps the wait for them.
+    fn has_roomy_cache(&self) -> bool {
+        4 * self.cache().bytes() > self.cache().shape().total_bytes()
     }
 
     /// Without drafts.

@@ -85,22 +85,23 @@ impl Outline {
         if longest == 0 { 0 } else { longest + 1 }
     }
 
-    /// The floats of the largest recurrent state, if there is any.
-    fn largest_state(&self) -> Option<usize> {
-        self.layers.iter().flat_map(|layer| &layer.memory.recurrent).map(|state| state.floats).max()
+    /// See [`TrialSizes::states`].
+    fn largest_states(&self) -> Vec<usize> {
+        let of_layers = |nth: usize| self.layers.iter().filter_map(move |layer| layer.memory.recurrent.get(nth));
+        (0..).map_while(|nth| of_layers(nth).map(|state| state.floats).max()).collect()
     }
 
     /// Whether its drafts need a back end to copy recurrent states.
     pub(crate) fn copies_states(&self) -> bool {
-        self.drafts.longest > 0 && self.largest_state().is_some()
+        self.drafts.longest > 0 && !self.largest_states().is_empty()
     }
 
     pub(super) fn buffers_for(&self, micro_batch: usize) -> BufferSizes {
         let for_one_token = self.drafts.head.as_ref().map_or(&self.buffers, |head| &head.buffers);
         let mut buffers = for_one_token.for_batch(micro_batch);
         let rows = self.trial_rows(micro_batch);
-        if rows > 0 {
-            buffers.trial = self.largest_state().map(|state| TrialSizes { rows, state });
+        if rows > 0 && self.copies_states() {
+            buffers.trial = Some(TrialSizes { rows, states: self.largest_states() });
         }
         buffers
     }

@@ -107,6 +107,11 @@ impl Runner {
         let mut head = self.head(memory);
         head.read(hidden_states, text, Wanted::<Error> { from, deliver, forced_routing: forced_routing.as_deref() })?;
         head.settle(hidden_states, tokens.len());
+        if self.plan.devices.len() > 1 {
+            // A GPU would idle while the host goes through the logits.
+            self.fold(sequence)?;
+            self.executor.devices[self.network.output_device()].submit()?;
+        }
         Ok(guess)
     }
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use hotseat_backend_paced::{Card, PacedPlugin};
+use hotseat_cache_policies::OnMiss;
 use hotseat_runner::{Calibration, DraftKind, DraftSources, Engine};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
@@ -38,10 +39,11 @@ struct Engines {
 
 impl Engines {
     fn load(model: &Model, card: &Card) -> Result<Self> {
-        let load = |length: Length| {
+        let load = |length: Length, on_miss: Option<OnMiss>| {
             let mut options = model.decode_options(Caching::Cache);
             // A kept calibration may be from a time when the machine was busy.
             options.calibration = Calibration::Fresh;
+            options.on_miss = on_miss;
             if length != Length::NoDrafts {
                 options.drafts.sources = DraftSources::Named(vec![DraftKind::PredictionHead]);
                 options.drafts.longest = Some(LONGEST);
@@ -49,11 +51,10 @@ impl Engines {
             }
             model.load(PacedPlugin::new([card.clone()]), options)
         };
-        Ok(Self {
-            plain: load(Length::NoDrafts)?,
-            fixed: load(Length::Fixed(LONGEST))?,
-            choosing: load(Length::Chosen)?,
-        })
+        let plain = load(Length::NoDrafts, None)?;
+        // The same for all, and not by each one's own calibration.
+        let on_miss = Some(plain.plan().on_miss());
+        Ok(Self { plain, fixed: load(Length::Fixed(LONGEST), on_miss)?, choosing: load(Length::Chosen, on_miss)? })
     }
 
     fn with(&mut self, length: Length) -> &mut Engine {
