@@ -34,6 +34,8 @@ pub(crate) struct Executor {
     pub(crate) stats: Stats,
     /// See [`Accounts::uncached`]. It is of the latest step that decoded.
     pub(crate) uncached: Vec<u32>,
+    /// Whether the prediction head has failed and been given up, so that it is no longer kept up to date.
+    pub(crate) head_has_failed: bool,
     timeline: Timeline,
 }
 
@@ -69,6 +71,7 @@ impl Executor {
             staged: Vec::new(),
             stats: Stats::default(),
             uncached: Vec::new(),
+            head_has_failed: false,
             timeline: options.timeline.clone(),
         })
     }

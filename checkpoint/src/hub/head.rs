@@ -62,14 +62,18 @@ fn find_head(name: &str, options: &HeadOptions, progress: &Progress) -> Result<O
     request.retries = options.insists;
 
     let receipt = request.head_receipt().map_err(|error| error.to_string())?;
-    let has_been_asked = match Receipt::still_valid(&receipt) {
-        None => false,
-        Some(path) if path.ends_with(NOT_PUBLISHED) => true,
-        Some(path) if path.ends_with(NOT_REACHED) => age_of(&receipt).is_some_and(|age| age < RETRY_AFTER),
-        Some(path) => return open(path).map(Some),
-    };
-    if (has_been_asked && !options.insists) || options.hub.offline || environment.is_offline() {
-        return cache::find_head(&request)?.map(open).transpose();
+    let cached = || cache::find_head(&request)?.map(open).transpose();
+    let cached_or = |problem: String| cached()?.ok_or(problem).map(Some);
+    let receipted = Receipt::still_valid(&receipt);
+    let says = |outcome: &str| receipted.as_ref().is_some_and(|path| path.ends_with(outcome));
+    if let Some(path) = receipted.clone().filter(|_| !says(NOT_PUBLISHED) && !says(NOT_REACHED)) {
+        return open(path).map(Some);
+    }
+    if options.hub.offline || environment.is_offline() || (says(NOT_PUBLISHED) && !options.insists) {
+        return cached();
+    }
+    if says(NOT_REACHED) && !options.insists && age_of(&receipt).is_some_and(|age| age < RETRY_AFTER) {
+        return cached_or("asking the hub for one failed less than a day ago".into());
     }
 
     // Without a receipt the hub is only asked again.
@@ -90,8 +94,10 @@ fn find_head(name: &str, options: &HeadOptions, progress: &Progress) -> Result<O
         Ok(Some(checkpoint))
     };
     on_own_thread(ask_hub).or_else(|problem| {
-        note(NOT_REACHED);
-        cache::find_head(&request)?.ok_or(problem).and_then(open).map(Some)
+        if !options.is_for_outline {
+            note(NOT_REACHED);
+        }
+        cached_or(problem)
     })
 }
 

@@ -209,7 +209,6 @@ impl DraftArgs {
         if prefers_head && self.hf_repo_draft.is_some() && hub.file.is_none() {
             let mut lookup = of_model.clone();
             lookup.hub = hub.clone();
-            lookup.insists = true;
             if let Some(head) = published_head(&name, &lookup, &progress) {
                 return Ok(Some(head));
             }

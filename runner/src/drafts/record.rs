@@ -6,8 +6,8 @@ use std::time::Instant;
 use super::acceptance::Acceptance;
 use super::length::Prospect;
 use super::{DraftRequest, DraftSource, Guess};
+use crate::Result;
 use crate::poison::contain;
-use crate::{Error, Result};
 
 /// A guess's time is the median of so many.
 const TIMED_GUESSES: usize = 7;
@@ -16,21 +16,18 @@ const PROBING_SHARE: f64 = 0.005;
 /// A probe asks in this many steps in a row. In the first the source has to catch up, so only the second tells its time.
 const PROBE_STEPS: u32 = 2;
 
-/// What a source is to its engine.
+/// Where the time of a source's guesses is known from.
 #[derive(Clone, Copy)]
-pub(super) struct Standing {
+pub(super) struct Timing {
     /// What the plan predicts that a guess takes.
     pub(super) planned_seconds: f64,
     /// If not, the plan's figure stands, so that a run repeats.
     pub(super) is_timed: bool,
-    /// Whether nobody has asked for it by name, so that its failure must not end a reply.
-    pub(super) is_optional: bool,
 }
 
 pub(super) struct RecordedSource {
     source: Box<dyn DraftSource>,
-    standing: Standing,
-    has_failed: bool,
+    timing: Timing,
     pub(super) acceptance: Acceptance,
     /// What it has guessed in the current step, and how often it has been asked. That is once more if it ended the draft.
     pub(super) guesses: Vec<Guess>,
@@ -39,27 +36,30 @@ pub(super) struct RecordedSource {
     timed_seconds: VecDeque<f64>,
     /// What the steps have taken since the last one in which it was asked.
     idle_seconds: f64,
+    /// What its last guess after a pause took in this reply. Where that grows with the pause, so do the pauses.
+    catch_up_seconds: f64,
     /// The steps that are left of the current probe.
     probe_steps: u32,
 }
 
 impl RecordedSource {
-    pub(super) fn new(source: impl DraftSource + 'static, standing: Standing) -> Self {
+    pub(super) fn new(source: impl DraftSource + 'static, timing: Timing) -> Self {
         Self {
             source: Box::new(source),
-            standing,
-            has_failed: false,
+            timing,
             acceptance: Acceptance::default(),
             guesses: Vec::new(),
             times_asked: 0,
             timed_seconds: VecDeque::new(),
             idle_seconds: 0.0,
+            catch_up_seconds: 0.0,
             probe_steps: PROBE_STEPS,
         }
     }
 
     pub(super) fn read_prompt(&mut self, request: &mut DraftRequest) -> Result<()> {
-        self.call(|source| source.read_prompt(request)).map(drop)
+        self.catch_up_seconds = 0.0;
+        contain(|| self.source.read_prompt(request))
     }
 
     pub(super) fn begin_step(&mut self) {
@@ -71,13 +71,10 @@ impl RecordedSource {
     pub(super) fn ask(&mut self, request: &mut DraftRequest) -> Result<Option<Guess>> {
         let is_catching_up = self.times_asked == 0 && self.idle_seconds > 0.0;
         let start = Instant::now();
-        let guess = self.call(|source| source.guess(request))?.flatten();
+        let guess = contain(|| self.source.guess(request))?;
         self.times_asked += 1;
-        if self.standing.is_timed && !is_catching_up {
-            self.timed_seconds.push_back(start.elapsed().as_secs_f64());
-            if self.timed_seconds.len() > TIMED_GUESSES {
-                self.timed_seconds.pop_front();
-            }
+        if self.timing.is_timed {
+            self.note_time(start.elapsed().as_secs_f64(), is_catching_up);
         }
         let Some(Guess { token, confidence }) = guess else { return Ok(None) };
         request.runner.check_tokens(&[token])?;
@@ -85,25 +82,21 @@ impl RecordedSource {
         Ok(Some(Guess { token, confidence }))
     }
 
-    /// Returns nothing once an optional source has failed. If the fault is the device's, the model's own step will say so.
-    fn call<T>(&mut self, work: impl FnOnce(&mut dyn DraftSource) -> Result<T>) -> Result<Option<T>> {
-        if self.has_failed {
-            return Ok(None);
+    fn note_time(&mut self, seconds: f64, is_catching_up: bool) {
+        if is_catching_up {
+            self.catch_up_seconds = seconds;
+            return;
         }
-        match contain(|| work(&mut *self.source)) {
-            Err(cause) if self.standing.is_optional && !matches!(cause, Error::Interrupted) => {
-                tracing::warn!("the prediction head has failed, and makes no more drafts: {cause}");
-                self.has_failed = true;
-                Ok(None)
-            }
-            outcome => outcome.map(Some),
+        self.timed_seconds.push_back(seconds);
+        if self.timed_seconds.len() > TIMED_GUESSES {
+            self.timed_seconds.pop_front();
         }
     }
 
     pub(super) fn guess_seconds(&self) -> f64 {
         let mut sorted = Vec::from(self.timed_seconds.clone());
         sorted.sort_by(f64::total_cmp);
-        sorted.get(sorted.len().saturating_sub(1) / 2).copied().unwrap_or(self.standing.planned_seconds)
+        sorted.get(sorted.len().saturating_sub(1) / 2).copied().unwrap_or(self.timing.planned_seconds)
     }
 
     /// Whether it should be asked even if that is not expected to pay.
@@ -140,7 +133,8 @@ impl RecordedSource {
             return;
         }
         self.idle_seconds += step_seconds;
-        if f64::from(PROBE_STEPS) * self.guess_seconds() <= PROBING_SHARE * self.idle_seconds {
+        let probe_seconds = self.catch_up_seconds.max(self.guess_seconds()) + self.guess_seconds();
+        if probe_seconds <= PROBING_SHARE * self.idle_seconds {
             self.probe_steps = PROBE_STEPS;
         }
     }

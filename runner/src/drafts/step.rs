@@ -8,7 +8,7 @@ use super::clock::{Clock, Work};
 use super::experts::{RoutingMemo, UncachedExperts};
 use super::forced::ForcedAcceptance;
 use super::length::Weigher;
-use super::record::{RecordedSource, Standing};
+use super::record::{RecordedSource, Timing};
 use super::sources::{DraftModel, LookUp, PredictionHead};
 use super::{DraftRequest, DraftSource, DraftSources};
 use crate::{Options, Plugins, Result, Runner, Sampling, Sequence};
@@ -53,20 +53,19 @@ impl Drafter {
             return Ok(None);
         }
         let is_timed = !options.deterministic;
-        let standing = |planned_seconds| Standing { planned_seconds, is_timed, is_optional: false };
+        let timing = |planned_seconds| Timing { planned_seconds, is_timed };
         let planned = &plan.outline.drafts;
         let mut sources = Vec::new();
         if planned.looks_up {
-            sources.push(RecordedSource::new(LookUp::default(), standing(0.0)));
+            sources.push(RecordedSource::new(LookUp::default(), timing(0.0)));
         }
         if planned.head.is_some() {
-            let is_optional = options.drafts.sources == DraftSources::Auto;
-            let standing = Standing { is_optional, ..standing(plan.prices.head_guess) };
-            sources.push(RecordedSource::new(PredictionHead::default(), standing));
+            let head = PredictionHead::new(options.drafts.sources == DraftSources::Auto);
+            sources.push(RecordedSource::new(head, timing(plan.prices.head_guess)));
         }
         if let Some(file) = options.drafts.file.as_ref().filter(|_| planned.model.is_some()) {
             let model = DraftModel::load(file, plan, plugins, options)?;
-            sources.push(RecordedSource::new(model, standing(plan.prices.model_guess)));
+            sources.push(RecordedSource::new(model, timing(plan.prices.model_guess)));
         }
         let drafter = Self {
             sources,
@@ -89,8 +88,8 @@ impl Drafter {
 
     /// A program knows its texts best, so its source is asked first.
     pub(super) fn add_source(&mut self, source: impl DraftSource + 'static) {
-        let standing = Standing { planned_seconds: 0.0, is_timed: self.is_timed, is_optional: false };
-        self.sources.insert(0, RecordedSource::new(source, standing));
+        let timing = Timing { planned_seconds: 0.0, is_timed: self.is_timed };
+        self.sources.insert(0, RecordedSource::new(source, timing));
     }
 
     pub(super) fn read_prompt(&mut self, runner: &mut Runner, sequence: &mut Sequence) -> Result<()> {

@@ -11,7 +11,7 @@ use super::{HOST, LayerOutline, Outline, Plan, Planner, mib};
 use crate::buffers::{BufferSizes, TrialSizes};
 use crate::drafts::FoundSources;
 use crate::model::{Memory, Model};
-use crate::{CacheBudget, DraftKind, Drafts};
+use crate::{DraftKind, Drafts};
 
 /// A draft model is small, so a larger micro-batch would take more memory than it saves time.
 pub(crate) const DRAFT_MODEL_MICRO_BATCH: usize = 256;
@@ -112,18 +112,15 @@ impl Outline {
 }
 
 impl Planner<'_> {
-    /// The head shares the output matrix, and so its device. Its experts may join it where the last layer's have, or where
-    /// they would take the room of a cache whose size is the plan's to choose.
+    /// The head shares the output matrix, and so its device. Its experts may join it where the last layer's have, and
+    /// wherever there may be a cache. A bare `-cmoe` keeps them in RAM like all others.
     pub(super) fn place_head(&self, placement: &Placement) -> Place {
         let device = placement.output;
-        let is_cache_open = match self.options.cache {
-            None => !self.is_placed_by_hand(),
-            Some(size) => size == CacheBudget::Auto,
-        };
+        let may_have_cache = self.wants_cache() || !self.is_placed_by_hand();
         let follows_last_layer = placement.layers.last().is_some_and(|last| last.experts == device);
         let is_declined = self.devices[device].declined.contains(&self.outline.layers.len());
         let stay_in_ram = self.outline.drafts.head.as_ref().is_none_or(|head| head.has_experts_in_ram);
-        let may_join = (is_cache_open || follows_last_layer) && !is_declined && !stay_in_ram;
+        let may_join = (may_have_cache || follows_last_layer) && !is_declined && !stay_in_ram;
         Place { device, experts: if may_join { device } else { HOST } }
     }
 

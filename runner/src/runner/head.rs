@@ -35,8 +35,10 @@ struct Wanted<'a, E> {
 impl Head<'_> {
     /// Makes all the rows that a sequence's text settles.
     pub(super) fn catch_up(&mut self, hidden_states: &mut HiddenStates, text: &[u32]) -> Result<()> {
-        let nothing = Wanted::<Error> { from: usize::MAX, deliver: &mut |_| Ok(()), forced_routing: None };
-        self.read(hidden_states, text, nothing)?;
+        if !self.executor.head_has_failed {
+            let nothing = Wanted::<Error> { from: usize::MAX, deliver: &mut |_| Ok(()), forced_routing: None };
+            self.read(hidden_states, text, nothing)?;
+        }
         self.settle(hidden_states, text.len());
         Ok(())
     }
@@ -107,11 +109,6 @@ impl Runner {
         let mut head = self.head(memory);
         head.read(hidden_states, text, Wanted::<Error> { from, deliver, forced_routing: forced_routing.as_deref() })?;
         head.settle(hidden_states, tokens.len());
-        if self.plan.devices.len() > 1 {
-            // A GPU would idle while the host goes through the logits.
-            self.fold(sequence)?;
-            self.executor.devices[self.network.output_device()].submit()?;
-        }
         Ok(guess)
     }
 

@@ -13,7 +13,7 @@ use crate::plan::{HOST, MODEST_CONTEXT};
 use crate::planned::{Planned, Purpose};
 use crate::poison::{Poison, contain};
 use crate::sequence::Allocator;
-use crate::{DraftSources, Drafts, Error, Options, Plugins, Result, Sequence, Stats};
+use crate::{DraftKind, DraftSources, Error, Options, Plugins, Result, Sequence, Stats};
 
 /// Enough that a GPU takes its batched kernels.
 const WARM_UP_TOKENS: usize = 8;
@@ -45,19 +45,21 @@ impl Runner {
         let has_unnamed_head =
             planned.plan.outline.drafts.head.is_some() && options.drafts.sources == DraftSources::Auto;
         match Self::from_plan(planned, policy, options) {
-            // If the fault is not the head's, the second try meets it too.
-            Err(cause) if has_unnamed_head && !matches!(cause, Error::Interrupted) => {
-                let plain = Options { drafts: Drafts::default(), ..options.clone() };
-                let (mut runner, sequence) = Self::load_with_sequence(checkpoint, plugins, &plain)?;
-                runner.plan.warnings.push(format!("there are no drafts, since with the prediction head: {cause}"));
-                Ok((runner, sequence))
-            }
             // A device has limits that a plan cannot see, such as the size of one buffer.
             Err(Error::Backend(cause @ (OutOfMemory { .. } | Unsupported { .. }))) if may_shrink => {
                 let shorter = Options { default_context: MODEST_CONTEXT.max(context / 2), ..options.clone() };
                 let (mut runner, sequence) = Self::load_with_sequence(checkpoint, plugins, &shorter)?;
                 runner.plan.explain_context(options.default_context);
                 runner.plan.warnings.push(format!("the context was shortened, since with {context}: {cause}"));
+                Ok((runner, sequence))
+            }
+            // If the fault is not the head's, the second try meets it too.
+            Err(cause) if has_unnamed_head && !matches!(cause, Error::Interrupted) => {
+                let mut headless = options.clone();
+                headless.drafts.sources = DraftSources::Named(vec![DraftKind::LookUp]);
+                headless.drafts.file = None;
+                let (mut runner, sequence) = Self::load_with_sequence(checkpoint, plugins, &headless)?;
+                runner.plan.warnings.push(format!("the prediction head is left out, since with it: {cause}"));
                 Ok((runner, sequence))
             }
             result => result,

@@ -6,6 +6,7 @@ use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
 use super::Runner;
+use crate::plan::HOST;
 use crate::poison::contain;
 use crate::segment::Trial;
 use crate::{Logits, Result, Segment, Sequence};
@@ -57,6 +58,16 @@ impl Runner {
         let mut segment = Segment::new(sequence, tokens, Phase::Prefill, Logits::Last);
         segment.trial = Some(Trial::default());
         Ok(self.step([segment])?[0].squeeze(0)?)
+    }
+
+    /// Has a GPU fold now, where the next step would.
+    pub(crate) fn start_folding(&mut self, sequence: &mut Sequence) -> Result<()> {
+        let device = self.network.output_device();
+        if device == HOST || !sequence.has_unfolded_tokens() {
+            return Ok(());
+        }
+        self.fold(sequence)?;
+        self.executor.devices[device].submit()
     }
 
     /// Brings a sequence's recurrent states up to date after a trial.

@@ -131,7 +131,7 @@ pub(super) fn against_fixed_lengths(model: &Model, card: Card, acceptance: u32) 
     let mut chosen = Contender::new(Length::Chosen);
     // Drafts that are far too long for an acceptance take most of the time, and cannot be the best.
     let longest_fixed = (2 + acceptance as usize / 15).min(LONGEST);
-    let mut fixed: Vec<Contender> = (1..=longest_fixed).map(Length::Fixed).map(Contender::new).collect();
+    let mut fixed: Vec<Contender> = (0..=longest_fixed).map(Length::Fixed).map(Contender::new).collect();
     for round in 1..=ROUNDS {
         for contender in [&mut plain, &mut chosen].into_iter().chain(&mut fixed) {
             contender.take_turn(engines, &text, STRETCH * round)?;
@@ -141,7 +141,7 @@ pub(super) fn against_fixed_lengths(model: &Model, card: Card, acceptance: u32) 
     let stats = engines.choosing.stats();
     ensure!(acceptance == 0 || engines.fixed.stats().accepted > 0, "the head's guess is not the same each time");
     let gain = |contender: &Contender| contender.speed() / plain.speed();
-    let best_fixed = fixed.iter().map(gain).fold(1.0, f64::max);
+    let best_fixed = fixed.iter().map(gain).fold(0.0, f64::max);
     let fixed_gains: Vec<String> = fixed.iter().map(|contender| format!("{:.2}", gain(contender))).collect();
     let steps = stats.decode.tokens - stats.accepted - ROUNDS as u64;
     Ok(vec![Row {
@@ -150,7 +150,7 @@ pub(super) fn against_fixed_lengths(model: &Model, card: Card, acceptance: u32) 
         target: if acceptance == 80 { "≥ 1.4, and the best fixed" } else { "≥ the best fixed" },
         label: engines.choosing.plan().devices()[0].name.clone(),
         parts: format!(
-            "{:.2} of the best fixed length, or of none; lengths from 1 gain {}; {:.1} tok/s without; {:.2} drafts a step; {}",
+            "{:.2} of the best fixed length; lengths from 0 gain {}; {:.1} tok/s without; {:.2} drafts a step; {}",
             gain(&chosen) / best_fixed,
             fixed_gains.join(", "),
             plain.speed(),

@@ -15,7 +15,7 @@ use crate::App;
 use crate::args::{DraftUse, EngineArgs, Preset, ReasoningFormat};
 use crate::console::note;
 use crate::files::Output;
-use crate::session::{Guard, STOPPING, Session};
+use crate::session::{Guard, STOPPING, Session, is_interrupt};
 use crate::traces::{OnTraceFailure, TraceFile};
 
 pub(super) struct Loader<'a> {
@@ -137,7 +137,7 @@ impl<'a> Loader<'a> {
             Session::open(self.app, args, checkpoint, &options, OnTraceFailure::Warn)
         };
         match args.drafts(DraftUse::ByDefault, checkpoint).and_then(open) {
-            Err(cause) if args.drafts.are_optional && args.drafts.ask_for_drafts() => {
+            Err(cause) if args.drafts.are_optional && args.drafts.ask_for_drafts() && !is_interrupt(&cause) => {
                 let opened = open(Drafts::default())?;
                 tracing::warn!("{} is served without drafts: {cause:#}", checkpoint.name());
                 Ok(opened)

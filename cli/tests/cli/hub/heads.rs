@@ -61,8 +61,10 @@ fn a_model_starts_without_one_that_is_damaged_or_out_of_reach() {
     site.hub().files.insert(HEAD.into(), b"no GGUF file".into());
     let plan = format!("{PLAN} owner/open");
     assert!(site.bench.run(&plan).err.contains("going on without a prediction head"));
+    // A download that fails is not tried again at every start.
+    site.bench.assert_refused(&format!("{SCORE} --save-draft-logits d"), 1, "going on without a prediction head");
     site.hub().log.clear();
-    site.bench.run(&plan);
+    assert!(site.bench.run(&plan).err.contains("going on without a prediction head"));
     assert!(site.hub().log.is_empty());
 
     let site = site_with_head();

@@ -38,6 +38,13 @@ fn a_head_takes_its_weights_and_its_kv_cache_from_the_expert_cache() {
     assert_eq!(with[1].kv_mib - without[1].kv_mib, 4.0);
     assert!((without[1].cache_mib - with[1].cache_mib - 511.0).abs() < 2.0);
     assert_eq!(plan.drafts().unwrap().head_mib, 511.0);
+
+    let as_printed = super::plan(with_head(32), &card, |options| {
+        auto(options);
+        options.cpu_expert_layers = Some(usize::MAX);
+        options.cache = Some(CacheBudget::Bytes(plan.cache().bytes()));
+    });
+    assert_eq!(as_printed.unwrap().layout.placement, plan.layout.placement);
 }
 
 #[test]
