@@ -70,6 +70,9 @@ impl Planner<'_> {
             prices.uncached += uncached;
             uncached_seconds += uncached * expert.decode;
             prices.token += (1.0 - NEW_EXPERT_SHARE) * uncached * expert.per_token;
+            // A cached expert spares the CPU, but the GPU must read it.
+            let cached_expert = self.cost(layout, Part::Experts(index), place.device);
+            prices.token += NEW_EXPERT_SHARE * (top_k - uncached) * cached_expert.decode;
         }
         // Misses that are uploaded take the CPU no time, so its figure can exceed the whole step's.
         let plain_step = self.decode_speed(layout).recip();

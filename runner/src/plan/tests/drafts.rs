@@ -103,3 +103,22 @@ fn a_head_is_left_out_if_the_weights_would_then_be_mapped() {
     assert!(plan.repack);
     assert_warns(&plan, &["head is left out", "too little RAM"]);
 }
+
+#[test]
+fn a_drafted_token_pays_for_the_cached_experts_that_it_adds() {
+    let read = 4e9;
+    let with_cache = |bytes: u64| {
+        let planned = plan(with_head(1), &machine(11_300, read, 20e9), |options| {
+            options.gpu_layers = Some(99);
+            options.cpu_expert_layers = Some(usize::MAX);
+            options.cache = Some(CacheBudget::Bytes(bytes));
+        });
+        planned.unwrap()
+    };
+    // A quarter of the experts, which are taken to hit half the time.
+    let cached = with_cache(40 * 64 * (1900 << 10));
+    let added_seconds = cached.prices.token - with_cache(0).prices.token;
+    // Of its 4 hits in each of 40 layers, three in five are new to the step.
+    let reading_seconds = 40.0 * 4.0 * 0.6 * f64::from(1900 << 10) / read;
+    assert!((added_seconds / reading_seconds - 1.0).abs() < 0.05, "{added_seconds} against {reading_seconds}");
+}
