@@ -19,6 +19,7 @@
 mod best_gpu;
 mod buffers;
 mod calibration;
+pub mod constraint;
 mod device;
 mod drafts;
 mod engine;

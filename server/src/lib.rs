@@ -29,9 +29,13 @@
 //! ```
 
 mod answer;
+mod apis;
 mod body;
+mod boundaries;
 mod catalogue;
 mod connections;
+mod constraint;
+mod event;
 mod fields;
 mod generate;
 mod guard;
@@ -40,8 +44,11 @@ mod logprobs;
 mod messages;
 mod metrics;
 mod model;
+mod page;
 mod preflight;
+mod prepare;
 mod queue;
+mod recent;
 mod refusal;
 mod request;
 mod routes;

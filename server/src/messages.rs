@@ -120,6 +120,10 @@ impl Conversation {
         })
     }
 
+    pub(crate) fn messages(&self) -> &[Value] {
+        &self.messages
+    }
+
     /// How to read the reply to `prompt`, which is this conversation as text.
     pub(crate) fn turn(&self, prompt: &str, defaults: &Defaults) -> Turn {
         let begun = match self.messages.last() {

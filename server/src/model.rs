@@ -34,6 +34,8 @@ pub(crate) struct Text {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) template: Option<ChatTemplate>,
     pub(crate) defaults: Defaults,
+    /// The most requests that are answered at once.
+    pub(crate) parallel: usize,
 }
 
 /// A model that is ready to answer.
@@ -50,6 +52,6 @@ impl Model {
             Some(source) => Some(checkpoint.chat_template_from(source)?),
             None => checkpoint.chat_template()?,
         };
-        Ok(Self { engine, text: Arc::new(Text { tokenizer, template, defaults }) })
+        Ok(Self { engine, text: Arc::new(Text { tokenizer, template, defaults, parallel: 1 }) })
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::body::Body;
-use crate::generate;
+use crate::prepare;
 use crate::queue::Shared;
 use crate::refusal::{Refusal, Result};
 use crate::request::{Completion, Dialect, Prompt};
@@ -30,7 +30,7 @@ pub(crate) async fn check_length(shared: &Shared, body: Body, model: Option<usiz
 fn measure(body: &Body, dialect: Dialect, status: &Status) -> Result<()> {
     let completion = Completion::new(body.fields()?, dialect)?;
     match &completion.prompt {
-        Prompt::Parts(parts) => generate::encode(parts, &status.text.tokenizer, status.context).map(drop),
+        Prompt::Parts(parts) => prepare::encode(parts, &status.text.tokenizer, status.context).map(drop),
         Prompt::Conversation(conversation) => conversation.encode(&status.text, status.context).map(drop),
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::Settings;
 use crate::body::{Body, Room};
 use crate::catalogue::Catalogue;
-use crate::generate::Event;
+use crate::event::Event;
 use crate::refusal::{Refusal, Result};
 use crate::request::Dialect;
 

@@ -37,7 +37,7 @@ pub(crate) enum Prompt {
 }
 
 pub(crate) struct Completion {
-    fields: Fields,
+    pub(crate) fields: Fields,
     pub(crate) prompt: Prompt,
     pub(crate) stream: bool,
     pub(crate) stops: Vec<String>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::{Method, StatusCode, Uri, header};
-use axum::response::{Html, IntoResponse};
+use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::answer::{self, answer};
 use crate::body::Body;
 use crate::catalogue::Catalogue;
-use crate::generate::Event;
+use crate::event::Event;
 use crate::guard;
 use crate::messages::Conversation;
 use crate::queue::Shared;
@@ -39,7 +39,7 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .route("/apply-template", post(apply_template));
-    let root = if shared.settings.has_page { Router::new().route("/", get(page)) } else { Router::new() };
+    let root = if shared.settings.has_page { crate::page::routes() } else { Router::new() };
     root.route("/completions", complete(Dialect::Native))
         .route("/v1/completions", complete(Dialect::Text))
         .merge(common.clone())
@@ -70,11 +70,6 @@ pub(crate) fn under_prefix(prefix: &str, router: Router) -> std::io::Result<Rout
 
 async fn no_route(uri: Uri) -> Refusal {
     Refusal::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
-}
-
-async fn page() -> impl IntoResponse {
-    const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
-    ([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(include_str!("page.html")))
 }
 
 async fn health(State(shared): Context) -> Result<Json<Value>> {

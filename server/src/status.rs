@@ -101,7 +101,7 @@ impl Status {
         });
         json!({
             "default_generation_settings": {"n_ctx": self.context, "params": parameters},
-            "total_slots": 1,
+            "total_slots": self.text.parallel,
             "model_alias": name,
             "model_path": name,
             "chat_template": self.text.template.as_ref().map_or("", |template| template.source()),

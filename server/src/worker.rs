@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use hotseat_runner::{Engine, Interrupt};
 
-use crate::generate::{self, Event};
+use crate::event::Event;
+use crate::generate;
 use crate::queue::{Job, Shared};
 use crate::refusal::{Refusal, Result};
 use crate::request::Completion;
@@ -200,10 +201,10 @@ impl Worker<'_> {
                 published = Instant::now();
             }
         };
-        let started = || _ = job.events.send(Event::Started(index));
+        let started = |start| _ = job.events.send(Event::Started(start));
         let outcome = generate::run(
             engine,
-            text,
+            &*shared.catalogue.require_status()?,
             &completion,
             started,
             |piece| _ = job.events.send(Event::Piece(piece)),

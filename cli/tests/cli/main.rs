@@ -1,5 +1,7 @@
 //! The program, as a user's script sees it.
 
+#[cfg(unix)]
+mod chat;
 mod compare;
 mod drafts;
 mod hub;

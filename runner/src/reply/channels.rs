@@ -20,7 +20,7 @@ pub(super) const MARKERS: [&str; 4] = [CHANNEL, "<|constrain|>", BODY_START, MES
 
 /// What the body of a message is.
 #[derive(Clone, Debug)]
-pub(super) enum Channel {
+pub(crate) enum Channel {
     Thought,
     Content,
     /// The arguments for the tool of this name.

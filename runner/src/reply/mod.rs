@@ -41,6 +41,8 @@ pub use self::calls::Call;
 use self::split::Splitter;
 use self::stops::Stops;
 pub use self::turn::Turn;
+#[allow(unused_imports)]
+pub(crate) use self::{channels::Channel, turn::Opening};
 use crate::{Error, Generation};
 
 /// Where a reply ends, and how it is read. By default it is plain text, up to an end token.
@@ -67,8 +69,15 @@ pub enum Event {
     Content(String),
     /// Text of a thought, without its markers.
     Thought(String),
-    /// A call of a tool. Calls come whole, when the reply ends.
+    /// A call of the tool of this name has begun. Its [`Arguments`](Self::Arguments) follow, and then either the
+    /// [`Call`](Self::Call) or a [`BrokenCall`](Self::BrokenCall), with no content, thought or other call in between.
+    CallStart(String),
+    /// Some of the JSON text of that call's arguments. If the call is completed, these add up to one JSON object.
+    Arguments(String),
+    /// That call, now that it is complete.
     Call(Call),
+    /// That call was cut short, or cannot be read. This is all of it as the model wrote it, for use as content.
+    BrokenCall(String),
     /// The whole header of one of gpt-oss's messages, if it says more than the other events do: it addresses a tool
     /// that is not on offer, for example, or the model has written its answer into it.
     Header(String),

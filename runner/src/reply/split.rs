@@ -88,7 +88,11 @@ impl Splitter {
     /// Gives up all that is held.
     pub(super) fn finish(mut self, events: &mut Vec<Event>) {
         if let Some(calls) = self.held_calls() {
-            events.extend(calls.into_iter().map(Event::Call));
+            for call in calls {
+                events.push(Event::CallStart(call.name.clone()));
+                events.push(Event::Arguments(call.arguments.to_string()));
+                events.push(Event::Call(call));
+            }
             return;
         }
         let held = mem::take(&mut self.held);

@@ -31,7 +31,7 @@ impl Parts {
                 Event::Content(text) => parts.content += &text,
                 Event::Call(call) => parts.calls += &format!("{}{}", call.name, call.arguments),
                 Event::Header(text) => parts.headers += &text,
-                Event::Token(_) | Event::Stop(_) => {}
+                _ => {}
             }
         }
         parts

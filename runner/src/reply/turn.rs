@@ -21,14 +21,14 @@ pub struct Turn {
     /// Whether special tokens that mark calls or channels are content in a turn that has no tools or channels. By
     /// default they are silent there, as all other special tokens are.
     pub shows_unused_markers: bool,
-    pub(super) opening: Opening,
+    pub(crate) opening: Opening,
     /// Whether it is Gemma 4's, which opens and closes its channel for thoughts after content too.
-    pub(super) is_gemma_s: bool,
+    pub(crate) is_gemma_s: bool,
 }
 
 /// Where in the assistant's turn a prompt ends.
 #[derive(Clone, Debug)]
-pub(super) enum Opening {
+pub(crate) enum Opening {
     /// Outside any thought.
     Plain,
     /// At the start of a thought. This is the end of the prompt: the thought's marker and any space after it.

@@ -1,6 +1,7 @@
 //! Whole models, through the public API.
 
 mod cache;
+mod constraints;
 mod drafts;
 mod expert_layer;
 mod failures;

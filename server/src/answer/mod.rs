@@ -16,7 +16,7 @@ use serde_json::Value;
 use self::native::Native;
 use self::openai::{Endpoint, OpenAi};
 use crate::body::Body;
-use crate::generate::{Ending, Event, Piece};
+use crate::event::{Ending, Event, Piece};
 use crate::preflight;
 use crate::queue::{Shared, Ticket, Unparsed};
 use crate::refusal::{Refusal, Result};
@@ -90,7 +90,7 @@ pub(crate) async fn answer(shared: &Shared, body: Body, dialect: Dialect) -> Res
 /// Returns the place in the catalogue of the model that has begun to answer.
 async fn wait_for_start(ticket: &mut Ticket) -> Result<usize> {
     match ticket.next().await {
-        Event::Started(model) => Ok(model),
+        Event::Started(start) => Ok(start.model),
         other => Err(failure(other)),
     }
 }

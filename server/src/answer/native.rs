@@ -4,7 +4,7 @@ use hotseat_runner::reply::Stop;
 use serde_json::{Value, json};
 
 use super::{Form, Writer, common};
-use crate::generate::{Ending, Piece};
+use crate::event::{Ending, Piece};
 
 pub(super) struct Native {
     form: Form,

@@ -6,7 +6,7 @@ use hotseat_runner::reply::{Call, Stop};
 use serde_json::{Value, json};
 
 use super::{Form, Writer, common, now};
-use crate::generate::{Ending, Piece};
+use crate::event::{Ending, Piece};
 use crate::logprobs::Logprobs;
 
 /// Mistral's chat templates refuse a call whose id has another length.

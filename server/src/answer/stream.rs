@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
 use super::{Writer, failure};
-use crate::generate::Event;
+use crate::event::Event;
 use crate::queue::Ticket;
 
 /// How long a stream is silent before a comment shows that it is alive.

@@ -1,9 +1,12 @@
 //! `serve`, through a real socket.
 
+mod apis;
 mod clients;
+mod constraints;
 mod embedded;
 mod limits;
 mod models;
+mod page;
 mod pasted;
 
 use std::io::{BufRead, BufReader, Read, Write};

@@ -1,0 +1,1 @@
+//! Keeping a reply to a form.

@@ -1,0 +1,1 @@
+//! The fields that keep a reply to a form.
