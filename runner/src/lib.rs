@@ -1,6 +1,7 @@
 //! Runs a Mixture-of-Experts model across a GPU and the CPU, with spare device memory as a cache of experts.
 //!
-//! An [`Engine`] runs one sequence, as below. A [`Runner`] steps several together, and saves and restores them.
+//! An [`Engine`] runs one sequence, as below. A [`Scheduler`] answers several requests at once and keeps their
+//! conversations. Beneath both, a [`Runner`] steps any sequences together, and saves and restores them.
 //!
 //! ```no_run
 //! use hotseat_checkpoint::Checkpoint;
@@ -43,6 +44,7 @@ pub mod reply;
 mod routing;
 mod runner;
 mod sampler;
+mod scheduler;
 mod segment;
 mod sequence;
 mod stats;
@@ -57,11 +59,12 @@ pub use engine::Engine;
 pub use error::{Error, Result};
 pub use expert_layer::{ExpertLayer, ExpertWeights};
 pub use generate::Generation;
-pub use options::{CacheBudget, Interrupt, LoadMode, Options, Uploads, Widen};
-pub use plan::{Alternative, DraftPlan, MemoryBudget, Plan, Widening};
+pub use options::{CacheBudget, CacheRam, Interrupt, LoadMode, Options, Uploads, Widen};
+pub use plan::{Alternative, DraftPlan, MemoryBudget, Plan, Sharing, Widening};
 pub use plugins::Plugins;
 pub use runner::{DevicePeak, Runner};
 pub use sampler::{Sampler, Sampling};
+pub use scheduler::{Boundaries, Progress, Request, RequestId, Scheduler};
 pub use segment::{Logits, Segment};
 pub use sequence::{SavedSequence, Sequence};
 pub use stats::{Counters, Stats, Timings};

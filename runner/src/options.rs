@@ -20,6 +20,18 @@ pub enum CacheBudget {
     Bytes(u64),
 }
 
+/// RAM for conversations that are not running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheRam {
+    /// Half of what the model leaves free, and at most 8 GiB.
+    Auto,
+    /// All that the model leaves free.
+    Unlimited,
+    /// This much; 0 keeps none.
+    Bytes(u64),
+}
+
 /// Background uploads allowed per decoded token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -124,6 +136,11 @@ pub struct Options {
     pub default_context: usize,
     /// The sequences of that context that the plan leaves room for; by default 1. See [`Runner`](crate::Runner).
     pub sequences: usize,
+    /// The requests that a [`Scheduler`](crate::Scheduler) answers at once; by default 1. Each may fill the context, but
+    /// they share the memory that the plan has for sequences.
+    pub parallel: usize,
+    /// The RAM in which a scheduler keeps conversations that are not running; by default none.
+    pub cache_ram: CacheRam,
     /// The most tokens in one step; by default 512, or what suits the link and the memory.
     pub micro_batch: Option<usize>,
     /// Busy CPU threads; by default as many as its plugin sees fit, which for `CpuPlugin` is one for each core that
@@ -144,7 +161,7 @@ pub struct Options {
     pub widen: Widen,
     /// Keep the CPU's weights from being swapped out. Where the system does not allow it, the plan has a warning.
     pub lock_memory: bool,
-    /// Speculative decoding, which only an [`Engine`](crate::Engine) does. By default there is none.
+    /// Speculative decoding, which a bare [`Runner`](crate::Runner) does not do. By default there is none.
     pub drafts: Drafts,
     /// Run a few tokens while loading, so that the first real ones compile and allocate nothing.
     pub warm_up: bool,
@@ -169,6 +186,7 @@ impl Options {
             ("context", count(self.context), 0.0, f64::from(1 << 24)),
             ("default_context", count(Some(self.default_context)), 1.0, f64::from(1 << 24)),
             ("sequences", count(Some(self.sequences)), 1.0, 1024.0),
+            ("parallel", count(Some(self.parallel)), 1.0, 1024.0),
             ("micro_batch", count(self.micro_batch), 1.0, f64::from(1 << 15)),
             ("threads", count(self.threads), 1.0, 1024.0),
             ("link_limit", self.link_limit, 100.0, 1e16),
@@ -209,6 +227,8 @@ impl Default for Options {
             context: None,
             default_context: crate::plan::MODEST_CONTEXT,
             sequences: 1,
+            parallel: 1,
+            cache_ram: CacheRam::Bytes(0),
             micro_batch: None,
             threads: None,
             numa: None,

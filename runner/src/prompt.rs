@@ -5,7 +5,12 @@ use candle_core::Tensor;
 use crate::{Engine, Result};
 
 /// A template may end a prompt with this many tokens, such as an empty thought, that it drops from earlier turns.
-const REWRITTEN_TOKENS: usize = 4;
+pub(crate) const REWRITTEN_TOKENS: usize = 4;
+
+/// How many tokens two texts start with alike.
+pub(crate) fn shared_len(first: &[u32], second: &[u32]) -> usize {
+    first.iter().zip(second).take_while(|(first, second)| first == second).count()
+}
 
 impl Engine {
     /// Returns the logits of the prompt's last token.
@@ -30,7 +35,7 @@ impl Engine {
 
     /// How many tokens the sequence and a text start with alike.
     pub(crate) fn shared_with(&self, text: &[u32]) -> usize {
-        self.tokens().iter().zip(text).take_while(|(held, new)| held == new).count()
+        shared_len(self.tokens(), text)
     }
 
     /// Whether a prompt that shares so many tokens starts another conversation. The next turn of the same one parts from

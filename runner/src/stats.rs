@@ -141,6 +141,19 @@ impl Stats {
         }
     }
 
+    /// Adds what some work has counted.
+    pub(crate) fn add(&mut self, work: &Self) {
+        self.prefill += work.prefill;
+        self.decode += work.decode;
+        self.drafted += work.drafted;
+        self.accepted += work.accepted;
+        self.verifying_steps += work.verifying_steps;
+        self.prefill_time += work.prefill_time;
+        self.decode_time += work.decode_time;
+        self.reused += work.reused;
+        self.sampled += work.sampled;
+    }
+
     /// The speeds.
     pub fn timings(&self) -> Timings {
         let ratio = |over: f64, under: f64| if under > 0.0 { over / under } else { 0.0 };

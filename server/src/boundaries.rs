@@ -1,11 +1,108 @@
-//! Where a conversation's messages begin and end in its prompt.
+//! Where a conversation's messages lie in its prompt, which is where later prompts part from it.
+//!
+//! A template does not tell, so each message is looked for in the prompt's text. Where that errs, it errs towards the
+//! start: a snapshot a little early costs a few tokens, and one a little late is of no use.
+
+use std::ops::Range;
 
 use hotseat_checkpoint::{ChatPrompt, Tokenizer};
+pub(crate) use hotseat_runner::Boundaries;
 use serde_json::Value;
 
-#[derive(Default)]
-pub(crate) struct Boundaries {}
+/// A message is known by this many bytes of its start at most.
+const LONGEST_NEEDLE: usize = 64;
 
-pub(crate) fn find(_: &[Value], _: &ChatPrompt, _: &Tokenizer) -> Boundaries {
-    Boundaries {}
+/// The content of a message that is not the assistant's, whose own a template may rewrite or drop.
+struct Found {
+    is_user_s: bool,
+    /// Where it is in the prompt's text. It is empty if the template has changed all but its start.
+    bytes: Range<usize>,
+}
+
+pub(crate) fn find(messages: &[Value], prompt: &ChatPrompt, tokenizer: &Tokenizer) -> Boundaries {
+    let found = find_in_text(messages, &prompt.text);
+    let token_ends = token_ends(&prompt.ids, tokenizer);
+    // The last token before an offset may join with whatever follows it in another prompt, so it is left out.
+    let tokens_before = |offset: usize| token_ends.partition_point(|&end| end <= offset).saturating_sub(1);
+
+    let first_question = found.iter().find(|message| message.is_user_s);
+    let last_question = found.iter().rfind(|message| message.is_user_s);
+    let likely = [
+        // The next turn, or the same one again.
+        found.last().map(|message| message.bytes.end),
+        // The user's next question makes templates drop the thoughts since this one.
+        last_question.map(|message| message.bytes.end),
+        // Another conversation with the same system prompt and tools.
+        first_question.map(|message| message.bytes.start),
+        // The question is edited, or was a side request on top of the conversation.
+        last_question.map(|message| message.bytes.start),
+    ];
+    let mut boundaries = Boundaries::default();
+    boundaries.likely = likely.into_iter().flatten().map(tokens_before).collect();
+    boundaries.possible = found.iter().map(|message| tokens_before(message.bytes.start)).collect();
+    boundaries
+}
+
+fn find_in_text(messages: &[Value], text: &str) -> Vec<Found> {
+    /// Each message that is not found costs a search through all the rest of the text.
+    const MOST_MISSES: usize = 64;
+    let mut found = Vec::new();
+    let mut searched = 0;
+    let mut misses = 0;
+    for message in messages {
+        let content = message["content"].as_str().unwrap_or_default().trim();
+        let is_assistant_s = message["role"] == "assistant";
+        if is_assistant_s || content.is_empty() {
+            continue;
+        }
+        let rest = &text[searched..];
+        let bytes = if let Some(start) = rest.find(content) {
+            start..start + content.len()
+        } else if let Some(start) = rest.find(needle(content)) {
+            misses += 1;
+            start..start
+        } else {
+            misses += 1;
+            0..0
+        };
+        found.push(Found { is_user_s: message["role"] == "user", bytes: searched + bytes.start..searched + bytes.end });
+        searched += bytes.end;
+        if misses > MOST_MISSES {
+            break;
+        }
+    }
+    found
+}
+
+/// The start of a message, up to anything that a template may write as JSON's escape.
+fn needle(content: &str) -> &str {
+    let start = &content[..content.floor_char_boundary(LONGEST_NEEDLE)];
+    start.split(|character: char| character.is_control() || matches!(character, '"' | '\\')).next().unwrap_or(start)
+}
+
+/// For each token, the length of the text up to its end. A BOS or a space that the tokenizer adds makes these too large.
+fn token_ends(ids: &[u32], tokenizer: &Tokenizer) -> Vec<usize> {
+    let mut ends = Vec::with_capacity(ids.len());
+    let mut len = 0;
+    for &id in ids {
+        len += tokenizer.spelling(id).len();
+        ends.push(len);
+    }
+    ends
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn messages_are_found_in_their_order_even_if_they_repeat_or_are_escaped() {
+        let turns = [("user", " Go "), ("assistant", "Done"), ("tool", "one\ntwo"), ("user", "Go")];
+        let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+        let found = find_in_text(&messages, r#"<u>Go<a>Done<t>"one\ntwo"<u>Go<a>"#);
+        let places: Vec<_> = found.into_iter().map(|message| (message.is_user_s, message.bytes)).collect();
+        assert_eq!(places, [(true, 3..5), (false, 16..16), (true, 28..30)]);
+    }
 }

@@ -1,7 +1,7 @@
 //! Hotseat's HTTP server: OpenAI's routes, llama-server's, and the expert cache, live.
 //!
-//! The thread that calls [`serve`] owns the engine, and takes requests from a queue one at a time. Another thread
-//! speaks HTTP.
+//! The thread that calls [`serve`] owns the engine, and takes requests from a queue: as many at once as the engine's
+//! [`Options::parallel`](hotseat_runner::Options::parallel) says. Another thread speaks HTTP.
 //!
 //! ```no_run
 //! use hotseat_checkpoint::Checkpoint;
@@ -37,7 +37,6 @@ mod connections;
 mod constraint;
 mod event;
 mod fields;
-mod generate;
 mod guard;
 mod json;
 mod logprobs;
@@ -96,7 +95,7 @@ pub struct Settings {
     pub has_page: bool,
     /// Other origins whose pages may call it; `*` is any.
     pub origins: Vec<String>,
-    /// Requests that may wait while one is answered.
+    /// Requests that may wait while others are answered.
     pub queue: usize,
     /// The most bytes in a request's body.
     pub body_limit: usize,
@@ -107,7 +106,7 @@ pub struct Settings {
     /// if the first model cannot be loaded, or if the last that worked cannot be loaded again.
     pub outlives_load_failure: bool,
     /// Setting this, from any thread or a signal handler, stops the server: `/health` and new requests get 503 at
-    /// once, and [`serve`] returns when the request in hand is answered. The server itself never sets it.
+    /// once, and [`serve`] returns when the requests in hand are answered. The server itself never sets it.
     pub stopping: Arc<AtomicBool>,
     /// How long a client may leave its connection idle, take over a request's headers, pause in its body, or leave
     /// a reply unread. Time that the server takes never counts. Zero is no limit.
@@ -155,16 +154,16 @@ pub trait Models {
     /// Hears of a failure that was not the client's fault.
     fn report(&mut self, _problem: &str) {}
 
-    /// Takes back the engine of the one that was loaded last. It is not left interrupted by any request, but once it
-    /// has answered one it needs [`Engine::set_interrupt`] to listen to the program's own interrupt again.
+    /// Takes back the engine of the one that was loaded last. It is not left interrupted by any request, but it
+    /// needs [`Engine::set_interrupt`] to listen to the program's own interrupt again.
     fn unload(&mut self, _engine: Engine) -> Result<(), ModelError> {
         Ok(())
     }
 }
 
-/// Serves until `should_stop` or [`Settings::stopping`] says so, and then finishes the request in hand.
+/// Serves until `should_stop` or [`Settings::stopping`] says so, and then finishes the requests in hand.
 ///
-/// `should_stop` is asked on this thread, between requests and between tokens. Only [`Settings::stopping`] shows
+/// `should_stop` is asked on this thread, between requests and between steps. Only [`Settings::stopping`] shows
 /// while a model is being loaded or a prompt read.
 pub fn serve(
     listener: TcpListener,

@@ -52,6 +52,7 @@ impl Model {
             Some(source) => Some(checkpoint.chat_template_from(source)?),
             None => checkpoint.chat_template()?,
         };
-        Ok(Self { engine, text: Arc::new(Text { tokenizer, template, defaults, parallel: 1 }) })
+        let parallel = engine.plan().parallel();
+        Ok(Self { engine, text: Arc::new(Text { tokenizer, template, defaults, parallel }) })
     }
 }

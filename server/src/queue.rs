@@ -37,6 +37,7 @@ pub(crate) struct Job {
 pub(crate) struct Ticket {
     events: mpsc::UnboundedReceiver<Event>,
     cancelled: Interrupt,
+    wake: Interrupt,
 }
 
 pub(crate) type Swap = (PolicyChoice, oneshot::Sender<Result<()>>);
@@ -46,7 +47,10 @@ struct Pending {
     jobs: VecDeque<Job>,
     /// These do not wait for a reply to end.
     swaps: Vec<Swap>,
-    is_busy: bool,
+    /// The jobs that the worker has taken and not finished.
+    taken: usize,
+    /// Those of them that wait for memory.
+    without_memory: usize,
     is_closed: bool,
 }
 
@@ -63,6 +67,8 @@ pub(crate) struct Shared {
     /// Held while a large prompt is measured. That takes several copies of it, so they go one at a time.
     pub(crate) preflight_turn: Arc<tokio::sync::Mutex<()>>,
     pub(crate) is_loopback: bool,
+    /// Raised when there is news for the worker, so that it breaks off a long prompt to look.
+    pub(crate) wake: Interrupt,
     pending: Mutex<Pending>,
     arrival: Condvar,
 }
@@ -80,6 +86,7 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.cancelled.raise();
+        self.wake.raise();
     }
 }
 
@@ -92,6 +99,7 @@ impl Shared {
             room,
             preflight_turn: Arc::default(),
             is_loopback,
+            wake: Interrupt::default(),
             pending: Mutex::default(),
             arrival: Condvar::new(),
         }
@@ -104,7 +112,10 @@ impl Shared {
     pub(crate) fn traffic(&self) -> Traffic {
         let pending = lock(&self.pending);
         let waiting = pending.jobs.iter().filter(|job| !job.cancelled.is_raised()).count();
-        Traffic { answering: pending.is_busy.into(), waiting }
+        Traffic {
+            answering: pending.taken.saturating_sub(pending.without_memory),
+            waiting: waiting + pending.without_memory,
+        }
     }
 
     /// The queue, if the server has started and is not stopping.
@@ -118,16 +129,22 @@ impl Shared {
     }
 
     pub(crate) fn submit(&self, model: Option<usize>, completion: Option<Unparsed>) -> Result<Ticket> {
+        let parallel = self.catalogue.status().map_or(1, |status| status.text.parallel);
         let mut pending = self.open_queue()?;
         pending.jobs.retain(|job| !job.cancelled.is_raised());
-        if pending.jobs.len() + usize::from(pending.is_busy) > self.settings.queue {
+        if pending.jobs.len() + pending.taken >= self.settings.queue.saturating_add(parallel) {
             return Err(Refusal::unavailable(FULL));
         }
         let (sender, events) = mpsc::unbounded_channel();
         let cancelled = Interrupt::default();
         pending.jobs.push_back(Job { model, completion, events: sender, cancelled: cancelled.clone() });
+        self.announce();
+        Ok(Ticket { events, cancelled, wake: self.wake.clone() })
+    }
+
+    fn announce(&self) {
+        self.wake.raise();
         self.arrival.notify_one();
-        Ok(Ticket { events, cancelled })
     }
 
     /// Frees the bodies of requests whose clients have left, so that others can have their room.
@@ -144,7 +161,7 @@ impl Shared {
             }
             pending.swaps.push((policy, sender));
         }
-        self.arrival.notify_one();
+        self.announce();
         done.await.unwrap_or_else(|_| Err(Refusal::stopping()))
     }
 
@@ -152,25 +169,38 @@ impl Shared {
         std::mem::take(&mut lock(&self.pending).swaps)
     }
 
-    /// Waits a little for the next job, or for a swap.
-    pub(crate) fn take_job(&self) -> Option<Job> {
+    /// Waits a little for a job, or for a swap.
+    pub(crate) fn wait_for_work(&self) {
         const PATIENCE: Duration = Duration::from_millis(200);
         let is_idle = |pending: &mut Pending| pending.jobs.is_empty() && pending.swaps.is_empty();
-        let (mut pending, _) = self
-            .arrival
-            .wait_timeout_while(lock(&self.pending), PATIENCE, is_idle)
-            .unwrap_or_else(PoisonError::into_inner);
-        let job = std::iter::from_fn(|| pending.jobs.pop_front()).find(|job| !job.cancelled.is_raised());
-        pending.is_busy = job.is_some();
-        job
+        drop(self.arrival.wait_timeout_while(lock(&self.pending), PATIENCE, is_idle));
     }
 
-    pub(crate) fn finish_job(&self) {
-        lock(&self.pending).is_busy = false;
+    /// The job that has waited longest, if it `suits`. None overtakes it, so a job for another model gets its turn.
+    pub(crate) fn take_job_if(&self, suits: impl FnOnce(&Job) -> bool) -> Option<Job> {
+        let mut pending = lock(&self.pending);
+        pending.jobs.retain(|job| !job.cancelled.is_raised());
+        let job = pending.jobs.pop_front_if(|job| suits(job))?;
+        pending.taken += 1;
+        Some(job)
+    }
+
+    /// Sends a job its last event.
+    pub(crate) fn finish_job(&self, job: Job, last: Event) {
+        // Before the client hears of the end, since it may ask again at once.
+        lock(&self.pending).taken -= 1;
+        _ = job.events.send(last);
+    }
+
+    pub(crate) fn set_without_memory(&self, jobs: usize) {
+        lock(&self.pending).without_memory = jobs;
     }
 
     /// Turns away all that waits, and all that comes.
     pub(crate) fn close(&self) {
-        *lock(&self.pending) = Pending { is_closed: true, ..Pending::default() };
+        let mut pending = lock(&self.pending);
+        pending.is_closed = true;
+        pending.jobs.clear();
+        pending.swaps.clear();
     }
 }

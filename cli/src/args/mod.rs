@@ -15,6 +15,7 @@ mod model;
 mod presets;
 mod sampling;
 mod settings;
+mod sharing;
 mod sweep;
 #[cfg(test)]
 mod tests;
@@ -33,6 +34,7 @@ pub(crate) use model::ModelArgs;
 pub(crate) use presets::{Preset, presets};
 pub(crate) use sampling::SamplingArgs;
 pub(crate) use settings::Notices;
+pub(crate) use sharing::SharingArgs;
 pub(crate) use values::{gigabytes_per_second, mebibytes, number, unescaped, within};
 
 use crate::commands::{self, bench, compare, plan, run, score, serve, template, tokenize};

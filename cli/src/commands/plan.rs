@@ -7,7 +7,7 @@ use hotseat_runner::{Alternative, MemoryBudget, Plan};
 use serde_json::json;
 
 use crate::App;
-use crate::args::{DraftUse, EngineArgs};
+use crate::args::{DraftUse, EngineArgs, SharingArgs};
 use crate::table::{self, Format, Row};
 
 #[derive(clap::Args)]
@@ -17,10 +17,16 @@ pub(crate) struct Args {
     output: Format,
     #[command(flatten)]
     engine: EngineArgs,
+    #[command(flatten)]
+    sharing: SharingArgs,
 }
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let mut options = args.engine.options(app)?;
+    // The plan is that of `run`, unless an option shows that a server is meant.
+    if args.sharing.are_given() {
+        args.sharing.apply(&mut options);
+    }
     let outline = args.engine.outline()?;
     options.drafts = args.engine.drafts(DraftUse::Planning, &outline)?;
     let plan = Plan::new(&outline, &app.plugins, &options)?;
@@ -49,6 +55,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
                 "memory": memory,
                 "widening": plan.widening(),
                 "drafts": plan.drafts(),
+                "sharing": plan.sharing(),
                 "placements": plan.alternatives(),
                 "warnings": plan.warnings(),
             });

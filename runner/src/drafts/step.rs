@@ -92,7 +92,7 @@ impl Drafter {
         self.sources.insert(0, RecordedSource::new(source, timing));
     }
 
-    pub(super) fn read_prompt(&mut self, runner: &mut Runner, sequence: &mut Sequence) -> Result<()> {
+    pub(crate) fn read_prompt(&mut self, runner: &mut Runner, sequence: &mut Sequence) -> Result<()> {
         self.text = sequence.tokens().to_vec();
         let work = runner.executor.begin_step(0, &[]);
         let mut request = DraftRequest { text: &self.text, guessed: 0, sampling: None, runner, sequence };
@@ -104,7 +104,7 @@ impl Drafter {
     }
 
     /// Appends a sampled token, and has the chooser choose the next and as many more as a draft foretells.
-    pub(super) fn step(
+    pub(crate) fn step(
         &mut self,
         runner: &mut Runner,
         sequence: &mut Sequence,

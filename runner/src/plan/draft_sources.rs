@@ -77,7 +77,7 @@ fn plan_as_outlined(outline: &Outline, devices: &[Described], options: &Options)
 
 impl Plan {
     /// What it gives up of another plan that the predicted speed of decoding does not show, if anything.
-    fn loss_against(&self, other: &Self) -> Option<&'static str> {
+    pub(super) fn loss_against(&self, other: &Self) -> Option<&'static str> {
         let offloads = |plan: &Self| plan.layout.placement.has_experts_on_host();
         let losses = [
             (self.context() < other.context(), "shorten the context"),
@@ -114,7 +114,7 @@ impl Plan {
     }
 
     /// Without drafts.
-    fn predicted_speed(&self) -> f64 {
+    pub(super) fn predicted_speed(&self) -> f64 {
         self.alternatives.iter().find(|alternative| alternative.chosen).map_or(0.0, |chosen| chosen.predicted_decode_ts)
     }
 

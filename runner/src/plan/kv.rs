@@ -5,7 +5,7 @@ use hotseat_backend_api::{DType, DeviceInfo};
 
 use super::layout::Layout;
 use super::placement::Placement;
-use super::{Outline, Plan, Planner, mib};
+use super::{Outline, Plan, Planner, mib, sharing};
 use crate::model::{Memory, with_context};
 use crate::{Error, Options, Result};
 
@@ -54,27 +54,18 @@ impl Planner<'_> {
         memory
     }
 
-    /// The bytes that all sequences take on a device, with room for `context` tokens each.
+    /// The bytes that all sequences take on a device, where the context has this length.
     pub(super) fn kv_bytes(&self, placement: &Placement, device: usize, context: usize) -> u64 {
         let layers = self.outline.placed_layers(placement).enumerate().filter(|(_, (_, place))| place.device == device);
-        let of_one = layers.map(|(layer, _)| self.memory(layer, device).bytes(context)).fold(0, u64::saturating_add);
-        of_one.saturating_mul(self.options.sequences as u64)
+        let memories: Vec<Memory> = layers.map(|(layer, _)| self.memory(layer, device)).collect();
+        let of_one = |context| memories.iter().map(|memory| memory.bytes(context)).fold(0, u64::saturating_add);
+        sharing::planned_bytes(self.options, context, of_one)
     }
 
     /// The longest context, up to the present one, whose sequences fit in so many bytes of a device. It may be 0.
     /// Rings and recurrent states do not shrink with the context, so this is no matter of proportion.
     pub(super) fn longest_context(&self, layout: &Layout, device: usize, bytes: u64) -> usize {
-        let mut fitting = 0;
-        let mut too_long = self.context + 1;
-        while fitting + 1 < too_long {
-            let middle = fitting.midpoint(too_long);
-            if self.kv_bytes(&layout.placement, device, middle) <= bytes {
-                fitting = middle;
-            } else {
-                too_long = middle;
-            }
-        }
-        fitting
+        longest_fitting(self.context, |context| self.kv_bytes(&layout.placement, device, context) <= bytes)
     }
 
     /// The outline with every layer's memory in the form that its device will hold, unless a device cannot.
@@ -102,6 +93,21 @@ impl Planner<'_> {
             )
         })
     }
+}
+
+/// The longest context up to `most` that fits, or 0, where every shorter one fits too.
+pub(super) fn longest_fitting(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let mut fitting = 0;
+    let mut too_long = most + 1;
+    while fitting + 1 < too_long {
+        let middle = fitting.midpoint(too_long);
+        if fits(middle) {
+            fitting = middle;
+        } else {
+            too_long = middle;
+        }
+    }
+    fitting
 }
 
 /// A back end that does not know of a setting would compute something else without a word.

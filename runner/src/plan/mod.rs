@@ -21,6 +21,7 @@ mod predict;
 mod prices;
 mod ram;
 mod report;
+mod sharing;
 mod sizes;
 mod summary;
 #[cfg(test)]
@@ -46,6 +47,8 @@ pub(crate) use placement::{HOST, Place};
 pub(crate) use prices::{NEW_EXPERT_SHARE, Prices};
 pub(crate) use ram::Locking;
 pub use report::{Alternative, MemoryBudget};
+use sharing::SharedMemory;
+pub use sharing::Sharing;
 pub use widening::Widening;
 
 use crate::buffers::BufferSizes;
@@ -102,6 +105,7 @@ pub struct Plan {
     pub(crate) lenders: Vec<Option<usize>>,
     /// What a step and a guess are predicted to take, until they have been timed.
     pub(crate) prices: Prices,
+    shared: SharedMemory,
     alternatives: Vec<Alternative>,
     pub(crate) warnings: Vec<String>,
 }
@@ -228,7 +232,7 @@ impl<'a> Planner<'a> {
 impl Plan {
     pub(crate) fn choose(mut outline: Outline, devices: &[Described], options: &Options) -> Result<Self> {
         outline.set_kv_types(options)?;
-        draft_sources::plan(&outline, devices, options)
+        sharing::plan(&outline, devices, options)
     }
 
     /// The best placement for a context of at most this length.
@@ -265,6 +269,7 @@ impl Plan {
             speeds: planner.speeds,
             budgets: planner.budgets,
             outline: outline_as_placed,
+            shared: SharedMemory::default(),
             layout,
             alternatives,
         })

@@ -57,6 +57,9 @@ impl fmt::Display for Plan {
         if let Some(drafts) = self.drafts() {
             write!(f, "\ndrafts  {drafts}")?;
         }
+        if let Some(sharing) = self.sharing() {
+            write!(f, "\nserves  {sharing}")?;
+        }
         let widening = self.widening();
         if widening.codebook_mib > 0.0 {
             write!(f, "\nwiden   {widening}")?;

@@ -131,7 +131,17 @@ impl Runner {
     /// Copies a sequence to RAM, its snapshots included, and leaves it as it is. A back end may decline.
     pub fn save(&mut self, sequence: &Sequence) -> Result<SavedSequence> {
         self.allocator.check_made(sequence)?;
-        SavedSequence::of(sequence, &mut self.executor.devices)
+        SavedSequence::of(sequence, sequence.tokens().len(), &mut self.executor.devices)
+    }
+
+    /// The same for its first `len` tokens, which it must be able to go on from. It may have been through a draft's trial.
+    pub(crate) fn save_start(&mut self, sequence: &mut Sequence, len: usize) -> Result<SavedSequence> {
+        self.fold(sequence)?;
+        SavedSequence::of(sequence, len, &mut self.executor.devices)
+    }
+
+    pub(crate) fn placeholder_sequence(&self) -> Sequence {
+        self.allocator.placeholder()
     }
 
     /// A new sequence, with room for `context` tokens, that goes on exactly as the saved one would have.

@@ -39,8 +39,13 @@ impl Runner {
         Ok(logits[0].squeeze(0)?)
     }
 
+    /// Says that a later step will append `tokens` after `before`, so that what they need of the disk can be fetched.
+    pub(crate) fn expect_tokens(&self, before: &[u32], tokens: &[u32]) {
+        self.network.expect_tokens(before, tokens);
+    }
+
     /// The routing is held for one micro-batch at a time, so several can be under way only if nothing reads or sets it.
-    fn may_pipeline(&self) -> bool {
+    pub(crate) fn may_pipeline(&self) -> bool {
         self.plan.devices.len() > 1 && !self.is_observed() && self.forced.is_none()
     }
 

@@ -130,6 +130,12 @@ impl Allocator {
         Ok(Sequence::new(lease))
     }
 
+    /// A sequence that takes no memory, and has room for no token.
+    pub(crate) fn placeholder(&self) -> Sequence {
+        let memory = SequenceMemory::default();
+        Sequence::new(Lease { runner: self.runner, memory, give_back: self.give_back.clone() })
+    }
+
     /// Frees the memory of the sequences that have been dropped. If some cannot be freed, the rest still is.
     pub(crate) fn free_dropped(&mut self, devices: &mut [Device]) -> Result<()> {
         let mut outcome = Ok(());

@@ -24,6 +24,7 @@ pub(crate) use memory::SequenceMemory;
 use memory::{Caches, read_floats, write_floats};
 use rings::EarliestCut;
 pub use saved::SavedSequence;
+pub(crate) use snapshots::Spread;
 use snapshots::{Snapshot, Snapshots};
 
 use crate::device::Device;
@@ -115,6 +116,12 @@ impl Sequence {
         len
     }
 
+    /// How many tokens [`truncate`](Self::truncate) would leave.
+    pub(crate) fn resumable(&self, len: usize) -> usize {
+        let len = len.min(self.tokens.len());
+        if self.can_go_on_from(len) { len } else { self.snapshots.longest_within(len) }
+    }
+
     pub(crate) fn memory(&self) -> &SequenceMemory {
         &self.lease.memory
     }
@@ -150,8 +157,26 @@ impl Sequence {
         self.deferred_snapshots.push(len);
     }
 
+    /// Keeps snapshots by this rule from now on. Deferred ones that it does not pin are given up.
+    pub(crate) fn spread_snapshots(&mut self, spread: Spread) {
+        self.deferred_snapshots.retain(|len| spread.pins.contains(len));
+        self.snapshots.spread = Some(spread);
+    }
+
+    /// As [`defer_snapshot`](Self::defer_snapshot), but it leaves the other deferred ones as they are.
+    pub(crate) fn defer_another_snapshot(&mut self, len: usize) {
+        if let Err(place) = self.deferred_snapshots.binary_search(&len) {
+            self.deferred_snapshots.insert(place, len);
+        }
+    }
+
+    /// The RAM that its snapshots hold.
+    pub(crate) fn snapshot_bytes(&self) -> usize {
+        self.snapshots.bytes()
+    }
+
     /// Whether later tokens overwrite anything that a cut would need again.
-    fn needs_snapshots(&self) -> bool {
+    pub(crate) fn needs_snapshots(&self) -> bool {
         self.is_recurrent() || self.has_rings()
     }
 

@@ -41,12 +41,46 @@ pub(super) struct Snapshots {
     kept: VecDeque<Snapshot>,
     /// The length of the one where a conversation last parted from another.
     fork: Option<usize>,
+    /// If present, this says which are kept, and neither their use nor the fork does.
+    pub(super) spread: Option<Spread>,
+}
+
+/// A rule that keeps snapshots at the places that matter most, and spreads the others over the sequence.
+#[derive(Clone)]
+pub(crate) struct Spread {
+    /// How many are kept; at least 2.
+    pub(crate) most: usize,
+    /// Lengths that the sequence is likely to be cut back to, the likeliest first. Each holds on to the longest
+    /// snapshot within it.
+    pub(crate) pins: Vec<usize>,
+}
+
+impl Spread {
+    /// Which of some ascending lengths to give up: the one whose neighbours are closest, relative to its length. It is
+    /// never the longest, and a pinned one only if all others are pinned more strongly.
+    fn victim(&self, lens: &[usize]) -> usize {
+        let pinned: Vec<usize> = self.pins.iter().filter_map(|&pin| lens.iter().rposition(|&len| len <= pin)).collect();
+        let candidates = 0..lens.len() - 1;
+        let gap = |index: usize| {
+            let before = if index == 0 { 0 } else { lens[index - 1] };
+            (lens[index + 1] - before) as f64 / lens[index + 1] as f64
+        };
+        let unpinned = candidates.clone().filter(|index| !pinned.contains(index));
+        let most_crowded = unpinned.min_by(|&a, &b| gap(a).total_cmp(&gap(b)));
+        let least_pinned = || candidates.max_by_key(|index| pinned.iter().position(|pinned| pinned == index));
+        lens[most_crowded.or_else(least_pinned).expect("there are several")]
+    }
 }
 
 impl Snapshots {
     /// The length of the longest.
     pub(super) fn longest(&self) -> Option<usize> {
         self.kept.iter().map(|snapshot| snapshot.len).max()
+    }
+
+    /// The length of the longest that is no longer than `len`, or else 0.
+    pub(super) fn longest_within(&self, len: usize) -> usize {
+        self.kept.iter().map(|snapshot| snapshot.len).filter(|&own| own <= len).max().unwrap_or(0)
     }
 
     /// Keeps the longest for as long as no other is marked so.
@@ -61,6 +95,16 @@ impl Snapshots {
     /// If there is no room, the least recently used makes way. The shortest and the fork's never do, since another
     /// conversation may share them.
     pub(super) fn add(&mut self, snapshot: Snapshot) {
+        if let Some(spread) = &self.spread {
+            self.kept.push_back(snapshot);
+            while self.kept.len() > spread.most {
+                let mut lens: Vec<usize> = self.kept.iter().map(|kept| kept.len).collect();
+                lens.sort_unstable();
+                let victim = spread.victim(&lens);
+                self.kept.retain(|kept| kept.len != victim);
+            }
+            return;
+        }
         let shortest = self.kept.iter().map(|kept| kept.len).min();
         let shared = [shortest, self.fork];
         self.kept.push_back(snapshot);
@@ -87,5 +131,20 @@ impl Snapshots {
 
     pub(super) fn bytes(&self) -> usize {
         self.kept.iter().map(Snapshot::bytes).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_crowded_snapshot_goes_unless_it_is_pinned() {
+        let victim = |pins: &[usize]| Spread { most: 4, pins: pins.into() }.victim(&[100, 500, 900, 950, 1000]);
+        // Without 950, the gap is 100 of 1000. Without 900 it is 450 of 950, and without 500 it is 800 of 900.
+        assert_eq!(victim(&[]), 950);
+        assert_eq!(victim(&[960]), 900);
+        assert_eq!(victim(&[960, 900]), 500);
+        assert_eq!(victim(&[960, 100, 900, 500, 950]), 500);
     }
 }

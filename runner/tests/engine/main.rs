@@ -15,6 +15,7 @@ mod overlap;
 mod placement;
 mod prefill;
 mod rings;
+mod scheduler;
 mod sequences;
 mod soak;
 mod spy;

@@ -59,7 +59,7 @@ fn defaults(args: &Args, checkpoint: &Checkpoint) -> Result<Defaults> {
     Ok(defaults)
 }
 
-/// From now on the first SIGTERM or Ctrl-C lets the request in hand finish, and the second ends the process.
+/// From now on the first SIGTERM or Ctrl-C lets the requests in hand finish, and the second ends the process.
 fn stop_gracefully() -> Result<Guard> {
     // Handlers run in this order, so the first one sees the flag as it was before the signal.
     signal_hook::flag::register_conditional_default(SIGTERM, Arc::clone(&STOPPING))?;
@@ -109,6 +109,7 @@ impl<'a> Loader<'a> {
         let mut options = args.engine.options(self.app)?;
         // It is healthy once a token has run.
         options.warm_up = true;
+        args.sharing.apply(&mut options);
         options.shadows = args.engine.policies(self.app, args.shadow.iter().map(String::as_str))?;
 
         let (session, mut engine) = self.open_session(&args.engine, &checkpoint, options)?;

@@ -15,7 +15,7 @@ use hotseat_server::Settings;
 use loader::Loader;
 
 use crate::App;
-use crate::args::{self, ChatArgs, EngineArgs, Inherited, ReasoningFormat, SamplingArgs, WrongUsage};
+use crate::args::{self, ChatArgs, EngineArgs, Inherited, ReasoningFormat, SamplingArgs, SharingArgs, WrongUsage};
 use crate::console::note;
 use crate::files;
 use crate::session::{CTRL_C, STOPPING};
@@ -37,7 +37,7 @@ pub(crate) struct Args {
     /// Let pages from this origin call the server; * for any. It may be repeated
     #[arg(long, value_name = "ORIGIN")]
     cors_origin: Vec<String>,
-    /// Requests that may wait while one is answered
+    /// Requests that may wait while others are answered
     #[arg(long, value_name = "N", default_value = "64")]
     queue: usize,
     /// The largest body of a request
@@ -70,9 +70,6 @@ pub(crate) struct Args {
     /// Do not serve the page
     #[arg(long)]
     no_webui: bool,
-    /// [-np] Accepted; requests are answered one at a time
-    #[arg(long, value_name = "N")]
-    parallel: Option<i32>,
     /// Where a reply's thoughts go: in `reasoning_content`, unless this is none
     #[arg(long, value_name = "FORMAT", default_value = "auto")]
     reasoning_format: ReasoningFormat,
@@ -82,6 +79,8 @@ pub(crate) struct Args {
     /// Accepted, since both are always on
     #[arg(long, visible_alias = "metrics")]
     jinja: bool,
+    #[command(flatten)]
+    sharing: SharingArgs,
     #[command(flatten)]
     pub(crate) chat: ChatArgs,
     #[command(flatten)]

@@ -1,26 +1,44 @@
-//! The thread that owns the engine.
+//! The thread that owns the engine. This file loads and unloads models, and `shift.rs` answers with the one that is loaded.
+
+mod answering;
+mod preparing;
+mod shift;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use axum::http::StatusCode;
-use hotseat_runner::{Engine, Interrupt};
+use hotseat_runner::Scheduler;
 
+use self::shift::Shift;
 use crate::event::Event;
-use crate::generate;
 use crate::queue::{Job, Shared};
-use crate::refusal::{Refusal, Result};
-use crate::request::Completion;
+use crate::refusal::Refusal;
 use crate::status::Status;
 use crate::{Model, ModelError, Models, Text};
-
-/// How stale the status may be during a reply.
-const REFRESH: Duration = Duration::from_millis(250);
 
 struct Loaded {
     /// Its place in the catalogue.
     index: usize,
-    model: Model,
+    scheduler: Scheduler,
+    text: Arc<Text>,
+}
+
+impl Loaded {
+    fn status(&self) -> Status {
+        Status::new(self.index, self.scheduler.engine(), &self.text)
+    }
+
+    fn swap_policies(&mut self, shared: &Shared) {
+        for (mut policy, done) in shared.take_swaps() {
+            if let Some(profile) = self.scheduler.engine().policy().profile() {
+                policy = policy.with_profile(profile.into());
+            }
+            // So that the counters up to now are known to be the old policy's.
+            shared.catalogue.publish(self.status());
+            let swapped = self.scheduler.set_policy(&policy);
+            shared.catalogue.publish(self.status());
+            _ = done.send(swapped.map_err(Refusal::from));
+        }
+    }
 }
 
 struct Worker<'a> {
@@ -37,31 +55,21 @@ pub(crate) fn work(shared: &Shared, models: &mut dyn Models, should_stop: &dyn F
     while !notice_stop(shared, should_stop) {
         worker.restore()?;
         worker.serve_swaps();
-        if let Some(job) = shared.take_job() {
-            worker.serve_job(job);
+        match shared.take_job_if(|_| true) {
+            Some(job) => worker.serve_from(job),
+            None => shared.wait_for_work(),
         }
     }
     worker.unload()
 }
 
-/// Whether the server is stopping. If it is, those who wait are turned away now, not after the reply in hand.
+/// Whether the server is stopping. If it is, those who wait are turned away now, not after the replies in hand.
 fn notice_stop(shared: &Shared, should_stop: &dyn Fn() -> bool) -> bool {
     let is_stopping = should_stop() || shared.is_stopping();
     if is_stopping {
         shared.close();
     }
     is_stopping
-}
-
-fn swap_policies(shared: &Shared, index: usize, engine: &mut Engine, text: &Arc<Text>) {
-    for (mut policy, done) in shared.take_swaps() {
-        if let Some(profile) = engine.policy().profile() {
-            policy = policy.with_profile(profile.into());
-        }
-        let swapped = engine.set_policy(&policy);
-        shared.catalogue.publish(Status::new(index, engine, text));
-        _ = done.send(swapped.map_err(Refusal::from));
-    }
 }
 
 /// Loading and unloading.
@@ -73,11 +81,11 @@ impl Worker<'_> {
             return Err("there are no models".into());
         }
         if !self.shared.settings.outlives_load_failure {
-            return self.switch_to(0).map(drop);
+            return self.switch_to(0);
         }
         for index in 0..count {
             // Once one is loaded the rest are only checked, so that a fault shows before anyone asks for them.
-            let outcome = if self.loaded.is_none() { self.switch_to(index).map(drop) } else { self.check(index) };
+            let outcome = if self.loaded.is_none() { self.switch_to(index) } else { self.check(index) };
             if let Err(error) = outcome {
                 if notice_stop(self.shared, self.should_stop) {
                     return Ok(());
@@ -112,12 +120,12 @@ impl Worker<'_> {
         checked.inspect_err(|error| record_failure(self.shared, index, error))
     }
 
-    fn switch_to(&mut self, index: usize) -> Result<&mut Model, ModelError> {
-        let loaded = match self.loaded.take_if(|loaded| loaded.index == index) {
-            Some(loaded) => loaded,
-            None => Loaded { index, model: self.load(index)? },
-        };
-        Ok(&mut self.loaded.insert(loaded).model)
+    fn switch_to(&mut self, index: usize) -> Result<(), ModelError> {
+        if self.loaded.as_ref().is_none_or(|loaded| loaded.index != index) {
+            let Model { engine, text } = self.load(index)?;
+            self.loaded = Some(Loaded { index, scheduler: Scheduler::new(engine), text });
+        }
+        Ok(())
     }
 
     /// Puts away the loaded model to make room, unless the other is known to be bad.
@@ -133,9 +141,9 @@ impl Worker<'_> {
     }
 
     fn unload(&mut self) -> Result<(), ModelError> {
-        let Some(Loaded { index, model }) = self.loaded.take() else { return Ok(()) };
-        self.shared.catalogue.publish(Status { is_loaded: false, ..Status::new(index, &model.engine, &model.text) });
-        self.models.unload(model.engine)
+        let Some(loaded) = self.loaded.take() else { return Ok(()) };
+        self.shared.catalogue.publish(Status { is_loaded: false, ..loaded.status() });
+        self.models.unload(loaded.scheduler.into_engine())
     }
 
     /// The engine is gone even if what it had learnt could not be saved, so that need not fail a request.
@@ -158,8 +166,8 @@ fn record_failure(shared: &Shared, index: usize, error: &ModelError) {
 /// Answering.
 impl Worker<'_> {
     fn serve_swaps(&mut self) {
-        if let Some(Loaded { index, model }) = &mut self.loaded {
-            swap_policies(self.shared, *index, &mut model.engine, &model.text);
+        if let Some(loaded) = &mut self.loaded {
+            loaded.swap_policies(self.shared);
             return;
         }
         for (_, done) in self.shared.take_swaps() {
@@ -167,57 +175,26 @@ impl Worker<'_> {
         }
     }
 
-    fn serve_job(&mut self, mut job: Job) {
-        let last = self.answer(&mut job).unwrap_or_else(|refusal| {
-            if refusal.status == StatusCode::INTERNAL_SERVER_ERROR {
-                self.models.report(&refusal.message);
-            }
-            Event::Failed(refusal)
-        });
-        // Before the client hears of the end, since it may ask again at once.
-        self.shared.finish_job();
-        _ = job.events.send(last);
-    }
-
-    /// Returns the job's last event.
-    fn answer(&mut self, job: &mut Job) -> Result<Event> {
+    /// Answers a job, and all that come for the same model until none is left.
+    fn serve_from(&mut self, job: Job) {
         let shared = self.shared;
-        let should_stop = self.should_stop;
         let index = job.model.unwrap_or_else(|| shared.catalogue.current());
-        let unloadable = |error| Refusal::failure(cannot_load(shared, index, &error));
-        let Model { engine, text } = self.switch_to(index).map_err(unloadable)?;
-        let completion = match job.completion.take() {
-            Some(unparsed) => Completion::new(unparsed.body.fields()?, unparsed.dialect)?,
-            None => return Ok(Event::Loaded(shared.catalogue.require_status()?)),
-        };
-
-        engine.set_interrupt(job.cancelled.clone());
-        let mut published = Instant::now();
-        let between_tokens = |engine: &mut Engine| {
-            notice_stop(shared, should_stop);
-            swap_policies(shared, index, engine, text);
-            if published.elapsed() > REFRESH {
-                shared.catalogue.publish(Status::new(index, engine, text));
-                published = Instant::now();
-            }
-        };
-        let started = |start| _ = job.events.send(Event::Started(start));
-        let outcome = generate::run(
-            engine,
-            &*shared.catalogue.require_status()?,
-            &completion,
-            started,
-            |piece| _ = job.events.send(Event::Piece(piece)),
-            between_tokens,
-        );
-        // The job's interrupt is raised when its client leaves, as every client does in the end. The engine outlives
-        // the job and may go to `Models::unload` next, so it must stop listening to that.
-        engine.set_interrupt(Interrupt::default());
-        shared.catalogue.publish(Status::new(index, engine, text));
+        if let Err(error) = self.switch_to(index) {
+            let problem = cannot_load(shared, index, &error);
+            self.models.report(&problem);
+            return shared.finish_job(job, Event::Failed(Refusal::failure(problem)));
+        }
+        let loaded = self.loaded.as_mut().expect("it has just been loaded");
+        let text = Arc::clone(&loaded.text);
+        let mut shift = Shift::new(shared, self.models, loaded, &text.tokenizer);
+        shift.take(job);
+        while !shift.is_over() {
+            notice_stop(shared, self.should_stop);
+            shift.advance();
+        }
         // The device may be lost, so the model is loaded afresh.
-        if outcome.as_ref().is_err_and(|refusal| refusal.status == StatusCode::INTERNAL_SERVER_ERROR) {
+        if shift.has_engine_failed() {
             self.unload_or_report();
         }
-        outcome.map(|ending| Event::Ended(Box::new(ending)))
     }
 }
