@@ -65,8 +65,8 @@ fn spaced(possible: &[usize], prompt_len: usize, micro_batch: usize) -> Vec<usiz
 fn fork(shared: usize, reused: usize, marks: &[usize], micro_batch: usize) -> Option<usize> {
     let before = marks.iter().copied().filter(|&mark| mark <= shared).fold(reused, usize::max);
     let after = marks.iter().copied().filter(|&mark| mark > shared).min()?;
-    let fork = shared.min(after.saturating_sub(LEAST_PIECE));
-    (fork >= before + LEAST_PIECE && micro_batch >= 2 * LEAST_PIECE).then_some(fork)
+    let pieces = shared.min(after.saturating_sub(LEAST_PIECE)).saturating_sub(before) / LEAST_PIECE;
+    (pieces > 0 && micro_batch >= 2 * LEAST_PIECE).then_some(before + pieces * LEAST_PIECE)
 }
 
 fn most_snapshots(plan: &Plan) -> usize {
@@ -152,6 +152,6 @@ mod tests {
     #[test]
     fn a_fork_leaves_whole_pieces_on_both_sides() {
         let fork_at = |shared| fork(shared, 10, &[300, 500], 512);
-        assert_eq!([50, 200, 290, 320, 400].map(fork_at), [None, Some(200), Some(236), None, Some(400)]);
+        assert_eq!([50, 200, 290, 320, 400].map(fork_at), [None, Some(138), Some(202), None, Some(364)]);
     }
 }

@@ -13,8 +13,9 @@ use super::Scheduler;
 use super::request::Sampled;
 use crate::{Error, Interrupt, Logits, Result, Segment};
 
-/// The CPU attends to up to 48 tokens in another order than to more. If no piece is shorter than this, except a whole
-/// stretch, then how a stretch is cut changes no bit.
+/// Every piece of a stretch but its last is a multiple of this, and none is shorter unless the stretch is. How a stretch
+/// is cut then changes no bit on the CPU, which attends to up to 48 tokens in another order than to more, and takes a
+/// recurrent state through a step's tokens in chunks that divide this.
 pub(super) const LEAST_PIECE: usize = 64;
 /// The seconds for which a step on prompts should hold up replies. Where experts are streamed to a GPU, each step sends
 /// all of them, and so short ones would cost too much.
@@ -27,8 +28,11 @@ fn piece_len(remaining: usize, budget: usize, micro_batch: usize) -> usize {
         // There is no choice of long pieces, so the cuts must be the same whatever the budget.
         return remaining.min(micro_batch);
     }
-    let len = budget.clamp(LEAST_PIECE, micro_batch);
-    if remaining <= len || remaining < 2 * LEAST_PIECE { remaining } else { len.min(remaining - LEAST_PIECE) }
+    let most = budget.clamp(LEAST_PIECE, micro_batch);
+    if remaining <= most || remaining < 2 * LEAST_PIECE {
+        return remaining;
+    }
+    most.min(remaining - LEAST_PIECE) / LEAST_PIECE * LEAST_PIECE
 }
 
 /// Some of one request's text.
@@ -183,6 +187,7 @@ mod tests {
                     let len = piece_len(remaining, budget, 128);
                     assert!(len <= 128 && (len >= LEAST_PIECE || len == stretch), "{len} of {stretch} in {budget}");
                     remaining -= len;
+                    assert!(remaining == 0 || len.is_multiple_of(LEAST_PIECE), "{len} of {stretch} in {budget}");
                 }
             }
         }

@@ -8,6 +8,7 @@ mod limits;
 mod models;
 mod page;
 mod pasted;
+mod several;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
