@@ -9,7 +9,7 @@ use crate::Result;
 use crate::buffers::TrialSizes;
 
 pub(super) struct TrialBuffers {
-    /// Room for copies of any one layer's states. The layers use it in turn, so a step can have only one trial.
+    /// Room for copies of any one layer's states. The layers use it in turn, and so do a step's trials.
     states: Vec<BufferId>,
     /// The numbers 0, 1, 2 and so on, by which gathering rows is a plain copy.
     row_numbers: View,

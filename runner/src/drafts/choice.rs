@@ -19,40 +19,37 @@ pub(super) struct Rules<'a> {
 /// What the routing memo foresees of a step's tokens.
 #[derive(Clone, Default)]
 pub(super) struct Foresight {
-    /// For each token, the uncached experts that it adds, if its id has occurred.
-    pub(super) uncached: Vec<Option<u32>>,
     /// Marks the experts of all of them.
     chosen: Vec<bool>,
 }
 
 impl Foresight {
+    /// Adds a token, and returns the uncached experts that it brings, if its id has occurred.
     pub(super) fn add(&mut self, token: u32, runner: &Runner) -> Option<u32> {
         let cache = &runner.executor.offload.vram;
-        let uncached = runner.routing_memo.as_ref().and_then(|memo| memo.foresee(token, cache, &mut self.chosen));
-        self.uncached.push(uncached);
-        uncached
+        runner.routing_memo.as_ref().and_then(|memo| memo.foresee(token, cache, &mut self.chosen))
     }
 }
 
-/// The draft that a step is to verify. It may be empty.
+/// The draft that a step is to verify for one sequence. It may be empty.
 pub(super) struct Draft {
     pub(super) tokens: Vec<u32>,
-    /// As [`Foresight::uncached`], for the sampled token and then these.
-    pub(super) foreseen: Vec<Option<u32>>,
-    outlook: Outlook,
+    /// Both are of the whole step, with this draft.
+    pub(super) foresight: Foresight,
+    pub(super) outlook: Outlook,
 }
 
-pub(super) struct Choice<'a> {
+pub(super) struct Choice<'a, 'step> {
     rules: Rules<'a>,
-    weigher: Weigher<'a>,
-    of_sampled_token: Foresight,
+    weigher: &'a mut Weigher<'step>,
+    without_draft: Foresight,
     pub(super) best: Draft,
 }
 
-impl<'a> Choice<'a> {
-    pub(super) fn new(rules: Rules<'a>, weigher: Weigher<'a>, of_sampled_token: Foresight) -> Self {
-        let best = Draft { tokens: Vec::new(), foreseen: of_sampled_token.uncached.clone(), outlook: weigher.plain };
-        Self { rules, weigher, of_sampled_token, best }
+impl<'a, 'step> Choice<'a, 'step> {
+    pub(super) fn new(rules: Rules<'a>, weigher: &'a mut Weigher<'step>, without_draft: Foresight) -> Self {
+        let best = Draft { tokens: Vec::new(), foresight: without_draft.clone(), outlook: weigher.plain };
+        Self { rules, weigher, without_draft, best }
     }
 
     /// Asks a source for as long as that is expected to pay. Its guesses are appended to `text`, which ends with the sampled
@@ -64,26 +61,25 @@ impl<'a> Choice<'a> {
         runner: &mut Runner,
         sequence: &mut Sequence,
     ) -> Result<()> {
-        source.begin_step();
         if self.rules.has_fixed_length && !self.best.tokens.is_empty() {
             return Ok(());
         }
         let settled = text.len();
         let mut outlook = self.weigher.plain;
-        let mut foresight = self.of_sampled_token.clone();
+        let mut foresight = self.without_draft.clone();
         while self.should_ask(source, outlook) {
             let guessed = outlook.length();
             let guess =
                 source.ask(&mut DraftRequest { text, guessed, sampling: self.rules.sampling, runner, sequence })?;
             self.weigher.seconds_spent += source.guess_seconds();
             let Some(guess) = guess.filter(|guess| self.is_usable(guess)) else { break };
-            source.guesses.push(guess);
+            source.asked.guesses.push(guess);
             text.push(guess.token);
 
             let chance = source.acceptance.of_guess(guess.confidence);
             outlook = self.weigher.with_guess(outlook, chance, foresight.add(guess.token, runner));
             if self.rules.has_fixed_length || self.weigher.is_better(outlook, self.best.outlook) {
-                self.best = Draft { tokens: text[settled..].to_vec(), foreseen: foresight.uncached.clone(), outlook };
+                self.best = Draft { tokens: text[settled..].to_vec(), foresight: foresight.clone(), outlook };
             }
         }
         Ok(())

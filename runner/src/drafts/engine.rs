@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
-use super::{Chooser, DraftLimits, DraftSource};
+use super::{Chooser, DraftLimits, DraftSource, Lane};
 use crate::{Engine, Error, Logits, Result, Sampling, Segment};
 
 /// Follows a text, whatever the logits say.
@@ -86,7 +86,9 @@ impl Engine {
         chooser: &mut dyn Chooser,
     ) -> Result<()> {
         if let Some(drafter) = &mut self.drafter {
-            return drafter.step(&mut self.runner, &mut self.sequence, token, limits, chooser);
+            let lane = Lane { sequence: &mut self.sequence, token, limits: *limits, chooser };
+            let lap = drafter.step(&mut self.runner, &mut [lane])?.remove(0);
+            return lap.error.map_or(Ok(()), Err);
         }
         let logits = self.decode(token)?;
         chooser.choose(logits, self.tokens(), None).map(drop)

@@ -3,7 +3,7 @@
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::record::RecordedSource;
+use super::record::Asked;
 
 pub(super) struct ForcedAcceptance {
     /// See [`Drafts::forced_acceptance`](crate::Drafts::forced_acceptance). There is at least one.
@@ -22,7 +22,7 @@ impl ForcedAcceptance {
     /// draft that is a source's own, so that a source is right as often when it is not trusted.
     ///
     /// Each token of the text has its own draw, so runs with drafts of different lengths are lucky in the same places.
-    pub(super) fn next_token(&mut self, yielded: &[u32], sources: &[RecordedSource], draft: &[u32]) -> Option<u32> {
+    pub(super) fn next_token(&mut self, yielded: &[u32], sources: &[Asked], draft: &[u32]) -> Option<u32> {
         let guessed = yielded.len();
         let undrafted = || sources.iter().rev().find_map(|source| source.guesses.get(guessed)).map(|guess| guess.token);
         let guess = draft.get(guessed).copied().or_else(undrafted);

@@ -8,18 +8,20 @@
 use super::clock::{Clock, Work};
 use super::experts::UncachedExperts;
 
-/// What a step with some draft is expected to bring, and to take.
+/// What a step with some draft is expected to bring, and to take. That includes the step's other sequences.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Outlook {
     tokens: f64,
     /// The chance that the whole draft is right.
     survival: f64,
+    /// The tokens in the draft.
+    length: usize,
     work: Work,
 }
 
 impl Outlook {
     pub(super) fn length(&self) -> usize {
-        self.work.drafts
+        self.length
     }
 }
 
@@ -32,13 +34,13 @@ pub(super) struct Prospect {
     pub(super) seconds: f64,
 }
 
-/// Weighs the drafts of one step against each other.
+/// Weighs the drafts of one step against each other, for one of its sequences after another.
 pub(super) struct Weigher<'a> {
     clock: &'a Clock,
     uncached: &'a UncachedExperts,
     /// Whether a draft leaves the next step tokens to fold.
     folds: bool,
-    /// The step without a draft.
+    /// The step without a draft for the present sequence.
     pub(super) plain: Outlook,
     /// What the guesses so far have taken, whichever draft is chosen.
     pub(super) seconds_spent: f64,
@@ -48,7 +50,20 @@ impl<'a> Weigher<'a> {
     /// `foreseen` is of the sampled token, as in [`with_guess`](Self::with_guess).
     pub(super) fn new(clock: &'a Clock, uncached: &'a UncachedExperts, folds: bool, foreseen: Option<u32>) -> Self {
         let work = Work { drafts: 0, uncached: uncached.expected(0, foreseen), folds: false };
-        Self { clock, uncached, folds, plain: Outlook { tokens: 1.0, survival: 1.0, work }, seconds_spent: 0.0 }
+        let plain = Outlook { tokens: 1.0, survival: 1.0, length: 0, work };
+        Self { clock, uncached, folds, plain, seconds_spent: 0.0 }
+    }
+
+    /// Adds another sequence's sampled token to the step. It costs what a guess does, and is sure to count.
+    pub(super) fn add_sequence(&mut self, foreseen: Option<u32>) {
+        let mut outlook = self.with_guess(self.plain, 1.0, foreseen);
+        outlook.work.folds = self.plain.work.folds;
+        self.settle(outlook);
+    }
+
+    /// Makes a draft part of the step, so that the next sequence's drafts are weighed on top of it.
+    pub(super) fn settle(&mut self, draft: Outlook) {
+        self.plain = Outlook { survival: 1.0, length: 0, ..draft };
     }
 
     /// A draft with one more token, which is right by this chance and is foreseen to add so many uncached experts.
@@ -56,7 +71,8 @@ impl<'a> Weigher<'a> {
         let survival = draft.survival * chance;
         let drafts = draft.work.drafts + 1;
         let uncached = draft.work.uncached + self.uncached.expected(drafts, foreseen);
-        Outlook { tokens: draft.tokens + survival, survival, work: Work { drafts, uncached, folds: self.folds } }
+        let work = Work { drafts, uncached, folds: self.folds };
+        Outlook { tokens: draft.tokens + survival, survival, length: draft.length + 1, work }
     }
 
     /// In tokens a second, if it takes some more time to guess.
@@ -139,6 +155,21 @@ mod tests {
         assert_eq!(best_length(0.3, Some(0)), 1);
         assert_eq!(best_length(0.3, Some(100)), 0);
         assert_eq!(best_length(0.8, Some(0)), 5);
+    }
+
+    #[test]
+    fn a_draft_beside_other_sequences_must_do_better_to_pay() {
+        // Four sequences take 2.08 + 3 × 0.7, and so yield 0.96 tokens a second. A guess adds 0.7, and must bring 0.67.
+        let pays = |chance| {
+            let clock = Clock::stopped(&PRICES);
+            let uncached = UncachedExperts::new(PRICES.uncached);
+            let mut weigher = Weigher::new(&clock, &uncached, false, None);
+            for _ in 0..3 {
+                weigher.add_sequence(None);
+            }
+            weigher.is_better(weigher.with_guess(weigher.plain, chance, None), weigher.plain)
+        };
+        assert!(pays(0.75) && !pays(0.6));
     }
 
     #[test]

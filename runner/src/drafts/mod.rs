@@ -7,6 +7,8 @@
 //! 3. `step.rs` has the model decode the draft, and the ordinary sampler choose a token after each position until one
 //!    differs from the draft's. All three then learn from what happened.
 //!
+//! Several sequences may each have a draft in one step, as `lane.rs` describes them.
+//!
 //! A draft thus decides only which logits are at hand. Every token is the sampler's own choice.
 
 mod acceptance;
@@ -16,6 +18,7 @@ mod engine;
 mod experts;
 mod find;
 mod forced;
+mod lane;
 mod length;
 mod likeliest;
 mod options;
@@ -26,6 +29,7 @@ mod step;
 
 pub(crate) use experts::RoutingMemo;
 pub(crate) use find::{FoundSources, find_sources};
+pub(crate) use lane::{Chooser, DraftLimits, Lane};
 pub use options::{DraftKind, DraftSources, Drafts};
 pub use source::{DraftRequest, DraftSource, Guess};
-pub(crate) use step::{Chooser, DraftLimits, Drafter};
+pub(crate) use step::Drafter;

@@ -25,13 +25,22 @@ pub(super) struct Timing {
     pub(super) is_timed: bool,
 }
 
+/// What a source has been asked for one sequence in one step.
+#[derive(Default)]
+pub(super) struct Asked {
+    pub(super) guesses: Vec<Guess>,
+    /// That is one more than the guesses if it ended the draft.
+    times: usize,
+}
+
 pub(super) struct RecordedSource {
     source: Box<dyn DraftSource>,
+    /// Whether it can go from one text to another at no cost. If not, it is asked only while there is one.
+    pub(super) serves_several: bool,
     timing: Timing,
     pub(super) acceptance: Acceptance,
-    /// What it has guessed in the current step, and how often it has been asked. That is once more if it ended the draft.
-    pub(super) guesses: Vec<Guess>,
-    times_asked: usize,
+    /// For the sequence whose draft is being chosen.
+    pub(super) asked: Asked,
     /// The latest last.
     timed_seconds: VecDeque<f64>,
     /// What the steps have taken since the last one in which it was asked.
@@ -46,10 +55,10 @@ impl RecordedSource {
     pub(super) fn new(source: impl DraftSource + 'static, timing: Timing) -> Self {
         Self {
             source: Box::new(source),
+            serves_several: false,
             timing,
             acceptance: Acceptance::default(),
-            guesses: Vec::new(),
-            times_asked: 0,
+            asked: Asked::default(),
             timed_seconds: VecDeque::new(),
             idle_seconds: 0.0,
             catch_up_seconds: 0.0,
@@ -62,17 +71,16 @@ impl RecordedSource {
         contain(|| self.source.read_prompt(request))
     }
 
-    pub(super) fn begin_step(&mut self) {
-        self.guesses.clear();
-        self.times_asked = 0;
+    pub(super) fn serving_several(self) -> Self {
+        Self { serves_several: true, ..self }
     }
 
     /// A source may be a program's own, so a wild guess goes no further.
     pub(super) fn ask(&mut self, request: &mut DraftRequest) -> Result<Option<Guess>> {
-        let is_catching_up = self.times_asked == 0 && self.idle_seconds > 0.0;
+        let is_catching_up = self.asked.times == 0 && self.idle_seconds > 0.0;
         let start = Instant::now();
         let guess = contain(|| self.source.guess(request))?;
-        self.times_asked += 1;
+        self.asked.times += 1;
         if self.timing.is_timed {
             self.note_time(start.elapsed().as_secs_f64(), is_catching_up);
         }
@@ -101,7 +109,7 @@ impl RecordedSource {
 
     /// Whether it should be asked even if that is not expected to pay.
     pub(super) fn is_probed(&self) -> bool {
-        self.probe_steps > 0 && self.times_asked == 0
+        self.probe_steps > 0 && self.asked.times == 0
     }
 
     /// What to expect of its further guesses, where a plain step takes so long.
@@ -111,15 +119,15 @@ impl RecordedSource {
             // Asking costs nothing, so the guess's own confidence may as well decide.
             return Prospect { next_chance: 1.0, later_chance: 1.0, seconds };
         }
-        let next_chance = self.acceptance.of_next_guess(self.guesses.len());
+        let next_chance = self.acceptance.of_next_guess(self.asked.guesses.len());
         Prospect { next_chance, later_chance: self.acceptance.of_next_guess(1), seconds }
     }
 
-    /// Judges its guesses by the tokens that a step of so many seconds has yielded.
-    pub(super) fn end_step(&mut self, tokens: &[u32], step_seconds: f64) {
+    /// Judges its guesses for a sequence by the tokens that a step has yielded, whose share of the time this is.
+    pub(super) fn end_step(&mut self, asked: &Asked, tokens: &[u32], step_seconds: f64) {
         self.acceptance.end_step();
-        for (guessed, &token) in tokens.iter().take(self.times_asked).enumerate() {
-            let guess = self.guesses.get(guessed);
+        for (guessed, &token) in tokens.iter().take(asked.times).enumerate() {
+            let guess = asked.guesses.get(guessed);
             let is_right = guess.is_some_and(|guess| guess.token == token);
             self.acceptance.learn(guessed, guess.map(|guess| guess.confidence), is_right);
             if !is_right {
@@ -127,7 +135,7 @@ impl RecordedSource {
             }
         }
 
-        if self.times_asked > 0 {
+        if asked.times > 0 {
             self.idle_seconds = 0.0;
             self.probe_steps = self.probe_steps.saturating_sub(1);
             return;

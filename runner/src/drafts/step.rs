@@ -1,32 +1,17 @@
-//! A decode step with a draft: ask the sources, verify, and learn.
+//! A decode step with drafts: ask the sources, verify, and learn.
 
-use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
-use super::choice::{Choice, Draft, Foresight, Rules};
+use super::choice::{Choice, Foresight, Rules};
 use super::clock::{Clock, Work};
 use super::experts::{RoutingMemo, UncachedExperts};
 use super::forced::ForcedAcceptance;
+use super::lane::{Lane, Lap};
 use super::length::Weigher;
 use super::record::{RecordedSource, Timing};
 use super::sources::{DraftModel, LookUp, PredictionHead};
 use super::{DraftRequest, DraftSource, DraftSources};
-use crate::{Options, Plugins, Result, Runner, Sampling, Sequence};
-
-/// Says which token follows each position of a step.
-pub(crate) trait Chooser {
-    /// The settings that it samples with, if it does.
-    fn sampling(&self) -> Option<&Sampling>;
-
-    /// The token after `history`, whose logits these are. If one is `forced`, it is that.
-    fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32>;
-}
-
-/// Where a reply is going to end.
-pub(crate) struct DraftLimits<'a> {
-    pub(crate) longest: usize,
-    pub(crate) end_tokens: &'a [u32],
-}
+use crate::{Options, Plugins, Result, Runner, Sequence};
 
 pub(crate) struct Drafter {
     /// The cheapest first, since a good draft from one spares asking the next.
@@ -41,8 +26,6 @@ pub(crate) struct Drafter {
     uncached: UncachedExperts,
     /// Whether folding a trial's tokens is left to the next step. A prediction head's guess may see to it instead.
     steps_fold: bool,
-    /// The sequence, the sampled token and any guesses.
-    text: Vec<u32>,
 }
 
 impl Drafter {
@@ -57,11 +40,11 @@ impl Drafter {
         let planned = &plan.outline.drafts;
         let mut sources = Vec::new();
         if planned.looks_up {
-            sources.push(RecordedSource::new(LookUp::default(), timing(0.0)));
+            sources.push(RecordedSource::new(LookUp::default(), timing(0.0)).serving_several());
         }
         if planned.head.is_some() {
             let head = PredictionHead::new(options.drafts.sources == DraftSources::Auto);
-            sources.push(RecordedSource::new(head, timing(plan.prices.head_guess)));
+            sources.push(RecordedSource::new(head, timing(plan.prices.head_guess)).serving_several());
         }
         if let Some(file) = options.drafts.file.as_ref().filter(|_| planned.model.is_some()) {
             let model = DraftModel::load(file, plan, plugins, options)?;
@@ -77,7 +60,6 @@ impl Drafter {
             clock: if is_timed { Clock::new(&plan.prices) } else { Clock::stopped(&plan.prices) },
             uncached: UncachedExperts::new(plan.prices.uncached),
             steps_fold: false,
-            text: Vec::new(),
         };
         // A forced routing has nothing to do with the tokens' ids.
         if !drafter.has_fixed_length && options.routing.is_none() {
@@ -93,9 +75,9 @@ impl Drafter {
     }
 
     pub(crate) fn read_prompt(&mut self, runner: &mut Runner, sequence: &mut Sequence) -> Result<()> {
-        self.text = sequence.tokens().to_vec();
+        let text = sequence.tokens().to_vec();
         let work = runner.executor.begin_step(0, &[]);
-        let mut request = DraftRequest { text: &self.text, guessed: 0, sampling: None, runner, sequence };
+        let mut request = DraftRequest { text: &text, guessed: 0, sampling: None, runner, sequence };
         for source in &mut self.sources {
             source.read_prompt(&mut request)?;
         }
@@ -103,78 +85,89 @@ impl Drafter {
         Ok(())
     }
 
-    /// Appends a sampled token, and has the chooser choose the next and as many more as a draft foretells.
-    pub(crate) fn step(
-        &mut self,
-        runner: &mut Runner,
-        sequence: &mut Sequence,
-        token: u32,
-        limits: &DraftLimits,
-        chooser: &mut dyn Chooser,
-    ) -> Result<()> {
-        runner.check_append(sequence, &[token])?;
+    /// Appends each lane's token, and has its chooser choose the next and as many more as a draft foretells.
+    pub(crate) fn step(&mut self, runner: &mut Runner, lanes: &mut [Lane]) -> Result<Vec<Lap>> {
+        for lane in lanes.iter() {
+            runner.check_append(lane.sequence, &[lane.token])?;
+        }
+        let has_unfolded_tokens = |lanes: &[Lane]| lanes.iter().any(|lane| lane.sequence.has_unfolded_tokens());
+        let follows_trial = has_unfolded_tokens(lanes);
         let drafting = runner.executor.begin_step(0, &[]);
-        let position = sequence.tokens().len();
-        let follows_trial = sequence.has_unfolded_tokens();
-        self.text.clear();
-        self.text.extend_from_slice(sequence.tokens());
-        self.text.push(token);
-        let draft = self.choose_draft(runner, sequence, limits, chooser.sampling())?;
-        self.text.extend_from_slice(&draft.tokens);
+        let mut laps = self.choose_drafts(runner, lanes)?;
+        let rows: Vec<Vec<u32>> = laps.iter().map(|lap| lap.rows().to_vec()).collect();
+        // In the order of the step's rows, which is the order in which their experts are counted.
+        let mut foresight = Foresight::default();
+        let foreseen: Vec<Option<u32>> = rows.iter().flatten().map(|&token| foresight.add(token, runner)).collect();
         runner.executor.end_drafting(drafting, Phase::Decode);
 
-        let folds = sequence.has_unfolded_tokens();
+        let folds = has_unfolded_tokens(lanes);
         if follows_trial {
             self.steps_fold = folds;
         }
         let time_before = runner.stats().decode_time;
-        let mut yielded = Vec::new();
-        runner.verify(sequence, &self.text[position..], |logits| {
-            let forced =
-                self.forced.as_mut().and_then(|forced| forced.next_token(&yielded, &self.sources, &draft.tokens));
-            let token = chooser.choose(logits, &self.text[..=position + yielded.len()], forced)?;
-            let is_drafted = draft.tokens.get(yielded.len()) == Some(&token);
-            yielded.push(token);
-            Ok(is_drafted)
-        })?;
+        let (sequences, mut choosers): (Vec<_>, Vec<_>) =
+            lanes.iter_mut().map(|lane| (&mut *lane.sequence, &mut *lane.chooser)).unzip();
+        let drafts = sequences.into_iter().zip(rows.iter().map(Vec::as_slice));
+        runner.verify(drafts, |lane, logits| laps[lane].judge(logits, choosers[lane], self.forced.as_mut()))?;
         let seconds = (runner.stats().decode_time - time_before).as_secs_f64();
 
         let added = &runner.executor.uncached;
-        let work = Work { drafts: draft.tokens.len(), uncached: added.iter().sum::<u32>().into(), folds };
-        self.uncached.learn(&draft.foreseen, added);
+        let work = Work { drafts: foreseen.len() - 1, uncached: added.iter().sum::<u32>().into(), folds };
+        self.uncached.learn(&foreseen, added);
         if self.is_timed {
             self.clock.learn(work, seconds);
         }
-        for source in &mut self.sources {
-            source.end_step(&yielded, self.clock.seconds(work));
+        let seconds_each = self.clock.seconds(work) / laps.len() as f64;
+        for lap in &laps {
+            for (source, asked) in self.sources.iter_mut().zip(&lap.asked) {
+                source.end_step(asked, &lap.yielded, seconds_each);
+            }
         }
-        Ok(())
+        Ok(laps)
     }
 
-    /// The text ends with the sampled token, and is left so.
-    fn choose_draft(
-        &mut self,
-        runner: &mut Runner,
-        sequence: &mut Sequence,
-        limits: &DraftLimits,
-        sampling: Option<&Sampling>,
-    ) -> Result<Draft> {
-        let settled = self.text.len();
-        let rules = Rules {
-            longest: self.longest.min(limits.longest).min(sequence.context() - settled),
-            least_confidence: self.least_confidence,
-            has_fixed_length: self.has_fixed_length,
-            end_tokens: limits.end_tokens,
-            sampling,
-        };
+    /// Each lane's draft is weighed against the step with all the sampled tokens and the earlier lanes' drafts.
+    fn choose_drafts(&mut self, runner: &mut Runner, lanes: &mut [Lane]) -> Result<Vec<Lap>> {
         let mut foresight = Foresight::default();
-        let foreseen = foresight.add(self.text[settled - 1], runner);
-        let weigher = Weigher::new(&self.clock, &self.uncached, self.steps_fold, foreseen);
-        let mut choice = Choice::new(rules, weigher, foresight);
-        for source in &mut self.sources {
-            choice.consult(source, &mut self.text, runner, sequence)?;
-            self.text.truncate(settled);
+        let mut weigher =
+            Weigher::new(&self.clock, &self.uncached, self.steps_fold, foresight.add(lanes[0].token, runner));
+        for lane in &lanes[1..] {
+            weigher.add_sequence(foresight.add(lane.token, runner));
         }
-        Ok(choice.best)
+        let is_alone = lanes.len() == 1;
+        let mut spare_rows = runner.plan().micro_batch().saturating_sub(lanes.len());
+
+        let mut laps = Vec::new();
+        for lane in lanes {
+            let mut text = [lane.sequence.tokens(), &[lane.token]].concat();
+            let settled = text.len();
+            let rules = Rules {
+                longest: self.longest.min(lane.limits.longest).min(lane.sequence.context() - settled).min(spare_rows),
+                least_confidence: self.least_confidence,
+                has_fixed_length: self.has_fixed_length,
+                end_tokens: lane.limits.end_tokens,
+                sampling: lane.chooser.sampling(),
+            };
+            let mut choice = Choice::new(rules, &mut weigher, foresight);
+            let mut asked = Vec::new();
+            for source in &mut self.sources {
+                let consulted = if is_alone || source.serves_several {
+                    choice.consult(source, &mut text, runner, lane.sequence)
+                } else {
+                    Ok(())
+                };
+                asked.push(std::mem::take(&mut source.asked));
+                consulted?;
+                text.truncate(settled);
+            }
+
+            let draft = choice.best;
+            weigher.settle(draft.outlook);
+            foresight = draft.foresight;
+            spare_rows -= draft.tokens.len();
+            text.extend_from_slice(&draft.tokens);
+            laps.push(Lap { text, drafted: draft.tokens.len(), asked, ..Lap::default() });
+        }
+        Ok(laps)
     }
 }

@@ -19,6 +19,8 @@ pub(crate) struct Span<'a> {
     pub(crate) memory: &'a SequenceMemory,
     /// If it is part of a [trial](crate::sequence), how many of the trial's tokens come before it.
     pub(crate) in_trial: Option<usize>,
+    /// Whether another sequence's trial comes before it in the batch.
+    pub(crate) follows_trial: bool,
 }
 
 impl<'a> Span<'a> {
@@ -26,12 +28,12 @@ impl<'a> Span<'a> {
     pub(crate) fn new(rows: Range<usize>, settled: &[u32], pending: &[u32], memory: &'a SequenceMemory) -> Self {
         let mut before: Vec<u32> = settled.iter().chain(pending).rev().take(LOOK_BACK).copied().collect();
         before.reverse();
-        Self { rows, position: settled.len() + pending.len(), before, memory, in_trial: None }
+        Self { rows, position: settled.len() + pending.len(), before, memory, in_trial: None, follows_trial: false }
     }
 
     /// A span for instructions that depend on no token's id.
     pub(super) fn at(rows: Range<usize>, position: usize, memory: &'a SequenceMemory) -> Self {
-        Self { rows, position, before: Vec::new(), memory, in_trial: None }
+        Self { rows, position, before: Vec::new(), memory, in_trial: None, follows_trial: false }
     }
 
     /// The position of one of its rows.

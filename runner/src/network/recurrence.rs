@@ -27,7 +27,7 @@ struct Sources<'a> {
 }
 
 impl Layer {
-    /// Makes the copies that a batch's trial runs on, if it has one. They take the place of the layer before's.
+    /// Makes the copies that a batch's first trial runs on, if it has one. They take the place of the layer before's.
     pub(super) fn copy_states(&self, device: &mut Device, batch: &Batch) -> Result<()> {
         let Some(trial) = batch.spans.iter().find(|span| span.in_trial.is_some()) else { return Ok(()) };
         for (nth, &state) in trial.memory.layer(self.index).recurrent.iter().enumerate() {
@@ -46,7 +46,12 @@ impl Layer {
         let memory = span.memory.layer(self.index);
         let mut state = memory.recurrent[recurrence.state];
         if let Some(tokens_before) = span.in_trial {
-            state = device.copy_of_state(recurrence.state, state);
+            let copy = device.copy_of_state(recurrence.state, state);
+            // There is room for one copy, which the trial before has only just finished with.
+            if span.follows_trial && tokens_before == 0 {
+                device.copy(state, copy)?;
+            }
+            state = copy;
             let kept = memory.kept_inputs[recurrence.state].slice_rows(tokens_before..tokens_before + span.rows.len());
             for (input, columns) in recurrence.kept_columns() {
                 device.copy(self.view(input, device, &span.rows), kept.slice_columns(columns))?;

@@ -5,6 +5,7 @@ mod drafts;
 mod kv;
 #[cfg(unix)]
 mod real_size;
+mod sharing;
 
 use hotseat_backend_api::op::KvCache;
 use hotseat_backend_api::{DType, DeviceKind};

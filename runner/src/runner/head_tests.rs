@@ -77,11 +77,11 @@ fn wrong_guesses_and_rejected_drafts_leave_nothing_in_the_head() {
             }
             let tokens = [&text()[len..len + kept], &[WRONG; 3]].concat();
             let mut judged = 0;
-            let is_right = |_| {
+            let is_right = |_, _| {
                 judged += 1;
-                Ok(judged < kept)
+                judged < kept
             };
-            engine.runner.verify(&mut engine.sequence, &tokens, is_right).unwrap();
+            engine.runner.verify([(&mut engine.sequence, &tokens[..])], is_right).unwrap();
             while engine.append_accepted() {}
         }
         check_guess(&mut engine, &recorded, family);

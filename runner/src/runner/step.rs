@@ -117,13 +117,16 @@ impl Runner {
         }
 
         let mut spans = Vec::new();
+        let mut follows_trial = false;
         for placed in &schedule.segments {
             let Segment { sequence, trial, .. } = &segments[placed.segment];
             for rows in groups(&placed.rows, &schedule.decoded) {
                 let pending = &tokens[placed.rows.start..rows.start];
                 let in_trial = trial.map(|_| pending.len());
-                spans.push(Span { in_trial, ..Span::new(rows, sequence.tokens(), pending, sequence.memory()) });
+                let span = Span::new(rows, sequence.tokens(), pending, sequence.memory());
+                spans.push(Span { in_trial, follows_trial, ..span });
             }
+            follows_trial |= trial.is_some();
         }
         // The last layer's router must run for every row whose routing is looked at, and a prediction head reads every
         // row's result.
@@ -187,7 +190,7 @@ impl Runner {
     }
 
     /// Adds those of the rows before `end` that have not come with their logits, if there is a prediction head.
-    fn read_hidden_states_up_to(&mut self, end: usize, hidden_states: &mut Vec<f32>) -> Result<()> {
+    pub(super) fn read_hidden_states_up_to(&mut self, end: usize, hidden_states: &mut Vec<f32>) -> Result<()> {
         let rows = hidden_states.len() / self.network.hidden_width()..end;
         if self.network.has_prediction_head() && !rows.is_empty() {
             hidden_states.extend(contain(|| self.network.hidden_states(&rows, &mut self.executor))?);

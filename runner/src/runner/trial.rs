@@ -12,44 +12,53 @@ use crate::segment::Trial;
 use crate::{Logits, Result, Segment, Sequence};
 
 impl Runner {
-    /// Decodes a sampled token and the draft after it in one step, and appends the first.
+    /// Decodes, in one step, each sequence's sampled token and the draft after it, and appends the first.
     ///
-    /// `next_is_right` is given each token's logits in turn, of shape `[vocabulary]`, until it says that the draft does not
-    /// have the token that follows. The drafts before that are then for [`Sequence::append_accepted`] to append.
-    pub(crate) fn verify(
+    /// `next_is_right` is given a sequence's index and each of its tokens' logits in turn, of shape `[vocabulary]`, until it
+    /// says that the draft does not have the token that follows. The drafts before that are then for
+    /// [`Sequence::append_accepted`] to append.
+    pub(crate) fn verify<'a>(
         &mut self,
-        sequence: &mut Sequence,
-        tokens: &[u32],
-        mut next_is_right: impl FnMut(Tensor) -> Result<bool>,
+        drafts: impl IntoIterator<Item = (&'a mut Sequence, &'a [u32])>,
+        mut next_is_right: impl FnMut(usize, Tensor) -> bool,
     ) -> Result<()> {
-        let mut segments = [Segment::new(sequence, tokens, Phase::Decode, Logits::All)];
-        segments[0].trial = (tokens.len() > 1).then(Trial::default);
+        let mut segments = Vec::new();
+        for (sequence, tokens) in drafts {
+            let segment = segments.push_mut(Segment::new(sequence, tokens, Phase::Decode, Logits::All));
+            segment.trial = (tokens.len() > 1).then(Trial::default);
+        }
         let scheduled = self.schedule(&segments)?;
         let mut open_step = self.run(&scheduled, &mut segments)?;
 
-        let mut kept = 0;
+        // For each segment, the rows that may still be judged.
+        let mut unjudged: Vec<_> = scheduled.schedule.segments.iter().map(|placed| placed.rows.clone()).collect();
         let mut hidden_states = Vec::new();
-        // The passes after a wrong token are never run.
-        'passes: for pass in self.logit_passes(&scheduled.schedule) {
+        for pass in self.logit_passes(&scheduled.schedule) {
+            // A pass of nothing but rows after wrong tokens is never run.
+            if !unjudged.iter().any(|rows| !rows.is_empty() && pass.contains(&rows.start)) {
+                continue;
+            }
+            self.read_hidden_states_up_to(pass.start, &mut hidden_states)?;
             let logits = self.logits(&pass, &mut hidden_states)?;
-            for row in 0..pass.len() {
-                kept += 1;
-                let judging = Instant::now();
-                let goes_on = next_is_right(logits.get(row)?)?;
-                open_step.exclude(judging.elapsed());
-                if !goes_on {
-                    break 'passes;
+            let judging = Instant::now();
+            for (index, rows) in unjudged.iter_mut().enumerate() {
+                while rows.start < rows.end && pass.contains(&rows.start) {
+                    if let Some(trial) = &mut segments[index].trial {
+                        trial.kept += 1;
+                    }
+                    let goes_on = next_is_right(index, logits.get(rows.start - pass.start)?);
+                    rows.start = if goes_on { rows.start + 1 } else { rows.end };
                 }
             }
+            open_step.exclude(judging.elapsed());
         }
 
-        if let Some(trial) = &mut segments[0].trial {
-            trial.kept = kept;
-            let stats = &mut self.executor.stats;
-            stats.drafted += tokens.len() as u64 - 1;
-            stats.accepted += kept as u64 - 1;
-            stats.verifying_steps += 1;
+        let stats = &mut self.executor.stats;
+        for segment in &segments {
+            stats.drafted += segment.tokens.len() as u64 - 1;
+            stats.accepted += segment.kept() as u64 - 1;
         }
+        stats.verifying_steps += u64::from(segments.iter().any(|segment| segment.trial.is_some()));
         self.post_process(&scheduled, &mut segments, &hidden_states, open_step)
     }
 

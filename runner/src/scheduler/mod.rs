@@ -43,7 +43,8 @@ const REPLIES_SHARE: f64 = 0.25;
 /// has ended and is still on the devices, or one that is kept in [RAM](crate::Options::cache_ram).
 ///
 /// On the CPU, a request's logits depend on its tokens and on the start that it reuses, and not on the other requests.
-/// It has [drafts](crate::Drafts) while no other is decoding.
+/// Each may have a [draft](crate::Drafts) in the shared step. A draft model, and a program's own source, are asked only while
+/// one request is decoding, since they may remember its text.
 ///
 /// ```no_run
 /// use hotseat_runner::{Engine, Error, Interrupt, Progress, Request, Sampler, Sampling, Scheduler};

@@ -100,8 +100,8 @@ pub(super) struct Active {
     pub(super) home: Home,
     /// The lengths at which its sequence is still to get a snapshot, in ascending order.
     pub(super) marks: VecDeque<usize>,
-    /// Tokens that a draft has foretold, and that have not been handed out.
-    pub(super) drafted: VecDeque<Sampled>,
+    /// The tokens of its last step that have not been handed out. Between two calls, a draft has foretold all of them.
+    pub(super) sampled: VecDeque<Sampled>,
     pub(super) stats: Stats,
     pub(super) has_started: bool,
     /// Whether it has stopped or failed.
@@ -125,7 +125,7 @@ impl Active {
             boundaries: request.boundaries,
             home: Home::Nowhere,
             marks: VecDeque::new(),
-            drafted: VecDeque::new(),
+            sampled: VecDeque::new(),
             stats: Stats::default(),
             has_started: false,
             is_over: false,

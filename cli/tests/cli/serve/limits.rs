@@ -55,7 +55,7 @@ fn millions_of_values_are_refused_in_little_memory_on_every_route_at_once() {
 #[test]
 fn requests_wait_in_the_queue_as_small_as_they_came() {
     let bench = Bench::new();
-    let server = Server::start(&bench, &format!("{CACHED} -c 1000000"));
+    let server = Server::start(&bench, &format!("{CACHED} -np 1 -c 1000000"));
     let _endless = server.open("POST /completion", "", r#"{"prompt": "a", "ignore_eos": true}"#);
     server.wait_for_metric("llamacpp:requests_processing 1");
     let before = peak_mib(&server);

@@ -304,7 +304,7 @@ fn key_host_and_origin_are_checked() {
 #[test]
 fn the_queue_is_bounded_a_disconnect_cancels_and_sigterm_lets_a_reply_finish() {
     let bench = Bench::new();
-    let server = Server::start(&bench, &format!("{CACHED} --queue 1 -c 1000000"));
+    let server = Server::start(&bench, &format!("{CACHED} -np 1 --queue 1 -c 1000000"));
     let request = |tokens: i32| json!({"prompt": "a", "n_predict": tokens, "ignore_eos": true}).to_string();
     let endless = server.open("POST /completion", "", &request(-1));
     server.wait_for_metric("llamacpp:requests_processing 1");

@@ -273,3 +273,42 @@ fn a_lone_reply_has_drafts_and_can_be_copied_between_two_of_them() {
         assert_close(&heard.logits, &reference(&mut plain, prompt, &heard.tokens), id);
     }
 }
+
+#[test]
+fn several_drafts_share_a_step_and_change_no_bit() {
+    let recurrent = ["qwen3_5_moe_text", "qwen4_exp_text", "glm5_next"];
+    let models = recurrent.into_iter().chain([WINDOWED]).map(|family| (family, TinyModel::recorded(family).0));
+    for (family, model) in models {
+        // With so few tokens to choose from, look-up is often right and often wrong.
+        let requests = || {
+            let mut sampling = Sampling::default();
+            sampling.bias = vec![(1, 30.0), (2, 29.0)];
+            [0, 1, 2].map(|text| {
+                let mut request = request(&words(text, 12), 40);
+                request.sampler = Sampler::new(sampling.clone(), text as u64);
+                request
+            })
+        };
+        let mut plain = Desk::new(load(&model, &serving("cpu", 32, 1)));
+        let want = requests().map(|request| plain.answer(request));
+
+        for device in gpus().into_iter().chain(["cpu".into()]) {
+            let mut options = serving(&device, 32, 3);
+            options.drafts.sources = DraftSources::Named(vec![hotseat_runner::DraftKind::LookUp]);
+            options.drafts.fixed_length = true;
+            options.drafts.longest = Some(5);
+            let mut desk = Desk::new(load(&model, &options));
+            let ids = requests().map(|request| desk.add(request));
+            let heard = ids.map(|id| desk.outcome(id));
+            for (heard, want) in heard.iter().zip(&want) {
+                assert!(device != "cpu" || heard.logits == want.logits, "{family}");
+                assert_close(&heard.logits, &want.logits, (family, &device));
+            }
+            let totals = desk.scheduler.engine().stats();
+            let sum = |count: fn(&Stats) -> u64| heard.iter().map(|heard| count(&heard.stats)).sum::<u64>();
+            assert!(0 < totals.accepted && totals.accepted < totals.drafted, "{family} on {device}");
+            assert_eq!(totals.accepted, sum(|stats| stats.accepted));
+            assert!(totals.verifying_steps < sum(|stats| stats.verifying_steps));
+        }
+    }
+}
