@@ -23,8 +23,7 @@ fn begin(server: &Client, bytes: &str) -> TcpStream {
 
 #[cfg(target_os = "linux")]
 fn peak_mib(server: &Server) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap() / 1024
+    server.memory_kib("VmHWM") / 1024
 }
 
 #[cfg(target_os = "linux")]

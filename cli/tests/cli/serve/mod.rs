@@ -9,6 +9,7 @@ mod models;
 mod page;
 mod pasted;
 mod several;
+mod soak;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -140,6 +141,13 @@ impl Server {
         let server = Self { process, log, client, early_log };
         server.wait_for_health(200);
         server
+    }
+
+    /// One of the kernel's figures for its memory, such as `VmRSS`.
+    #[cfg(target_os = "linux")]
+    fn memory_kib(&self, figure: &str) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        status.split(&format!("{figure}:")).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
     }
 
     /// Returns all that it has logged.
