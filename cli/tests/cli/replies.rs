@@ -7,8 +7,8 @@ use crate::*;
 
 const TURNS: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
 
-/// A model that answers any prompt with these tokens and then its end token. Those that start with `<` are special.
-/// They must differ from each other, and the prompt must not end in one.
+/// A model that answers any prompt with these tokens and then its end token. Those that start with `<` or `[`
+/// are special. They must differ from each other, and the prompt must not end in one.
 pub(crate) fn reciting(script: &[&str]) -> Bench {
     let mut model = TinyModel::mixtral();
     let hidden = model.config["hidden_size"].as_u64().unwrap() as usize;
@@ -41,7 +41,7 @@ pub(crate) fn reciting(script: &[&str]) -> Bench {
         let mut token = added[0].clone();
         token["id"] = id.into();
         token["content"] = json!(text);
-        token["special"] = text.starts_with('<').into();
+        token["special"] = text.starts_with(['<', '[']).into();
         added.push(token);
     }
     bench.write("tokenizer.json", tokenizer.to_string());
@@ -126,4 +126,24 @@ fn gemma_s_channel_is_shown_apart() {
     let bench = gemma4_reciting(&["Yes."]);
     assert_eq!(printed(&bench, "-n 20"), "[Start thinking]\nHm.\n[End thinking]\n\nYes.\n");
     assert_eq!(printed(&bench, "--reasoning-format none"), "<|channel>thought\nHm.\n<channel|>Yes.\n");
+}
+
+#[test]
+fn mistral_s_call_is_read_from_special_tokens() {
+    use hotseat_runner::reply::{Event, Reply, Rules, Stop, Turn};
+
+    let script = ["[TOOL_CALLS]", "rain", "[CALL_ID]", "a1", "[ARGS]", r#"{"days": 3}"#];
+    let bench = reciting(&script);
+    let tokenizer = hotseat_checkpoint::Checkpoint::open(bench.path("")).unwrap().tokenizer().unwrap();
+    let mut turn = Turn::new("", "");
+    turn.tools = vec![json!({"function": {"name": "rain"}})];
+    let mut rules = Rules::default();
+    rules.turn = Some(turn);
+
+    let mut reply = Reply::new(&tokenizer, rules);
+    let mut events: Vec<_> = (VOCABULARY as u32..).take(script.len()).flat_map(|token| reply.push(token)).collect();
+    events.extend(reply.finish(Stop::Limit));
+    events.retain(|event| !matches!(event, Event::Token(_)));
+    assert_eq!(events[..2], [Event::CallStart("rain".into()), Event::Arguments(r#"{"days":3}"#.into())]);
+    assert!(matches!(events[2..], [Event::Call(_), Event::Stop(_)]), "{events:?}");
 }

@@ -28,6 +28,10 @@
 mod calls;
 mod channels;
 mod gemma;
+mod header;
+mod input;
+mod markdown;
+mod output;
 mod search;
 mod split;
 mod stops;
@@ -38,6 +42,7 @@ mod turn;
 use hotseat_checkpoint::{TextStream, Tokenizer};
 
 pub use self::calls::Call;
+use self::input::Ending;
 use self::split::Splitter;
 use self::stops::Stops;
 pub use self::turn::Turn;
@@ -78,8 +83,8 @@ pub enum Event {
     Call(Call),
     /// That call was cut short, or cannot be read. This is all of it as the model wrote it, for use as content.
     BrokenCall(String),
-    /// The whole header of one of gpt-oss's messages, if it says more than the other events do: it addresses a tool
-    /// that is not on offer, for example, or the model has written its answer into it.
+    /// The whole header of one of gpt-oss's messages, if it has stray marks that are in no other event. It is safe to
+    /// ignore: an answer that is written into a header, or a message to a tool that is not on offer, is content.
     Header(String),
     /// The last event.
     Stop(Stop),
@@ -193,7 +198,8 @@ impl<'a> Reply<'a> {
         let held = self.stops.take_held();
         self.split(held, &mut events);
         if let Some(splitter) = self.splitter.take() {
-            splitter.finish(&mut events);
+            let ending = if matches!(stop, Stop::EndToken(_)) { Ending::ByModel } else { Ending::CutOff };
+            splitter.finish(ending, &mut events);
         }
         events.push(Event::Stop(stop));
         events

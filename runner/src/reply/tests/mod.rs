@@ -1,3 +1,5 @@
+mod calls;
+
 use hotseat_checkpoint::Checkpoint;
 use hotseat_test_models::{TinyModel, VOCABULARY};
 use serde_json::json;
@@ -23,17 +25,32 @@ impl Parts {
         Self { thought: thought.into(), content: content.into(), ..Self::default() }
     }
 
+    /// Also checks that the events of calls come as [`Event`] promises. A broken call counts as content.
     fn of(events: Vec<Event>) -> Self {
         let mut parts = Self::default();
+        // The name and the arguments of the call that has begun.
+        let mut open_call: Option<String> = None;
         for event in events {
-            match event {
-                Event::Thought(text) => parts.thought += &text,
-                Event::Content(text) => parts.content += &text,
-                Event::Call(call) => parts.calls += &format!("{}{}", call.name, call.arguments),
-                Event::Header(text) => parts.headers += &text,
-                _ => {}
+            match (event, &mut open_call) {
+                (Event::Thought(text), None) if !text.is_empty() => parts.thought += &text,
+                (Event::Content(text), None) if !text.is_empty() => parts.content += &text,
+                (Event::Header(text), None) => parts.headers += &text,
+                (Event::CallStart(name), None) => open_call = Some(name),
+                (Event::Arguments(text), Some(streamed)) if !text.is_empty() => *streamed += &text,
+                (Event::Call(call), Some(streamed)) => {
+                    assert_eq!(*streamed, format!("{}{}", call.name, call.arguments_text));
+                    assert_eq!(call.arguments, call.arguments_text.parse::<serde_json::Value>().unwrap());
+                    parts.calls += streamed;
+                    open_call = None;
+                }
+                (Event::BrokenCall(text), Some(_)) => {
+                    parts.content += &text;
+                    open_call = None;
+                }
+                (event, _) => panic!("{event:?} is out of place"),
             }
         }
+        assert_eq!(open_call, None);
         parts
     }
 }
@@ -45,24 +62,31 @@ fn turn(prompt: &str, begun: &str) -> Turn {
     Turn { tools: vec![tool], ..Turn::new(prompt, begun) }
 }
 
+/// `size` is in characters.
+fn read_in_pieces(turn: &Turn, reply: &str, size: usize, ending: Ending) -> Parts {
+    let characters: Vec<char> = reply.chars().collect();
+    let mut splitter = Splitter::new(turn.clone());
+    let mut events = Vec::new();
+    for piece in characters.chunks(size) {
+        splitter.push(&String::from_iter(piece), &mut events);
+    }
+    splitter.finish(ending, &mut events);
+    Parts::of(events)
+}
+
 /// Also checks that the parts are the same wherever the reply is cut.
 #[track_caller]
-fn split_turn(turn: &Turn, reply: &str) -> Parts {
-    let characters: Vec<char> = reply.chars().collect();
-    let in_pieces_of = |size: usize| {
-        let mut splitter = Splitter::new(turn.clone());
-        let mut events = Vec::new();
-        for piece in characters.chunks(size) {
-            splitter.push(&String::from_iter(piece), &mut events);
-        }
-        splitter.finish(&mut events);
-        Parts::of(events)
-    };
-    let whole = in_pieces_of(characters.len());
+fn split_ending(turn: &Turn, reply: &str, ending: Ending) -> Parts {
+    let whole = read_in_pieces(turn, reply, reply.len(), ending);
     for size in 1..9 {
-        assert_eq!(in_pieces_of(size), whole, "in pieces of {size}");
+        assert_eq!(read_in_pieces(turn, reply, size, ending), whole, "in pieces of {size}: {reply:.500}");
     }
     whole
+}
+
+#[track_caller]
+fn split_turn(turn: &Turn, reply: &str) -> Parts {
+    split_ending(turn, reply, Ending::ByModel)
 }
 
 #[track_caller]
@@ -154,11 +178,7 @@ fn each_family_s_calls_are_read() {
 
 #[test]
 fn what_is_no_call_stays_text() {
-    for reply in [
-        r#"See <tool_call>{"name": "rain", "argum"#,
-        r#"{"name": "Ada"}"#,
-        "<tool_call><function=rain><parameter=city>Os",
-    ] {
+    for reply in [r#"See <tool_call>{"name": "rain", "argum"#, r#"{"name": "Ada"}"#] {
         assert_eq!(split("", reply), Parts::text("", reply));
     }
 }
@@ -169,12 +189,12 @@ fn a_header_is_reported_only_if_it_says_more_than_its_channel() {
         let reply = format!("<|channel|>analysis<|message|>hm<|end|>{cut_short}");
         assert_eq!(split(MESSAGE_START, &reply), Parts::text("hm", ""), "{reply}");
     }
-    for (header, body, parts) in [
-        ("<|channel|>final Yes.", "", Parts::default()),
-        ("<|channel|>commentary to=functions.snow", "<|message|>{}", Parts::text("", "{}")),
-        ("<|channel|>analysis to=python", "<|message|>1 + 1", Parts::text("1 + 1", "")),
-    ] {
-        assert_eq!(split(MESSAGE_START, &format!("{header}{body}")), Parts { headers: header.into(), ..parts });
+    let stray = "<|channel|>commentary 2?";
+    let parts = Parts { headers: stray.into(), ..Parts::text("", "Yes.") };
+    assert_eq!(split(MESSAGE_START, &format!("{stray}<|message|>Yes.")), parts);
+    for not_on_offer in ["<|channel|>commentary to=functions.snow", "<|channel|>analysis to=python"] {
+        let content = format!("{not_on_offer}\n1 + 1");
+        assert_eq!(split(MESSAGE_START, &format!("{not_on_offer}<|message|>1 + 1")), Parts::text("", &content));
     }
     assert_eq!(split(MESSAGE_START, "No header at all."), Parts::text("", "No header at all."));
 }
@@ -226,10 +246,12 @@ fn gemma_s_arguments_become_json() {
         (r#"{ <|"|>a:b<|"|>: [ 1, 2 ], "c": "\"", 'd': 'e' }"#, json!({"a:b": [1, 2], "c": "\"", "d": "e"})),
     ] {
         let reply = format!("<|channel>thought\nhm<channel|><|tool_call>call:rain{written}<tool_call|>");
-        assert_eq!(split(GEMMA_TURN, &reply), Parts { calls: format!("rain{want}"), ..Parts::text("hm", "") });
+        let parts = split(GEMMA_TURN, &reply);
+        assert_eq!(parts.calls.strip_prefix("rain").unwrap().parse::<serde_json::Value>().unwrap(), want);
+        assert_eq!(Parts { calls: String::new(), ..parts }, Parts::text("hm", ""));
     }
     let endless = format!("rain{{a:{}", "[".repeat(100_000));
-    for no_call in [r#"rain{a:<|"|>Os"#, "rain{a:1}", "rain{a:Oslo}<tool_call|>", "snow{}<tool_call|>", &endless] {
+    for no_call in [r#"rain{a:<|"|>Os"#, "rain{a:Oslo}<tool_call|>", "snow{}<tool_call|>", &endless] {
         let reply = format!("<|tool_call>call:{no_call}");
         assert!(split(GEMMA_TURN, &reply) == Parts::text("", &reply), "{reply:.50}");
     }
