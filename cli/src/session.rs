@@ -38,6 +38,12 @@ pub(crate) static CTRL_C: LazyLock<Interrupt> = LazyLock::new(|| {
     interrupt
 });
 
+/// Goes on after a Ctrl-C that was meant for one reply: the engine runs again, and the next Ctrl-C is a first one.
+pub(crate) fn forget_ctrl_c() {
+    CTRL_C.clear();
+    STOPPING.store(false, Ordering::SeqCst);
+}
+
 pub(crate) fn is_interrupt(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(hotseat_runner::Error::Interrupted))
 }

@@ -134,20 +134,31 @@ impl Speaker {
         conversation: &[impl Serialize],
         out: &mut impl Write,
     ) -> Result<Value> {
+        let mut shown = Shown::default();
+        self.reply_into(engine, conversation, out, &mut shown)?;
+        Ok(shown.into_message())
+    }
+
+    /// The same, but the reply is gathered in `shown`, so the caller has it even if it is interrupted.
+    pub(crate) fn reply_into(
+        &mut self,
+        engine: &mut Engine,
+        conversation: &[impl Serialize],
+        out: &mut impl Write,
+        shown: &mut Shown,
+    ) -> Result<()> {
         let prompt = self.prompt(conversation, engine.plan().context())?;
         let mut rules = self.rules.clone();
         rules.turn = prompt.turn;
         let generation = engine.generate(&prompt.ids, &mut self.sampler)?;
 
         let mut printer = Printer::new(out);
-        let mut content = String::new();
-        let mut thought = String::new();
         Reply::new(&self.tokenizer, rules).run::<anyhow::Error>(generation, |events, _| {
             for event in events {
                 printer.print(&event)?;
                 match event {
-                    Event::Content(text) => content.push_str(&text),
-                    Event::Thought(text) => thought.push_str(&text),
+                    Event::Content(text) => shown.content.push_str(&text),
+                    Event::Thought(text) => shown.thought.push_str(&text),
                     Event::Stop(Stop::ContextFull) => {
                         tracing::warn!("the reply stops here because the context is full; raise -c");
                     }
@@ -155,13 +166,28 @@ impl Speaker {
                 }
             }
             Ok(())
-        })?;
+        })
+    }
+}
 
-        let mut message = json!({"role": "assistant", "content": content});
-        if !thought.is_empty() {
-            message["reasoning_content"] = thought.into();
+/// As much of a reply as has been printed.
+#[derive(Default)]
+pub(crate) struct Shown {
+    content: String,
+    thought: String,
+}
+
+impl Shown {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.content.is_empty() && self.thought.is_empty()
+    }
+
+    pub(crate) fn into_message(self) -> Value {
+        let mut message = json!({"role": "assistant", "content": self.content});
+        if !self.thought.is_empty() {
+            message["reasoning_content"] = self.thought.into();
         }
-        Ok(message)
+        message
     }
 }
 

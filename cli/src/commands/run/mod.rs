@@ -1,14 +1,15 @@
 //! `hotseat run`.
 
-use std::io::{self, IsTerminal, Write};
+mod chat;
+mod input;
+
+use std::io;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use hotseat_runner::Engine;
-use serde_json::{Value, json};
+use anyhow::Result;
+use hotseat_checkpoint::Message;
 
+use self::chat::Chat;
 use crate::args::{DraftUse, EngineArgs, ReasoningFormat, unescaped};
 use crate::speaker::{ReplyArgs, Speaker};
 use crate::{App, files, prompts, session};
@@ -78,48 +79,15 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let mut speaker = Speaker::new(&checkpoint, &args.reply)?;
     options.drafts = args.engine.drafts(DraftUse::ByDefault, &checkpoint)?;
     speaker.reasoning_format = args.reasoning_format;
+    let goes_on = !has_prompt || (args.interactive && !args.single_turn);
     session::run(app, &args.engine, &checkpoint, &options, |engine| {
-        let mut messages = Vec::new();
+        if goes_on {
+            let first_message = prompts.into_iter().next();
+            return Chat::new(engine, &mut speaker, args.single_turn)?.run(first_message);
+        }
         for prompt in prompts {
-            messages.clear();
-            exchange(engine, &mut speaker, &mut messages, prompt)?;
+            speaker.reply(engine, &[Message::new("user", prompt)], &mut io::stdout())?;
         }
-        let goes_on = !has_prompt || (args.interactive && !args.single_turn);
-        if goes_on { chat(engine, &mut speaker, messages, args.single_turn) } else { Ok(()) }
+        Ok(())
     })
-}
-
-/// Prints the reply to a user's turn, and adds both to the conversation.
-fn exchange(engine: &mut Engine, speaker: &mut Speaker, messages: &mut Vec<Value>, text: String) -> Result<()> {
-    messages.push(json!({"role": "user", "content": text}));
-    let reply = speaker.reply(engine, messages, &mut io::stdout())?;
-    messages.push(reply);
-    Ok(())
-}
-
-fn chat(engine: &mut Engine, speaker: &mut Speaker, mut messages: Vec<Value>, is_single_turn: bool) -> Result<()> {
-    // A thread reads, so that Ctrl-C is noticed while nothing is typed.
-    let (sender, lines) = mpsc::sync_channel(0);
-    std::thread::spawn(move || io::stdin().lines().try_for_each(|line| sender.send(line)));
-    loop {
-        if io::stdin().is_terminal() {
-            _ = write!(io::stderr(), "\n> ");
-        }
-        let line = loop {
-            match lines.recv_timeout(Duration::from_millis(200)) {
-                Ok(line) => break line.context("standard input")?,
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
-                Err(RecvTimeoutError::Timeout) if session::CTRL_C.is_raised() => {
-                    bail!(hotseat_runner::Error::Interrupted)
-                }
-                Err(RecvTimeoutError::Timeout) => {}
-            }
-        };
-        if !line.trim().is_empty() {
-            exchange(engine, speaker, &mut messages, line)?;
-            if is_single_turn {
-                return Ok(());
-            }
-        }
-    }
 }
