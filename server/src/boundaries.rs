@@ -12,7 +12,7 @@ use serde_json::Value;
 /// A message is known by this many bytes of its start at most.
 const LONGEST_NEEDLE: usize = 64;
 
-/// The content of a message that is not the assistant's, whose own a template may rewrite or drop.
+/// The content of a user's message, or of a tool's. The assistant's is no guide, since a template may rewrite or drop it.
 struct Found {
     is_user_s: bool,
     /// Where it is in the prompt's text. It is empty if the template has changed all but its start.
@@ -22,8 +22,10 @@ struct Found {
 pub(crate) fn find(messages: &[Value], prompt: &ChatPrompt, tokenizer: &Tokenizer) -> Boundaries {
     let found = find_in_text(messages, &prompt.text);
     let token_ends = token_ends(&prompt.ids, tokenizer);
+    // The bytes that the tokenizer has normalised away, which may all lie before any offset.
+    let lost = prompt.text.len().saturating_sub(token_ends.last().copied().unwrap_or(0));
     // The last token before an offset may join with whatever follows it in another prompt, so it is left out.
-    let tokens_before = |offset: usize| token_ends.partition_point(|&end| end <= offset).saturating_sub(1);
+    let tokens_before = |offset: usize| token_ends.partition_point(|&end| end + lost <= offset).saturating_sub(1);
 
     let first_question = found.iter().find(|message| message.is_user_s);
     let last_question = found.iter().rfind(|message| message.is_user_s);
@@ -49,22 +51,19 @@ fn find_in_text(messages: &[Value], text: &str) -> Vec<Found> {
     let mut found = Vec::new();
     let mut searched = 0;
     let mut misses = 0;
-    for message in messages {
+    // A system prompt is no guide either, since some templates move it to the user's last turn.
+    for message in messages.iter().filter(|message| message["role"] == "user" || message["role"] == "tool") {
         let content = message["content"].as_str().unwrap_or_default().trim();
-        let is_assistant_s = message["role"] == "assistant";
-        if is_assistant_s || content.is_empty() {
+        if content.is_empty() {
             continue;
         }
         let rest = &text[searched..];
-        let bytes = if let Some(start) = rest.find(content) {
-            start..start + content.len()
-        } else if let Some(start) = rest.find(needle(content)) {
+        let mut places = rest.match_indices(content).map(|(start, _)| start..start + content.len());
+        let bytes = places.find(|bytes| stands_alone(rest, bytes)).unwrap_or_else(|| {
             misses += 1;
+            let start = rest.find(needle(content)).unwrap_or(0);
             start..start
-        } else {
-            misses += 1;
-            0..0
-        };
+        });
         found.push(Found { is_user_s: message["role"] == "user", bytes: searched + bytes.start..searched + bytes.end });
         searched += bytes.end;
         if misses > MOST_MISSES {
@@ -72,6 +71,16 @@ fn find_in_text(messages: &[Value], text: &str) -> Vec<Found> {
         }
     }
     found
+}
+
+/// Whether some text is set off as a template sets off a message. A short one, such as "go on", may also be in a sentence.
+fn stands_alone(text: &str, bytes: &Range<usize>) -> bool {
+    let before = text[..bytes.start].trim_end_matches(' ').chars().next_back();
+    let after = text[bytes.end..].trim_start_matches(' ').chars().next();
+    let ends_a_marker = |character: char| matches!(character, '>' | ']' | '\n' | ':' | '"');
+    let starts_a_marker = |character: char| matches!(character, '<' | '[' | '\n' | '"' | '/');
+    let is_long = bytes.len() > LONGEST_NEEDLE;
+    is_long || (before.is_none_or(ends_a_marker) && after.is_none_or(starts_a_marker))
 }
 
 /// The start of a message, up to anything that a template may write as JSON's escape.
@@ -98,11 +107,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn messages_are_found_in_their_order_even_if_they_repeat_or_are_escaped() {
+    fn messages_are_found_in_their_order_even_if_they_repeat_are_in_a_sentence_or_are_escaped() {
         let turns = [("user", " Go "), ("assistant", "Done"), ("tool", "one\ntwo"), ("user", "Go")];
         let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
-        let found = find_in_text(&messages, r#"<u>Go<a>Done<t>"one\ntwo"<u>Go<a>"#);
+        let found = find_in_text(&messages, r#"<s>Go far.<u>Go<a>Done<t>"one\ntwo"<u>Go<a>"#);
         let places: Vec<_> = found.into_iter().map(|message| (message.is_user_s, message.bytes)).collect();
-        assert_eq!(places, [(true, 3..5), (false, 16..16), (true, 28..30)]);
+        assert_eq!(places, [(true, 13..15), (false, 26..26), (true, 38..40)]);
     }
 }

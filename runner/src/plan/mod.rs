@@ -47,6 +47,7 @@ pub(crate) use placement::{HOST, Place};
 pub(crate) use prices::{NEW_EXPERT_SHARE, Prices};
 pub(crate) use ram::Locking;
 pub use report::{Alternative, MemoryBudget};
+pub(crate) use sharing::FEWEST_SNAPSHOTS;
 use sharing::SharedMemory;
 pub use sharing::Sharing;
 pub use widening::Widening;

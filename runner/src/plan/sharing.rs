@@ -18,6 +18,8 @@ use crate::{CacheRam, Options, Result};
 const SHORT_CONTEXT: usize = 2048;
 /// The share of its predicted speed that a lone request must keep.
 const LEAST_SPEED: f64 = 0.99;
+/// The snapshots that a sequence on the devices may keep even if there is no RAM for conversations.
+pub(crate) const FEWEST_SNAPSHOTS: u64 = 5;
 /// The most that [`CacheRam::Auto`] takes. It is llama.cpp's default.
 const MOST_AUTO_RAM: u64 = 8 << 30;
 
@@ -94,10 +96,11 @@ impl Plan {
             ));
         }
 
+        let fewest_snapshots_bytes = parallel as u64 * FEWEST_SNAPSHOTS * self.snapshot_bytes();
         let room_on = |device: usize| {
             let planned = planned_bytes(options, self.context, |context| self.sequence_bytes(device, context));
             let unplanned = match device {
-                HOST => free_ram.saturating_sub(cache_ram_bytes),
+                HOST => free_ram.saturating_sub(cache_ram_bytes.max(fewest_snapshots_bytes)),
                 gpu => self.budgets[gpu].usable.saturating_sub(self.layout.footprints[gpu].total()),
             };
             planned.saturating_add(unplanned)

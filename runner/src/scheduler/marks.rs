@@ -4,17 +4,24 @@
 //! extends the last sequence as it is: a template drops earlier thoughts, a client edits a message or writes a call in
 //! its own way. So marks lie where messages begin and end, and at intervals along a reply.
 
+use std::time::{Duration, Instant};
+
 use super::prompts::LEAST_PIECE;
 use super::request::Active;
+use crate::plan::FEWEST_SNAPSHOTS;
 use crate::prompt::REWRITTEN_TOKENS;
 use crate::sequence::Spread;
 use crate::{Plan, Result, Runner};
 
-/// A sequence keeps at least so many snapshots whatever the RAM for conversations is, and at most so many.
-const FEWEST_SNAPSHOTS: u64 = 5;
+/// A sequence keeps at most so many snapshots, whatever the RAM for conversations is.
 const MOST_SNAPSHOTS: u64 = 32;
-/// A reply has a mark after every so many tokens, or after a twentieth of the sequence if that is more.
-const REPLY_INTERVAL: usize = 256;
+/// The least and the most tokens between a reply's marks, unless a twentieth of the sequence is more.
+const SHORTEST_INTERVAL: usize = 16;
+const LONGEST_INTERVAL: usize = 256;
+/// The share of a reply's time that its snapshots may take.
+const SNAPSHOTS_SHARE: f64 = 0.01;
+/// A boundary before this, such as the start of the only message, saves less than its snapshot costs.
+const EARLIEST_BOUNDARY: usize = 16;
 /// A mark this close to a prompt's end makes one just before the end needless.
 const NEAR_END: usize = 16;
 
@@ -32,7 +39,7 @@ pub struct Boundaries {
 /// The lengths whose snapshots must outlast the others, the most important first.
 fn pins(boundaries: &Boundaries, prompt_len: usize) -> Vec<usize> {
     let mut pins: Vec<usize> = Vec::new();
-    for &boundary in boundaries.likely.iter().filter(|&&boundary| boundary < prompt_len) {
+    for &boundary in boundaries.likely.iter().filter(|boundary| (EARLIEST_BOUNDARY..prompt_len).contains(boundary)) {
         // Of two that nearly coincide, the earlier serves for both.
         match pins.iter_mut().find(|pin| pin.abs_diff(boundary) <= REWRITTEN_TOKENS) {
             Some(pin) => *pin = boundary.min(*pin),
@@ -73,6 +80,16 @@ fn most_snapshots(plan: &Plan) -> usize {
     // The sequences on the devices may take half of the RAM for conversations.
     let share = plan.cache_ram_bytes() / 2 / plan.parallel() as u64;
     (share / plan.snapshot_bytes().max(1)).clamp(FEWEST_SNAPSHOTS, MOST_SNAPSHOTS) as usize
+}
+
+/// The fewest tokens of a reply beside which a snapshot that takes so long is hardly felt.
+fn affordable_interval(snapshot_time: Duration, runner: &Runner) -> usize {
+    let tokens_a_second = runner.stats().timings().predicted_per_second;
+    if tokens_a_second == 0.0 {
+        return LONGEST_INTERVAL;
+    }
+    let tokens = snapshot_time.as_secs_f64() * tokens_a_second / SNAPSHOTS_SHARE;
+    (tokens as usize).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
 }
 
 impl Active {
@@ -117,6 +134,7 @@ impl Active {
     pub(super) fn pass_marks(&mut self, runner: &mut Runner) -> Result<()> {
         let len = self.computed();
         let sequence = self.home.sequence_mut();
+        let start = Instant::now();
         while let Some(mark) = self.marks.pop_front_if(|mark| *mark <= len) {
             if sequence.is_recurrent() {
                 runner.snapshot(sequence)?;
@@ -125,7 +143,10 @@ impl Active {
             }
         }
         if self.marks.is_empty() && sequence.needs_snapshots() {
-            self.marks.push_back(len + REPLY_INTERVAL.max(len / 20));
+            // A ring needs no snapshot until it has gone round, so there is no cost to measure, and no need of many.
+            let interval =
+                if sequence.is_recurrent() { affordable_interval(start.elapsed(), runner) } else { LONGEST_INTERVAL };
+            self.marks.push_back(len + interval.max(len / 20));
         }
         Ok(())
     }
@@ -139,7 +160,7 @@ mod tests {
     fn a_prompt_is_pinned_at_its_likely_boundaries_and_near_and_at_its_end() {
         let pins_of = |likely: &[usize]| pins(&Boundaries { likely: likely.into(), possible: Vec::new() }, 100);
         assert_eq!(pins_of(&[]), [96, 100]);
-        assert_eq!(pins_of(&[90, 40, 88, 500]), [88, 40, 100]);
+        assert_eq!(pins_of(&[90, 40, 2, 88, 500]), [88, 40, 100]);
         assert_eq!(pins_of(&[70]), [70, 96, 100]);
     }
 

@@ -199,7 +199,8 @@ impl Scheduler {
             self.replies_time = self.replies_time.saturating_sub(start.elapsed());
         } else if !reading.is_empty() {
             self.read_prompts(self.without_suspects_company(reading), !decoding.is_empty(), wake);
-            self.replies_time = start.elapsed().mul_f64(REPLIES_SHARE).max(Duration::from_nanos(1));
+            let owed = start.elapsed().mul_f64(REPLIES_SHARE).max(Duration::from_nanos(1));
+            self.replies_time = if decoding.is_empty() { Duration::ZERO } else { owed };
         }
     }
 

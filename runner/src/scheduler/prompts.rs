@@ -3,6 +3,7 @@
 //! A prompt is read in *stretches*, from one [mark](super::marks) to the next, and a stretch in *pieces*, one a step.
 //! Pieces are short while others are waiting for their next token.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -21,6 +22,8 @@ pub(super) const LEAST_PIECE: usize = 64;
 /// all of them, and so short ones would cost too much.
 const PAUSE: f64 = 0.25;
 const PAUSE_WHILE_STREAMING: f64 = 1.0;
+/// The steps in a row that shorter prompts may keep a long one out of.
+const MOST_STEPS_MISSED: usize = 3;
 
 /// How many of a stretch's `remaining` tokens the next step takes, if it should have about `budget`.
 fn piece_len(remaining: usize, budget: usize, micro_batch: usize) -> usize {
@@ -97,21 +100,29 @@ impl Scheduler {
         }
     }
 
-    /// The shortest prompts go first, so that a question does not wait for a long document to be read.
-    fn choose_pieces(&self, mut indices: Vec<usize>, holds_up_replies: bool) -> Vec<Piece> {
+    /// The shortest prompts go first, so that a question does not wait for a long document to be read. But one that has been
+    /// passed over a few times goes before them.
+    fn choose_pieces(&mut self, mut indices: Vec<usize>, holds_up_replies: bool) -> Vec<Piece> {
         let micro_batch = self.engine.plan().micro_batch();
         let budget = if holds_up_replies { self.tokens_in_a_pause().min(micro_batch) } else { micro_batch };
-        indices.sort_by_key(|&index| self.requests[index].text.len() - self.requests[index].computed());
+        indices.sort_by_key(|&index| {
+            let request = &self.requests[index];
+            let overdue = request.steps_missed.saturating_sub(MOST_STEPS_MISSED - 1);
+            (Reverse(overdue), request.text.len() - request.computed())
+        });
 
         let mut pieces = Vec::new();
         let mut rows = 0;
         for index in indices {
-            let request = &self.requests[index];
+            let request = &mut self.requests[index];
             let start = request.computed();
             let len = piece_len(request.stretch_end() - start, budget.saturating_sub(rows), micro_batch);
             if pieces.is_empty() || rows + len <= budget {
                 pieces.push(Piece { index, tokens: start..start + len });
                 rows += len;
+                request.steps_missed = 0;
+            } else {
+                request.steps_missed += 1;
             }
         }
         pieces.sort_by_key(|piece| piece.index);

@@ -106,7 +106,7 @@ pub(super) struct Active {
     pub(super) has_started: bool,
     /// Whether it has stopped or failed.
     pub(super) is_over: bool,
-    /// How many decode steps in a row had no row for it.
+    /// How many steps of its phase in a row had no room for it.
     pub(super) steps_missed: usize,
     /// Its sequence takes steps alone until it is this long.
     alone_until: usize,

@@ -63,7 +63,7 @@ impl Scheduler {
             best.shared = best.shared.max(shared);
             let len = saved.resumable(shared);
             let repays_restoring = len.saturating_sub(on_devices) * RESTORED_FOR_ONE_COMPUTED >= saved.tokens().len();
-            if len > best.len && repays_restoring {
+            if len > best.len && repays_restoring && self.fits_beside_first(self.requests.len(), saved.tokens().len()) {
                 best = Reuse { source: Some(Source::Kept(index)), len, least_context: saved.tokens().len(), ..best };
             }
         }
@@ -90,7 +90,7 @@ impl Scheduler {
         let held = &self.idle[index];
         let continues_it = is_nearly_all(len, held.tokens().len());
         let is_large_enough = held.context() >= context;
-        let can_stay = self.has_room_beside(held.context(), context);
+        let can_stay = self.has_room_beside(self.staying_context(held), context);
 
         if !is_large_enough || (can_stay && !continues_it) {
             match self.engine.runner.save_start(&mut self.idle[index], len) {

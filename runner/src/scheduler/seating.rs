@@ -29,7 +29,15 @@ impl Scheduler {
             }
 
             let start = Instant::now();
-            match self.seat(index) {
+            let mut outcome = self.seat(index);
+            // A driver may have less than the plan took it to have.
+            if matches!(outcome, Err(Error::Backend(OutOfMemory { .. }))) && !self.idle.is_empty() {
+                while let Some(mut idle) = self.idle.pop_front() {
+                    self.keep(&mut idle);
+                }
+                outcome = self.seat(index);
+            }
+            match outcome {
                 Ok(()) => {}
                 Err(Error::Backend(OutOfMemory { .. } | Unsupported { .. })) if self.is_another_running(index) => {
                     self.is_out_of_memory = true;
@@ -68,9 +76,6 @@ impl Scheduler {
 
         let reuse = self.find_reuse(index);
         let context = wanted.max(reuse.least_context);
-        if !self.fits_beside_first(self.requests.len(), context) {
-            return Ok(());
-        }
         let sequence = self.resume(reuse, context)?;
         let reused = sequence.tokens().len();
         let request = &mut self.requests[index];
@@ -85,7 +90,7 @@ impl Scheduler {
     }
 
     /// Whether a sequence would fit beside those of the first `count` requests, if they had no more room than they want.
-    fn fits_beside_first(&self, count: usize, context: usize) -> bool {
+    pub(super) fn fits_beside_first(&self, count: usize, context: usize) -> bool {
         let plan = self.engine.plan();
         let mut contexts = vec![context];
         for request in &self.requests[..count] {
@@ -110,9 +115,36 @@ impl Scheduler {
         self.engine.plan().holds_sequences(&Vec::from_iter(held.chain([context])))
     }
 
+    /// The context with which an idle sequence would stay on the devices. If it cannot be kept in RAM, it is shrunk.
+    pub(super) fn staying_context(&self, idle: &Sequence) -> usize {
+        if self.can_keep(idle) { idle.context() } else { idle.tokens().len().max(1) }
+    }
+
+    /// Shrinks an idle sequence that would otherwise be lost, if it then fits beside a new one with this context.
+    fn shrink_idle(&mut self, index: usize, new_context: usize) {
+        let context = self.staying_context(&self.idle[index]);
+        if context == self.idle[index].context() || !self.has_room_beside(context, new_context) {
+            return;
+        }
+        let runner = &mut self.engine.runner;
+        // If it cannot be copied, it is put away like any other.
+        let Ok(saved) = runner.save_start(&mut self.idle[index], context) else { return };
+        self.idle[index] = runner.placeholder_sequence();
+        if let Ok(shrunk) = runner.restore(&saved, context) {
+            self.idle[index] = shrunk;
+        }
+    }
+
     /// Makes room for a sequence with at least this context, and returns the context that it should have.
     fn make_room(&mut self, context: usize) -> Result<usize> {
-        self.idle.retain(|sequence| !sequence.tokens().is_empty());
+        let has_tokens = |sequence: &Sequence| !sequence.tokens().is_empty();
+        self.idle.retain(has_tokens);
+        for index in 0..self.idle.len() {
+            if !self.has_room(context) {
+                self.shrink_idle(index, context);
+            }
+        }
+        self.idle.retain(has_tokens);
         while !self.has_room(context)
             && let Some(mut oldest) = self.idle.pop_front()
         {
@@ -134,7 +166,8 @@ impl Scheduler {
     /// A sequence without tokens, and with room for at least `context`.
     pub(super) fn empty_sequence(&mut self, context: usize) -> Result<Sequence> {
         // Memory that would be freed only to be made again serves as it is.
-        let is_spare = |oldest: &Sequence| oldest.tokens().is_empty() || !self.has_room(context);
+        let must_go = |oldest: &Sequence| self.can_keep(oldest) || self.engine.plan().parallel() == 1;
+        let is_spare = |oldest: &Sequence| oldest.tokens().is_empty() || (!self.has_room(context) && must_go(oldest));
         if self.idle.front().is_some_and(|oldest| oldest.context() >= context && is_spare(oldest))
             && let Some(mut sequence) = self.idle.pop_front()
         {

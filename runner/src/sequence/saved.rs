@@ -49,6 +49,11 @@ impl SavedSequence {
         if len >= self.earliest_cut { len } else { self.snapshots.longest_within(len) }
     }
 
+    /// Gives up the least important snapshots beyond so many, and tells whether there were any.
+    pub(crate) fn thin_snapshots_to(&mut self, most: usize) -> bool {
+        self.snapshots.thin_to(most)
+    }
+
     /// A copy of the first `len` tokens, which must be all of them or a length that the sequence can be cut back to.
     pub(crate) fn of(sequence: &Sequence, len: usize, devices: &mut [Device]) -> Result<Self> {
         // What a failed step has spoilt is not worth saving.

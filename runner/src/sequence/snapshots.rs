@@ -95,14 +95,9 @@ impl Snapshots {
     /// If there is no room, the least recently used makes way. The shortest and the fork's never do, since another
     /// conversation may share them.
     pub(super) fn add(&mut self, snapshot: Snapshot) {
-        if let Some(spread) = &self.spread {
+        if let Some(most) = self.spread.as_ref().map(|spread| spread.most) {
             self.kept.push_back(snapshot);
-            while self.kept.len() > spread.most {
-                let mut lens: Vec<usize> = self.kept.iter().map(|kept| kept.len).collect();
-                lens.sort_unstable();
-                let victim = spread.victim(&lens);
-                self.kept.retain(|kept| kept.len != victim);
-            }
+            self.thin_to(most);
             return;
         }
         let shortest = self.kept.iter().map(|kept| kept.len).min();
@@ -111,6 +106,19 @@ impl Snapshots {
         let others = self.kept.iter().map(|kept| kept.len).filter(|&len| !shared.contains(&Some(len)));
         let victims: Vec<usize> = others.rev().skip(MOST_RECENT).collect();
         self.kept.retain(|kept| !victims.contains(&kept.len));
+    }
+
+    /// Gives up all but so many by the spread's rule, if there is one, and tells whether any has gone.
+    pub(super) fn thin_to(&mut self, most: usize) -> bool {
+        let Some(spread) = &self.spread else { return false };
+        let count = self.kept.len();
+        while self.kept.len() > most.max(1) {
+            let mut lens: Vec<usize> = self.kept.iter().map(|kept| kept.len).collect();
+            lens.sort_unstable();
+            let victim = spread.victim(&lens);
+            self.kept.retain(|kept| kept.len != victim);
+        }
+        self.kept.len() < count
     }
 
     pub(super) fn drop_beyond(&mut self, len: usize) {

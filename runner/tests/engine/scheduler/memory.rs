@@ -75,3 +75,27 @@ fn a_back_end_that_can_neither_save_nor_free_still_answers_everyone() {
         assert_close(&heard.logits, &reference(&mut plain, prompt, &heard.tokens), id);
     }
 }
+
+#[test]
+fn without_ram_for_it_an_idle_conversation_shrinks_to_make_room() {
+    let model = TinyModel::mixtral();
+    let mut options = cramped(&model, 256);
+    options.cache_ram = CacheRam::Bytes(0);
+    let mut desk = Desk::new(load(&model, &options));
+    desk.answer(request(&words(0, 100), 2));
+    desk.answer(request(&words(1, 30), 2));
+    desk.answer(request(&[&words(0, 20)[..], &words(2, 9)].concat(), 2));
+    assert_eq!(desk.answer(request(&words(0, 110), 2)).reused, Some(100));
+}
+
+#[test]
+fn a_request_does_not_wait_for_room_to_restore_a_conversation_far_longer_than_its_own() {
+    let model = TinyModel::mixtral();
+    let mut desk = Desk::new(load(&model, &cramped(&model, 256)));
+    desk.answer(request(&words(0, 220), 2));
+    let running = desk.add(request(&words(1, 100), 20));
+    desk.step_until(|desk| !desk.heard[&running].tokens.is_empty());
+    let short = desk.add(request(&words(0, 40), 2));
+    desk.step();
+    assert_eq!(desk.heard[&short].reused, Some(0));
+}

@@ -312,3 +312,17 @@ fn several_drafts_share_a_step_and_change_no_bit() {
         }
     }
 }
+
+#[test]
+fn short_prompts_that_keep_coming_do_not_starve_a_long_one() {
+    let mut desk = Desk::new(load(&TinyModel::mixtral(), &serving("cpu", 32, 2)));
+    let long = desk.add(request(&words(0, 320), 1));
+    // Ten steps of its own, and three of the others' before each.
+    for short in 1..=40 {
+        if desk.scheduler.waiting() <= 1 {
+            desk.add(request(&words(short, 30), 1));
+        }
+        desk.step();
+    }
+    assert_eq!(desk.heard[&long].stop, Some(Stop::Limit));
+}

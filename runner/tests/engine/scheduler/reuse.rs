@@ -97,3 +97,25 @@ fn the_oldest_conversations_make_way_and_the_ram_is_never_exceeded() {
     let reused = [4, 3].map(|side| desk.answer(request(&words(10 + side, 40), 4)).reused.unwrap());
     assert_eq!(reused, [39, 0]);
 }
+
+#[test]
+fn short_side_requests_with_large_snapshots_do_not_push_a_long_conversation_out() {
+    let model = TinyModel::recorded(RECURRENT).0;
+    let with_conversation = |cache_ram: u64| {
+        let mut options = serving("cpu", 64, 3);
+        options.cache_ram = CacheRam::Bytes(cache_ram);
+        let mut desk = Desk::new(load(&model, &options));
+        desk.answer(request(&words(0, 600), 2));
+        desk
+    };
+    let mut roomy = with_conversation(64 << 20);
+    answer_side_requests(&mut roomy, 3);
+    // That is the conversation and three side requests.
+    let budget = roomy.scheduler.cache_ram_bytes();
+
+    let mut desk = with_conversation(budget);
+    // By age alone, the fourth would push it out.
+    answer_side_requests(&mut desk, 5);
+    assert!(desk.scheduler.cache_ram_bytes() <= budget);
+    assert_eq!(desk.answer(request(&words(0, 610), 2)).reused, Some(600));
+}
