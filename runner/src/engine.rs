@@ -125,6 +125,11 @@ impl Engine {
         self.runner.resident()
     }
 
+    /// What the cache has counted, in the way that a shadow counts. See [`Runner::cache_counts`].
+    pub fn cache_counts(&self) -> Counts {
+        self.runner.cache_counts()
+    }
+
     /// What each of [`Options::shadows`] would have counted in decoding.
     pub fn shadows(&self) -> impl Iterator<Item = (&PolicyChoice, Counts)> {
         self.runner.shadows()

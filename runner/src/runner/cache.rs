@@ -52,6 +52,12 @@ impl Runner {
         self.executor.offload.vram.resident().map(|id| (id.layer, id.expert))
     }
 
+    /// What the cache has counted under all its policies so far, in the way that a shadow counts: an expert that the
+    /// policy holds is a hit even if its upload is late. The steps of a saved state are included.
+    pub fn cache_counts(&self) -> Counts {
+        self.executor.offload.vram.cache.counts()
+    }
+
     /// What each of [`Options::shadows`](crate::Options::shadows) would have counted in decoding.
     pub fn shadows(&self) -> impl Iterator<Item = (&PolicyChoice, Counts)> {
         self.observers.shadows.counts()
