@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::Models;
 use crate::queue::lock;
+use crate::recent::Recent;
 use crate::refusal::{Refusal, Result};
 use crate::size::Capacity;
 use crate::status::Status;
@@ -162,8 +163,13 @@ impl Catalogue {
         lock(&self.state).status = None;
     }
 
-    pub(crate) fn publish(&self, status: Status) {
+    pub(crate) fn publish(&self, mut status: Status) {
         let mut state = lock(&self.state);
+        if let Some(earlier) = &state.status
+            && earlier.is_of_same_load(&status)
+        {
+            status.recent = Recent::between(earlier, &status);
+        }
         state.loading = None;
         state.failures[status.model] = None;
         state.status = Some(Arc::new(status));

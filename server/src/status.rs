@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::Text;
 use crate::queue::Shared;
+use crate::recent::Recent;
 
 const BUILD: &str = concat!("hotseat ", env!("CARGO_PKG_VERSION"));
 
@@ -25,8 +26,14 @@ pub(crate) struct Status {
     pub(crate) allowance: Option<u64>,
     /// For each layer, its experts that are in the cache.
     pub(crate) resident: Vec<Vec<usize>>,
+    /// The layers whose experts may be in the cache.
+    pub(crate) cached_layers: Vec<usize>,
+    /// The cache's totals, counted as those of the shadows are.
+    pub(crate) counts: Counts,
     pub(crate) shadows: Vec<(String, Counts)>,
     pub(crate) stats: Stats,
+    /// Empty until the status is published.
+    pub(crate) recent: Recent,
 }
 
 impl Status {
@@ -47,16 +54,24 @@ impl Status {
             is_simulated: plan.is_simulated(),
             allowance: engine.allowance().bytes_per_token(),
             resident,
+            cached_layers: shape.cached_layers().collect(),
+            counts: engine.cache_counts(),
             shadows: engine.shadows().map(|(policy, counts)| (policy.to_string(), counts)).collect(),
             stats: engine.stats(),
+            recent: Recent::default(),
         }
+    }
+
+    /// Whether both are of one load of one model, so that the counters of the later go on from those of the earlier.
+    pub(crate) fn is_of_same_load(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.text, &other.text)
     }
 
     pub(crate) fn resident_count(&self) -> usize {
         self.resident.iter().map(Vec::len).sum()
     }
 
-    /// The counters at the top level are those of decoding.
+    /// The counters at the top level are those of decoding since the model was loaded, under whichever policies.
     pub(crate) fn cache(&self, shared: &Shared) -> Value {
         let shadow = |(policy, counts): &(String, Counts)| {
             let hit_rate = (counts.accesses() > 0).then(|| 1.0 - counts.miss_rate());
@@ -74,6 +89,7 @@ impl Status {
             "decode": self.stats.decode,
             "prefill": self.stats.prefill,
             "shadows": self.shadows.iter().map(shadow).collect::<Vec<_>>(),
+            "recent": self.recent.comparison(self),
             "policies": live.map(|kind| kind.name()).collect::<Vec<_>>(),
         });
         crate::json::merged(own, json!(self.stats.decode))
