@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from playwright.sync_api import Browser, BrowserContext, ConsoleMessage, Locator, expect, sync_playwright
-from server import PATIENCE_SECONDS, Server, eventually
+from serving import PATIENCE_SECONDS, Server, eventually
 
 CONTEXT = 256
 SHARED_OPTIONS = f"-n 12 -c {CONTEXT} --spec-type none --moe-cache-mib 768 --shadow lru,slru:protected=0.6"

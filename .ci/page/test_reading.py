@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 from rig import PageTest, Rig
-from server import eventually
+from serving import eventually
 
 PARAGRAPHS = "".join(f"Paragraph {number}.\n\n" for number in range(60))
 CODE = 'def f():\n\treturn "<é>"'

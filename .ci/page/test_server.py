@@ -5,7 +5,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 from rig import PageTest, Rig, Tab
-from server import Server, eventually
+from serving import Server, eventually
 
 PRESETS = """
 [*]
