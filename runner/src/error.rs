@@ -90,4 +90,7 @@ pub enum Error {
         "no prediction head is loaded; use a file that has one or give one with -md, and name draft-mtp in --spec-type"
     )]
     NoPredictionHead,
+    /// A schema or a grammar is invalid or too large, or a reply could not be kept to it. The text has the cause.
+    #[error("{0}")]
+    Constraint(String),
 }
