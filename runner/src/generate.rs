@@ -32,8 +32,12 @@ enum Next {
     Decode(u32),
 }
 
+/// Equals no token of a draft, and so ends the step.
+const NO_TOKEN: u32 = u32::MAX;
+
 struct Sampled {
-    token: u32,
+    /// A failure to sample waits for its turn too, so that the step is completed and the tokens before it are not lost.
+    token: Result<u32>,
     logits: Tensor,
     sampler_after: SamplerState,
 }
@@ -50,9 +54,14 @@ impl Chooser for StepSampler<'_> {
     }
 
     fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32> {
-        let token = forced.unwrap_or(self.sampler.sample(&logits, history)?);
+        let mut token = self.sampler.sample(&logits, history);
+        // A simulated acceptance must not break a constraint.
+        if !self.sampler.is_constrained() {
+            token = token.map(|sampled| forced.unwrap_or(sampled));
+        }
+        let chosen = *token.as_ref().unwrap_or(&NO_TOKEN);
         self.sampled.push_back(Sampled { token, logits, sampler_after: self.sampler.state() });
-        Ok(token)
+        Ok(chosen)
     }
 }
 
@@ -104,7 +113,7 @@ impl Generation<'_> {
             self.ahead.pop_front().expect("a step samples at least one token");
         self.logits = logits;
         self.sampler.set_state(sampler_after);
-        Ok(token)
+        token
     }
 }
 

@@ -1,11 +1,17 @@
 //! From logits to a token, with llama.cpp's filters in llama.cpp's order: biases, penalties, top-k, top-p,
-//! min-p, then temperature.
+//! min-p, then temperature. A constraint comes before top-k, so the filters choose among the tokens that it allows.
 
 use candle_core::Tensor;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::constraint::Constraint;
 use crate::{Error, Result};
+
+/// How many tokens beyond top-k are checked one by one against a constraint, before its whole mask is computed.
+const SPARE_CANDIDATES: usize = 64;
+/// The largest top-k for which such checks cost less than the mask.
+const MOST_SINGLE_CHECKS: usize = 1024;
 
 /// How to choose among likely tokens. The defaults are llama.cpp's.
 #[derive(Clone, Debug, PartialEq)]
@@ -96,53 +102,122 @@ pub struct Sampler {
     rng: ChaCha8Rng,
     /// Logit and token.
     candidates: Vec<(f32, u32)>,
+    constraint: Option<Box<Constraint>>,
 }
 
 /// A [`Sampler`] as it was after some token.
-pub(crate) struct SamplerState(ChaCha8Rng);
+pub(crate) struct SamplerState {
+    rng: ChaCha8Rng,
+    /// How many tokens its constraint had taken.
+    constrained_tokens: usize,
+}
 
 impl Sampler {
     /// The same seed and logits give the same tokens.
     pub fn new(settings: Sampling, seed: u64) -> Self {
-        Self { settings, rng: ChaCha8Rng::seed_from_u64(seed), candidates: Vec::new() }
+        Self { settings, rng: ChaCha8Rng::seed_from_u64(seed), candidates: Vec::new(), constraint: None }
     }
 
-    /// Chooses the token that follows `history`, from logits of shape `[vocabulary]`.
+    /// Keeps the tokens that are sampled from now on to a constraint, in place of any earlier one. Each reply needs its own.
+    ///
+    /// Where the constraint allows nothing but an end token, one is chosen even if it is banned.
+    pub fn constrain(&mut self, constraint: Constraint) {
+        self.constraint = Some(Box::new(constraint));
+    }
+
+    /// Chooses the token that follows `history`, from logits of shape `[vocabulary]`. A constraint takes that token to be
+    /// the reply's next.
     pub fn sample(&mut self, logits: &Tensor, history: &[u32]) -> Result<u32> {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        let top_k = if temperature <= 0.0 {
-            1
-        } else if top_k == 0 {
-            usize::MAX
-        } else {
-            top_k
-        };
         let mut logits = logits.to_vec1()?;
         self.settings.adjust(&mut logits, history);
-        self.keep_top(&logits, top_k);
-        let &(best, likeliest) =
-            self.candidates.first().ok_or_else(|| Error::Options("every token is banned".into()))?;
-        if self.candidates.len() == 1 || best == f32::INFINITY {
-            return Ok(likeliest);
+        if let Some(mut constraint) = self.constraint.take() {
+            let token = self.sample_within(&mut constraint, &mut logits);
+            self.constraint = Some(constraint);
+            return token;
         }
-        let nucleus = self.count_until(best, 1.0, top_p);
-        self.candidates.truncate(nucleus);
-        self.candidates.retain(|(logit, _)| (logit - best).exp() >= min_p.min(1.0));
-        let draw = self.rng.random();
-        Ok(self.candidates[self.count_until(best, temperature, draw) - 1].1)
+        self.keep_top(&logits, self.top_k());
+        self.draw().ok_or_else(|| Error::Options("every token is banned".into()))
     }
 
     pub(crate) fn settings(&self) -> &Sampling {
         &self.settings
     }
 
-    /// All that sampling changes.
-    pub(crate) fn state(&self) -> SamplerState {
-        SamplerState(self.rng.clone())
+    pub(crate) fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
     }
 
+    /// All that sampling changes.
+    pub(crate) fn state(&self) -> SamplerState {
+        let constrained_tokens = self.constraint.as_ref().map_or(0, |constraint| constraint.position());
+        SamplerState { rng: self.rng.clone(), constrained_tokens }
+    }
+
+    /// Goes back, or forward again, to a state since which nothing else has been sampled in its place.
     pub(crate) fn set_state(&mut self, state: SamplerState) {
-        self.rng = state.0;
+        self.rng = state.rng;
+        if let Some(constraint) = &mut self.constraint {
+            constraint.set_position(state.constrained_tokens);
+        }
+    }
+
+    /// How many tokens top-k leaves.
+    fn top_k(&self) -> usize {
+        if self.settings.temperature <= 0.0 {
+            1
+        } else if self.settings.top_k == 0 {
+            usize::MAX
+        } else {
+            self.settings.top_k
+        }
+    }
+
+    fn sample_within(&mut self, constraint: &mut Constraint, logits: &mut [f32]) -> Result<u32> {
+        if !self.keep_top_by_single_checks(constraint, logits)? {
+            constraint.mask(logits)?;
+            self.keep_top(logits, self.top_k());
+        }
+        let token = match self.draw() {
+            Some(token) => token,
+            None => constraint.end_token()?.ok_or_else(|| {
+                Error::Options("every token that the schema or grammar allows here is banned; ban fewer".into())
+            })?,
+        };
+        constraint.push(token);
+        Ok(token)
+    }
+
+    /// Tries to find the top-k of the allowed tokens among the likeliest few, and says whether it has. A mask is slow
+    /// where most tokens are allowed, and that is where this succeeds.
+    fn keep_top_by_single_checks(&mut self, constraint: &mut Constraint, logits: &[f32]) -> Result<bool> {
+        let top_k = self.top_k();
+        if !constraint.has_slow_masks() || top_k > MOST_SINGLE_CHECKS {
+            return Ok(false);
+        }
+        self.keep_top(logits, 2 * top_k + SPARE_CANDIDATES);
+        for (logit, token) in std::mem::take(&mut self.candidates) {
+            if constraint.allows(token)? {
+                self.candidates.push((logit, token));
+            }
+            if self.candidates.len() == top_k {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Applies top-p, min-p and the temperature to the candidates, if there are any.
+    fn draw(&mut self) -> Option<u32> {
+        let Sampling { temperature, top_p, min_p, .. } = self.settings;
+        let &(best, likeliest) = self.candidates.first()?;
+        if self.candidates.len() == 1 || best == f32::INFINITY {
+            return Some(likeliest);
+        }
+        let nucleus = self.count_until(best, 1.0, top_p);
+        self.candidates.truncate(nucleus);
+        self.candidates.retain(|(logit, _)| (logit - best).exp() >= min_p.min(1.0));
+        let draw = self.rng.random();
+        Some(self.candidates[self.count_until(best, temperature, draw) - 1].1)
     }
 
     /// The likeliest first, and the lower id on a tie. Nearly every logit fails the first comparison.

@@ -139,6 +139,16 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().values()
     }
 
+    /// One more than the highest id. A model's embedding may have further rows, which stand for no text.
+    pub fn id_count(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |highest| highest as usize + 1)
+    }
+
+    /// Whether a token is matched whole, as markers such as `<think>` are. Every special token is.
+    pub fn is_added(&self, id: u32) -> bool {
+        self.added.contains_key(&id)
+    }
+
     /// The tokens that end a reply.
     pub fn end_tokens(&self) -> &[u32] {
         &self.ends
