@@ -1,8 +1,9 @@
 //! A loaded model, with what turns requests into its tokens.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hotseat_checkpoint::{ChatTemplate, Checkpoint, Tokenizer};
+use hotseat_runner::constraint::{Form, Vocabulary};
 use hotseat_runner::{Engine, Sampling};
 
 /// What applies to a request that does not say otherwise.
@@ -27,11 +28,15 @@ pub struct Defaults {
     pub prefill_assistant: Option<bool>,
     /// The strings that end a reply, for a request that names none.
     pub stops: Vec<String>,
+    /// The schema or grammar that answers keep to, for a request that names none.
+    pub form: Option<Form>,
 }
 
 /// All of a model that is not its engine, and so can be used while that is busy.
 pub(crate) struct Text {
     pub(crate) tokenizer: Tokenizer,
+    /// The tokens as constraints need them. It is built for the first request that has one.
+    pub(crate) vocabulary: OnceLock<hotseat_runner::Result<Vocabulary>>,
     pub(crate) template: Option<ChatTemplate>,
     pub(crate) defaults: Defaults,
     /// The most requests that are answered at once.
@@ -52,6 +57,9 @@ impl Model {
             Some(source) => Some(checkpoint.chat_template_from(source)?),
             None => checkpoint.chat_template()?,
         };
-        Ok(Self { engine, text: Arc::new(Text { tokenizer, template, defaults, parallel: 1 }) })
+        Ok(Self {
+            engine,
+            text: Arc::new(Text { tokenizer, vocabulary: OnceLock::new(), template, defaults, parallel: 1 }),
+        })
     }
 }
