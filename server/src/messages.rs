@@ -1,9 +1,11 @@
 //! From the messages that clients send to those that chat templates expect.
 
 use hotseat_checkpoint::{Chat, ChatPrompt, ChatTemplate};
+use hotseat_runner::constraint::ChatReply;
 use hotseat_runner::reply::Turn;
 use serde_json::{Map, Value};
 
+use crate::constraint::ToolChoice;
 use crate::refusal::{Refusal, Result};
 use crate::request::Fields;
 use crate::{Defaults, Text};
@@ -20,9 +22,7 @@ pub(crate) struct Conversation {
     continues: Option<bool>,
     /// Whether the request's `reasoning_format` leaves a thought in the content.
     reasoning_in_content: Option<bool>,
-    /// Those that the reply may call.
-    tools: Vec<Value>,
-    calls_in_parallel: bool,
+    tool_choice: ToolChoice,
 }
 
 fn text_of_part(part: &Value) -> Result<&str, String> {
@@ -94,16 +94,13 @@ impl Conversation {
     /// Takes the messages out of `fields`.
     pub(crate) fn new(fields: &mut Fields) -> Result<Self> {
         let messages = take_messages(fields)?;
-        let mut tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
+        let tools: Vec<Value> = fields.get("tools")?.unwrap_or_default();
         if !tools.iter().all(|tool| tool["function"]["name"].is_string()) {
             return Err(Refusal::field("tools", "each must be a function with a name"));
         }
         let mut variables = variables_of(fields)?;
         if !tools.is_empty() {
             variables.insert("tools".into(), tools.clone().into());
-        }
-        if fields.raw("tool_choice").is_some_and(|choice| choice == "none") {
-            tools.clear();
         }
         Ok(Self {
             messages,
@@ -115,8 +112,7 @@ impl Conversation {
                 "auto" | "deepseek" => Some(false),
                 _ => None,
             }),
-            tools,
-            calls_in_parallel: fields.get("parallel_tool_calls")?.unwrap_or(true),
+            tool_choice: ToolChoice::of(fields, tools)?,
         })
     }
 
@@ -126,17 +122,30 @@ impl Conversation {
 
     /// How to read the reply to `prompt`, which is this conversation as text.
     pub(crate) fn turn(&self, prompt: &str, defaults: &Defaults) -> Turn {
-        let begun = match self.messages.last() {
-            Some(last) if self.continues_last_message(defaults) => last["content"].as_str().unwrap_or_default(),
-            _ => "",
-        };
-        let mut turn = Turn::new(prompt, begun);
+        let mut turn = Turn::new(prompt, self.begun(defaults));
         turn.keeps_thought_in_content = self.reasoning_in_content.unwrap_or(defaults.reasoning_in_content);
-        turn.tools = self.tools.clone();
-        turn.calls_in_parallel = self.calls_in_parallel;
+        turn.tools = self.tool_choice.tools.clone();
+        turn.calls_in_parallel = self.tool_choice.calls_in_parallel;
         // A client that describes its tools in a message reads the calls from the content, by their markers.
         turn.shows_unused_markers = true;
         turn
+    }
+
+    /// What a constraint has to know of the reply to `prompt`, which is read as `turn` says.
+    pub(crate) fn reply<'a>(&'a self, prompt: &'a str, turn: &'a Turn, text: &'a Text) -> Result<ChatReply<'a>> {
+        let mut reply = ChatReply::new(turn, self.template(text)?.source(), prompt);
+        reply.begun = self.begun(&text.defaults);
+        reply.must_call = self.tool_choice.must_call;
+        reply.may_think = self.chat(&text.defaults).variables.get("enable_thinking") != Some(&false.into());
+        Ok(reply)
+    }
+
+    /// The content of the last message if the reply continues that, and otherwise nothing.
+    fn begun(&self, defaults: &Defaults) -> &str {
+        match self.messages.last() {
+            Some(last) if self.continues_last_message(defaults) => last["content"].as_str().unwrap_or_default(),
+            _ => "",
+        }
     }
 
     /// The prompt as plain text.
@@ -158,7 +167,7 @@ impl Conversation {
         let Some(template) = &text.template else {
             return Err(Refusal::field("messages", "the model has no chat template; use /v1/completions"));
         };
-        if !self.tools.is_empty() && !template.source().contains("tool") {
+        if !self.tool_choice.tools.is_empty() && !template.source().contains("tool") {
             let problem =
                 "the model's chat template has no place for them; leave them out, or use --chat-template-file";
             return Err(Refusal::field("tools", problem));

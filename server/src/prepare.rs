@@ -6,11 +6,11 @@ use hotseat_checkpoint::Tokenizer;
 use hotseat_runner::Sampler;
 use hotseat_runner::reply::Rules;
 
-use crate::Defaults;
 use crate::boundaries::{self, Boundaries};
 use crate::refusal::{Refusal, Result};
 use crate::request::{Completion, Part, Prompt};
 use crate::status::Status;
+use crate::{Defaults, constraint};
 
 /// The tokens of a prompt that is no conversation, if they fit in the context.
 pub(crate) fn encode(parts: &[Part], tokenizer: &Tokenizer, context: usize) -> Result<Vec<u32>> {
@@ -56,11 +56,17 @@ pub(crate) fn prepare(model: &Status, request: &Completion) -> Result<Prepared> 
 
     let context = model.context;
     let mut boundaries = Boundaries::default();
+    let constraint;
     let prompt = match &request.prompt {
-        Prompt::Parts(parts) => encode(parts, &text.tokenizer, context)?,
+        Prompt::Parts(parts) => {
+            constraint = constraint::of_completion(&request.fields, text)?;
+            encode(parts, &text.tokenizer, context)?
+        }
         Prompt::Conversation(conversation) => {
             let prompt = conversation.encode(text, context)?;
-            rules.turn = Some(conversation.turn(&prompt.text, &text.defaults));
+            let turn = conversation.turn(&prompt.text, &text.defaults);
+            constraint = constraint::of_chat(&request.fields, text, conversation.reply(&prompt.text, &turn, text)?)?;
+            rules.turn = Some(turn);
             boundaries = boundaries::find(conversation.messages(), &prompt, &text.tokenizer);
             prompt.ids
         }
@@ -70,7 +76,11 @@ pub(crate) fn prepare(model: &Status, request: &Completion) -> Result<Prepared> 
             return Err(Refusal::field("logit_bias", format!("there is no token {token}")));
         }
     }
-    Ok(Prepared { prompt, boundaries, sampler: sampler(settings, &text.tokenizer), rules })
+    let mut sampler = sampler(settings, &text.tokenizer);
+    if let Some(constraint) = constraint {
+        sampler.constrain(constraint);
+    }
+    Ok(Prepared { prompt, boundaries, sampler, rules })
 }
 
 fn sampler(mut settings: Defaults, tokenizer: &Tokenizer) -> Sampler {

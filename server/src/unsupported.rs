@@ -6,6 +6,7 @@
 
 use serde_json::{Value, json};
 
+use crate::constraint::AskedForm;
 use crate::fields::Fields;
 use crate::refusal::{Refusal, Result};
 use crate::samplers::{self, Sampler};
@@ -28,10 +29,6 @@ const FIELDS: &[(&str, Off)] = &[
     ("best_of", Off::When(|count, _| *count == 1, "1")),
     ("echo", Off::Blank),
     ("suffix", Off::Blank),
-    ("grammar", Off::Blank),
-    ("json_schema", Off::When(schema_is_off, "null")),
-    ("response_format", Off::When(format_is_text, r#"{"type":"text"}"#)),
-    ("tool_choice", Off::OneOf(&["auto", "none"])),
     ("functions", Off::Blank),
     ("function_call", Off::OneOf(&["auto", "none"])),
     ("modalities", Off::When(|kinds, _| *kinds == json!(["text"]), r#"["text"]"#)),
@@ -73,15 +70,6 @@ pub(crate) fn is_blank(value: &Value) -> bool {
         Value::Array(items) => items.is_empty(),
         Value::Object(_) => false,
     }
-}
-
-/// An empty schema asks for any object, but llama-server does not read it beside a `grammar`, even an empty one.
-fn schema_is_off(schema: &Value, fields: &Fields) -> bool {
-    *schema == json!({}) && fields.raw("grammar").is_some()
-}
-
-fn format_is_text(format: &Value, _: &Fields) -> bool {
-    format.is_object() && (format["type"] == "text" || is_blank(&format["type"]))
 }
 
 fn asks_for_probabilities(fields: &Fields) -> bool {
@@ -140,5 +128,6 @@ pub(crate) fn refuse(fields: &Fields) -> Result<()> {
             off.require(name, fields)?;
         }
     }
-    Ok(())
+    // So that a schema or a grammar that cannot be enforced is refused before it has waited in the queue.
+    AskedForm::of(fields).map(drop)
 }
