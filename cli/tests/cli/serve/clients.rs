@@ -72,7 +72,6 @@ fn a_field_is_refused_only_if_its_value_would_change_the_result() {
         ("adaptive_target", json!(0.5)),
         ("mirostat", json!(2)),
         ("min_keep", json!(5)),
-        ("json_schema", json!({})),
         ("lora", json!([{"id": 0, "scale": 1}])),
         ("thinking_budget_tokens", json!(100)),
     ] {

@@ -249,7 +249,7 @@ fn bad_input_is_named_and_the_server_carries_on() {
         (server.chat(said("user", "a".repeat(600).into())), 400, "context of 512"),
         (server.chat(said("user", "a".repeat(11_000).into())), 413, "limit"),
         (server.chat(json!({"n": 2})), 400, "`n`"),
-        (server.chat(json!({"response_format": {"type": "json_object"}})), 400, "`response_format`"),
+        (server.chat(json!({"response_format": {"type": "yaml"}})), 400, "`response_format`"),
         (server.chat(json!({"tools": [{"function": {"name": "f"}}]})), 400, "`tools`"),
         (server.chat(json!({"top_p": 2})), 400, "`top_p`"),
         (server.chat(json!({"max_tokens": "many"})), 400, "`max_tokens`"),
