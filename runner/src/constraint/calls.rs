@@ -187,7 +187,11 @@ impl Calls<'_> {
                     format!(r#"{} {recipient} {} "json""#, lark.marker("<|channel|>"), lark.marker("<|constrain|>"));
                 format!("{header} {} {}", lark.marker("<|message|>"), json(lark)?)
             }
-            CallStyle::Mistral => format!("{} {} {}", literal(name), lark.marker("[ARGS]"), json(lark)?),
+            CallStyle::Mistral => {
+                // Mistral Small 3.2 was trained with an id here.
+                let id = format!("({} /[A-Za-z0-9]{{9}}/)?", lark.marker("[CALL_ID]"));
+                format!("{} {id} {} {}", literal(name), lark.marker("[ARGS]"), json(lark)?)
+            }
             CallStyle::Llama if self.is_forced => {
                 let head = format!(r#"{{"name": {}, "parameters": "#, Value::from(name));
                 format!(r#"{} {} "}}""#, literal(&head), json(lark)?)

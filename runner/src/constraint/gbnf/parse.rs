@@ -15,6 +15,10 @@ pub(super) const ROOT: usize = 0;
 const MOST_BYTES: usize = 256 << 10;
 /// Rules and groups in parentheses, together.
 const MOST_RULES: usize = 10_000;
+/// Texts, classes and references, in the whole grammar.
+const MOST_ITEMS: usize = 10_000;
+/// The most items of one sequence that may be left out. The work for them grows with the square of their number.
+const MOST_OPTIONAL: usize = 500;
 const DEEPEST: usize = 256;
 const HIGHEST_REPEAT: u32 = 100_000;
 
@@ -23,7 +27,7 @@ pub(super) fn rules(source: &str) -> Result<Vec<Rule>> {
         return Err(invalid(format!("the grammar is too large: it may have {MOST_BYTES} bytes at most")));
     }
     let unread = source.trim_start_matches('\u{feff}');
-    let mut parser = Parser { source, unread, indices: HashMap::new(), rules: Vec::new(), depth: 0 };
+    let mut parser = Parser { source, unread, indices: HashMap::new(), rules: Vec::new(), items: 0, depth: 0 };
     parser.index_of("root")?;
     parser.skip_lines();
     while !parser.unread.is_empty() {
@@ -44,6 +48,8 @@ struct Parser<'a> {
     indices: HashMap<&'a str, usize>,
     /// A rule that is not defined yet has no alternatives.
     rules: Vec<Rule>,
+    /// How many items have been read.
+    items: usize,
     /// How many parentheses are open. Within them a line break is just space.
     depth: usize,
 }
@@ -155,6 +161,14 @@ impl<'a> Parser<'a> {
                 self.skip_space();
             }
             items.push(item);
+        }
+        self.items += items.len();
+        if self.items > MOST_ITEMS {
+            return Err(invalid(format!("the grammar is too large: it may have {MOST_ITEMS} items at most")));
+        }
+        if items.iter().filter(|item| item.least == 0).count() > MOST_OPTIONAL {
+            let problem = format!("a sequence may have {MOST_OPTIONAL} optional items at most; use `{{0,n}}`");
+            return Err(self.fault(&problem));
         }
         Ok(items)
     }

@@ -12,8 +12,10 @@ use crate::constraint::invalid;
 const DEEPEST: usize = 32;
 /// The most work for one question, in subschemas that are visited or combined.
 const MOST_STEPS: usize = 20_000;
-/// The most pairs of alternatives that are compared for all the `oneOf` of a schema.
+/// The same for all the `oneOf` of a schema, where comparing two alternatives is a step too.
 const MOST_COMPARISONS: usize = 300_000;
+/// A subschema is copied, so a long one counts as several steps.
+const BYTES_A_STEP: usize = 256;
 
 const APPLICATORS: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
 
@@ -35,7 +37,7 @@ impl Schema {
     }
 
     fn expand(&self, part: &Value, depth: usize, budget: &Budget) -> Result<Vec<Keywords>> {
-        budget.spend(1)?;
+        budget.spend(1 + part.to_string().len() / BYTES_A_STEP)?;
         if depth > DEEPEST {
             return Err(invalid(format!("over {DEEPEST} references and unions lead to one value")));
         }
@@ -106,7 +108,7 @@ impl Schema {
 
     /// Whether it is certain that no value which is written for one alternative fits another.
     fn excludes(&self, written: &Keywords, other: &Keywords, budget: &Budget) -> Result<bool> {
-        budget.spend(1)?;
+        budget.spend(1 + values(written).map_or(0, Vec::len) * values(other).map_or(0, Vec::len) / BYTES_A_STEP)?;
         if differ_in_type_or_value(written, other) {
             return Ok(true);
         }

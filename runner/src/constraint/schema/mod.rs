@@ -3,6 +3,7 @@
 //! Every change that is made to it here only narrows it, so a reply always fits the schema as it was given.
 
 mod alternatives;
+mod keywords;
 mod read;
 mod references;
 

@@ -2,48 +2,18 @@
 
 use std::collections::HashMap;
 
-use llguidance::derivre::{RegexAst, RegexBuilder};
-use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 
+use super::keywords::{WIDEST, parts_of, plain_keyword};
 use super::{Holds, Keywords, TARGETS, holds, target_of};
-use crate::constraint::{compile, invalid, text};
+use crate::constraint::invalid;
 use crate::{Error, Result};
 
 const MOST_BYTES: usize = 1 << 20;
 const DEEPEST: usize = 48;
-/// Subschemas and values of `enum`, together.
+/// As [`parts_of`] counts them.
 const MOST_PARTS: usize = 10_000;
-/// The most properties of one object, and the most branches of one union.
-const WIDEST: usize = 500;
 const MOST_TARGETS: usize = 1000;
-const LONGEST_PATTERN: usize = 4096;
-/// The highest count of characters, items or properties that may be demanded. A higher maximum is lowered to it.
-const HIGHEST_COUNT: u64 = 1_000_000;
-/// The largest integer that every reader of JSON takes exactly. A wider range of numbers is narrowed to it.
-const LARGEST_BOUND: f64 = 9_007_199_254_740_991.0;
-
-const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
-
-/// The keywords that JSON Schema validates by, and that no grammar here can enforce. All that are neither these nor
-/// enforced are annotations.
-const UNENFORCEABLE: [&str; 12] = [
-    "not",
-    "if",
-    "contains",
-    "uniqueItems",
-    "propertyNames",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-    "unevaluatedItems",
-    "unevaluatedProperties",
-    "$dynamicRef",
-    "$recursiveRef",
-];
-
-/// How Zod's pattern for an email address starts. It looks ahead, but only to say what the format `email` says too.
-const ZOD_EMAIL_START: &str = r"^(?!\.)(?!.*\.\.)";
 
 /// The whole schema, and then each part of it that a reference leads to.
 pub(super) fn targets(source: &Value) -> Result<Vec<Value>> {
@@ -75,15 +45,6 @@ fn require(schema: &mut Value, name: Value) {
     }
 }
 
-/// Whether one of the [`UNENFORCEABLE`] keywords lets every value pass.
-fn is_idle(keyword: &str, value: &Value) -> bool {
-    match keyword {
-        "uniqueItems" | "not" => *value == false,
-        "if" | "contains" => false,
-        _ => *value == true || *value == json!({}) || keyword == "propertyNames" && *value == json!({"type": "string"}),
-    }
-}
-
 /// Undoes the `%20` and the like of a URI.
 fn percent_decoded(text: &str) -> Option<String> {
     let mut pieces = text.split('%');
@@ -94,56 +55,6 @@ fn percent_decoded(text: &str) -> Option<String> {
         bytes.extend(rest.as_bytes());
     }
     String::from_utf8(bytes).ok()
-}
-
-fn check_pattern(pattern: &str) -> Result<(), String> {
-    if pattern.len() > LONGEST_PATTERN {
-        return Err(format!("is too large: it may have {LONGEST_PATTERN} bytes at most"));
-    }
-    let regex = RegexAst::SearchRegex(regex_to_lark(pattern, "dw"));
-    RegexBuilder::new().mk(&regex).map(drop).map_err(|error| format!("cannot be enforced: {}", compile::cause(error)))
-}
-
-/// What is kept of a keyword that holds no schema, or else what is wrong with it.
-fn plain_keyword(keyword: &str, value: &Value, beside: &Keywords) -> Result<Option<Value>, String> {
-    let demand = |holds: bool, what: &str| if holds { Ok(Some(value.clone())) } else { Err(format!("must be {what}")) };
-    let is_list_of = |is_item: fn(&Value) -> bool| value.as_array().is_some_and(|items| items.iter().all(is_item));
-    match keyword {
-        "type" => {
-            let is_type: fn(&Value) -> bool = |kind| TYPES.iter().any(|known| kind == known);
-            demand(is_type(value) || is_list_of(is_type), &format!("one of {}, or a list of them", TYPES.join(", ")))
-        }
-        "required" => demand(is_list_of(Value::is_string), "a list of names"),
-        "enum" => demand(value.is_array(), "a list"),
-        "multipleOf" => demand(value.as_f64() > Some(0.0), "a number above 0"),
-        "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" => match value.as_f64() {
-            Some(bound) if bound > LARGEST_BOUND && keyword.ends_with("aximum") => Ok(Some(LARGEST_BOUND.into())),
-            Some(bound) if bound < -LARGEST_BOUND && keyword.ends_with("inimum") => Ok(Some((-LARGEST_BOUND).into())),
-            // In draft 4 an exclusive bound is a switch.
-            _ => demand(value.is_number() || value.is_boolean() && keyword.starts_with("exclusive"), "a number"),
-        },
-        "minLength" | "maxLength" | "minItems" | "maxItems" | "minProperties" | "maxProperties" => {
-            let count = value.as_f64().filter(|count| *count >= 0.0 && count.fract() == 0.0);
-            let count = count.ok_or("must be a whole number, and not negative")? as u64;
-            if count > HIGHEST_COUNT && keyword.starts_with("min") {
-                return Err(format!("is too large: it may be {HIGHEST_COUNT} at most"));
-            }
-            Ok(Some(count.min(HIGHEST_COUNT).into()))
-        }
-        "pattern" => {
-            let mut pattern = value.as_str().ok_or("must be a string")?.to_owned();
-            if pattern.starts_with(ZOD_EMAIL_START) && beside.get("format").is_some_and(|format| format == "email") {
-                pattern.replace_range(..ZOD_EMAIL_START.len(), "^");
-            }
-            check_pattern(&pattern).map(|()| Some(pattern.into()))
-        }
-        // To JSON Schema a format is an annotation, unless the reader chooses to enforce it.
-        "format" => Ok(value.as_str().and_then(text::pattern_of_format).map(|_| value.clone())),
-        _ if UNENFORCEABLE.contains(&keyword) && !is_idle(keyword, value) => {
-            Err("cannot be enforced; leave it out".into())
-        }
-        _ => Ok(None),
-    }
 }
 
 struct Reader<'a> {
@@ -158,12 +69,15 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// `place` is where it stands in the source, for messages.
     fn schema(&mut self, schema: &Value, place: &str, depth: usize) -> Result<Value> {
-        self.parts += 1 + schema["enum"].as_array().map_or(0, Vec::len);
+        self.parts += parts_of(schema);
         if self.parts > MOST_PARTS {
-            return Err(too_large(&format!("{MOST_PARTS} subschemas and values of `enum`")));
+            return Err(too_large(&format!("{MOST_PARTS} parts (subschemas, values, bounds and patterns)")));
         }
         if depth > DEEPEST {
             return Err(too_large(&format!("{DEEPEST} levels of nesting")));
+        }
+        if let Some(listed) = self.with_names_listed(schema) {
+            return self.schema(&listed, place, depth);
         }
         let keywords = match schema {
             Value::Bool(_) => return Ok(schema.clone()),
@@ -199,6 +113,31 @@ impl Reader<'_> {
             self.require_tag(&mut kept, tag);
         }
         Ok(kept.into())
+    }
+
+    /// The same schema without `propertyNames`, if that only says which keys a map may have, by a list or a pattern.
+    fn with_names_listed(&self, schema: &Value) -> Option<Value> {
+        let mut names = schema.get("propertyNames")?;
+        if let Some(reference) = names["$ref"].as_str() {
+            names = self.source.pointer(reference.strip_prefix('#')?)?;
+        }
+        let mut given = names.as_object()?.keys().map(String::as_str);
+        let is_simple = given.all(|keyword| ["type", "title", "description", "enum", "pattern"].contains(&keyword));
+        if !is_simple || schema.get("properties").is_some() || schema.get("patternProperties").is_some() {
+            return None;
+        }
+        let values = schema.get("additionalProperties").unwrap_or(&Value::Bool(true));
+        let mut listed = schema.clone();
+        match (&names["enum"], &names["pattern"]) {
+            (Value::Array(names), Value::Null) if names.len() * values.to_string().len() <= MOST_BYTES => {
+                listed["properties"] = names.iter().filter_map(|name| Some((name.as_str()?, values.clone()))).collect();
+            }
+            (Value::Null, Value::String(pattern)) => listed["patternProperties"] = json!({pattern: values}),
+            _ => return None,
+        }
+        listed["additionalProperties"] = false.into();
+        listed.as_object_mut()?.shift_remove("propertyNames");
+        Some(listed)
     }
 
     fn subschemas(&mut self, holds: Holds, value: &Value, place: &str, depth: usize) -> Result<Value> {

@@ -2,11 +2,12 @@
 
 use serde_json::Value;
 
+use super::keywords::parts_of;
 use super::{Schema, subschemas, target_of};
 use crate::Result;
 use crate::constraint::invalid;
 
-/// The most subschemas and values of `enum` once references are replaced by their targets.
+/// The most parts of a schema once references are replaced by their targets.
 const LARGEST_EXPANSION: usize = 100_000;
 
 impl Schema {
@@ -32,7 +33,7 @@ impl Schema {
     /// Where a value has to fit two parts at once, llguidance copies the targets of their references, without a limit.
     pub(super) fn refuse_large_expansion(&self) -> Result<()> {
         if self.expanded_size(self.root(), &mut vec![None; self.targets.len()]) > LARGEST_EXPANSION {
-            let limit = format!("with each `$ref` written out it may have {LARGEST_EXPANSION} subschemas at most");
+            let limit = format!("with each `$ref` written out it may have {LARGEST_EXPANSION} parts at most");
             return Err(invalid(format!("the schema is too large: {limit}")));
         }
         Ok(())
@@ -40,7 +41,7 @@ impl Schema {
 
     /// `sizes` has those of the targets that have been reached. One that is reached within itself counts as nothing.
     fn expanded_size(&self, schema: &Value, sizes: &mut [Option<usize>]) -> usize {
-        let mut size = 1 + schema["enum"].as_array().map_or(0, Vec::len);
+        let mut size = parts_of(schema);
         if let Some(index) = target_of(schema) {
             if sizes[index].is_none() {
                 sizes[index] = Some(0);
