@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::arguments::{Arguments, Notation};
 use super::lark::{Lark, any_of, literal};
 use super::schema::Schema;
-use super::turn::SPACE;
+use super::turn::{BODY_START, CHANNEL, SPACE};
 use super::{compile, invalid};
 use crate::Result;
 use crate::reply::{Opening, Turn};
@@ -183,9 +183,8 @@ impl Calls<'_> {
             }
             CallStyle::Channels => {
                 let recipient = literal(&format!("commentary to=functions.{name} "));
-                let header =
-                    format!(r#"{} {recipient} {} "json""#, lark.marker("<|channel|>"), lark.marker("<|constrain|>"));
-                format!("{header} {} {}", lark.marker("<|message|>"), json(lark)?)
+                let header = format!(r#"{} {recipient} {} "json""#, lark.marker(CHANNEL), lark.marker("<|constrain|>"));
+                format!("{header} {} {}", lark.marker(BODY_START), json(lark)?)
             }
             CallStyle::Mistral => {
                 // Mistral Small 3.2 was trained with an id here.

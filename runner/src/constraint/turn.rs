@@ -8,11 +8,19 @@ use crate::reply::{Channel, Opening, Turn};
 
 const THOUGHT_START: &str = "<think>";
 const THOUGHT_END: &str = "</think>";
-pub(super) const GEMMA_CHANNEL_START: &str = "<|channel>";
-pub(super) const GEMMA_CHANNEL_END: &str = "<channel|>";
+const GEMMA_CHANNEL_START: &str = "<|channel>";
+const GEMMA_CHANNEL_END: &str = "<channel|>";
 /// Gemma 4's template asks for a thought with this.
 const GEMMA_THINKING_SWITCH: &str = "<|think|>";
+const MESSAGE_START: &str = "<|start|>";
+pub(super) const CHANNEL: &str = "<|channel|>";
+pub(super) const BODY_START: &str = "<|message|>";
 const MESSAGE_END: &str = "<|end|>";
+
+/// Gemma 4's and gpt-oss's. They are read as markers even within an answer, so their tokens are never text, whether or not
+/// the vocabulary calls them special.
+pub(super) const CHANNEL_MARKERS: [&str; 6] =
+    [GEMMA_CHANNEL_START, GEMMA_CHANNEL_END, MESSAGE_START, CHANNEL, BODY_START, MESSAGE_END];
 
 /// The space that models put around a thought or a call. It is no part of the content.
 pub(super) const SPACE: &str = r"/[ \n]{1,2}/?";
@@ -121,9 +129,9 @@ impl<'a> ChatReply<'a> {
 
     /// gpt-oss writes a message for its thought, and then one for its answer or its call.
     fn in_channels(&self, mut ending: Ending, lark: &mut Lark) -> Result<String> {
-        let channel = lark.marker("<|channel|>");
-        let body = lark.marker("<|message|>");
-        let next_message = format!(r#"{} "assistant""#, lark.marker("<|start|>"));
+        let channel = lark.marker(CHANNEL);
+        let body = lark.marker(BODY_START);
+        let next_message = format!(r#"{} "assistant""#, lark.marker(MESSAGE_START));
         if matches!(self.turn.opening, Opening::Body(Channel::Content | Channel::Call(_))) {
             ending.calls = ending.calls.map(|calls| format!("{} {next_message} {calls}", lark.marker(MESSAGE_END)));
             return Ok(ending.either());

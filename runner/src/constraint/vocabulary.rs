@@ -8,7 +8,7 @@ use hotseat_checkpoint::Tokenizer;
 use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
-use super::turn::{GEMMA_CHANNEL_END, GEMMA_CHANNEL_START};
+use super::turn::CHANNEL_MARKERS;
 use super::{compile, invalid};
 use crate::Result;
 
@@ -36,8 +36,7 @@ impl Vocabulary {
             // A token without text is allowed only where a grammar names its id. llguidance keeps the byte 0xFF, which
             // is in no UTF-8, for its own use.
             let text = tokenizer.bytes(id);
-            // Gemma 4's channel is read as a thought even within an answer, whether or not its markers are special.
-            let is_channel = [GEMMA_CHANNEL_START, GEMMA_CHANNEL_END].iter().any(|marker| marker.as_bytes() == text);
+            let is_channel = CHANNEL_MARKERS.iter().any(|marker| marker.as_bytes() == text);
             let is_text = !end_tokens.contains(&id) && !is_channel && !text.contains(&TokTrie::SPECIAL_TOKEN_MARKER);
             texts.push(if is_text { text } else { Vec::new() });
         }
