@@ -3,6 +3,8 @@
 //! They are OpenAI's `response_format` and `tool_choice`, and llama-server's `json_schema` and `grammar`, as its
 //! `tools/server/server-common.cpp` reads them.
 
+use std::collections::HashSet;
+
 use hotseat_runner::constraint::{ChatReply, Constraint, Form, Vocabulary, check_tool};
 use serde_json::{Value, json};
 
@@ -82,6 +84,10 @@ pub(crate) struct ToolChoice {
     pub(crate) calls_in_parallel: bool,
 }
 
+fn name_of(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str()
+}
+
 impl ToolChoice {
     /// Chooses among the tools on offer, each of which has a name. It needs no model.
     pub(crate) fn of(fields: &Fields, tools: Vec<Value>) -> Result<Self> {
@@ -115,13 +121,13 @@ impl ToolChoice {
     }
 
     fn keep_named(&mut self, functions: &[Value]) -> Result<(), String> {
-        let mut kept = Vec::new();
-        for function in functions.iter().take(self.tools.len() + 1) {
-            let name = function["function"]["name"].as_str().ok_or("`function.name` is required")?;
-            let tool = self.tools.iter().find(|tool| tool["function"]["name"] == name);
-            kept.push(tool.ok_or_else(|| format!("`tools` has no function `{name}`"))?.clone());
+        let names: Option<HashSet<&str>> = functions.iter().map(name_of).collect();
+        let names = names.ok_or("`function.name` is required")?;
+        self.tools.retain(|tool| name_of(tool).is_some_and(|name| names.contains(name)));
+        let offered: HashSet<&str> = self.tools.iter().filter_map(name_of).collect();
+        if let Some(unknown) = names.difference(&offered).min() {
+            return Err(format!("`tools` has no function `{unknown}`"));
         }
-        self.tools = kept;
         Ok(())
     }
 
@@ -160,6 +166,7 @@ pub(crate) fn of_chat(fields: &Fields, text: &Text, reply: ChatReply) -> Result<
         Some(asked) => asked.field,
         None => return Ok(None),
     };
+    // Bound anew, so that it may borrow the form, which does not outlive this function.
     let mut reply = reply;
     reply.form = asked.as_ref().map(|asked| &asked.form);
     Constraint::for_chat(vocabulary(text, field)?, &reply).map_err(|error| Refusal::field(field, error))
