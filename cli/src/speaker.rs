@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use hotseat_checkpoint::{Chat, ChatTemplate, Checkpoint, Message, Tokenizer};
+use hotseat_runner::constraint::{ChatReply, Constraint, Form, Vocabulary};
 use hotseat_runner::reply::{Event, Reply, Rules, Stop, Turn};
 use hotseat_runner::{Engine, Sampler};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::args::{ChatArgs, ReasoningFormat, SamplingArgs};
+use crate::args::{ChatArgs, FormArgs, ReasoningFormat, SamplingArgs};
 use crate::files;
 
 #[derive(clap::Args, Clone)]
@@ -29,13 +30,15 @@ pub(crate) struct ReplyArgs {
     #[command(flatten)]
     pub(crate) sampling: SamplingArgs,
     #[command(flatten)]
+    form: FormArgs,
+    #[command(flatten)]
     chat: ChatArgs,
 }
 
 impl ReplyArgs {
     /// The files that these options read.
-    pub(crate) fn inputs(&self) -> [&Option<PathBuf>; 2] {
-        [&self.system_prompt_file, &self.chat.chat_template_file]
+    pub(crate) fn inputs(&self) -> [&Option<PathBuf>; 4] {
+        [&self.system_prompt_file, &self.chat.chat_template_file, &self.form.grammar_file, &self.form.json_schema_file]
     }
 
     fn template(&self, checkpoint: &Checkpoint) -> Result<Option<ChatTemplate>> {
@@ -65,6 +68,8 @@ pub(crate) struct Speaker {
     sampler: Sampler,
     /// What holds for every reply.
     rules: Rules,
+    /// The grammar or schema that every reply keeps to, with the tokens as it needs them.
+    form: Option<(Form, Vocabulary)>,
 }
 
 /// A conversation as the model reads it.
@@ -72,6 +77,7 @@ struct Prompt {
     ids: Vec<u32>,
     /// Present if a chat template has made it.
     turn: Option<Turn>,
+    constraint: Option<Constraint>,
 }
 
 impl Speaker {
@@ -96,7 +102,12 @@ impl Speaker {
         rules.most_tokens = args.sampling.most_tokens();
         rules.stops = args.sampling.reverse_prompt.clone();
         rules.keeps_stop = true;
+        let form = match args.form.form()? {
+            Some(form) => Some((form, Vocabulary::new(&tokenizer)?)),
+            None => None,
+        };
         Ok(Self {
+            form,
             reasoning_format: None,
             template_variables: args.chat.variables(),
             system: system.map(|text| Message::new("system", text)),
@@ -112,7 +123,9 @@ impl Speaker {
         messages.extend(conversation.iter().map(|message| json!(message)));
         let Some(template) = &self.template else {
             let text: String = messages.iter().filter_map(|message| message["content"].as_str()).collect();
-            return Ok(Prompt { ids: self.tokenizer.encode_prompt_within(&text, context)?, turn: None });
+            let ids = self.tokenizer.encode_prompt_within(&text, context)?;
+            let constraint = self.form.as_ref().map(|(form, vocabulary)| Constraint::new(vocabulary, form));
+            return Ok(Prompt { ids, turn: None, constraint: constraint.transpose()? });
         };
         let mut variables = self.template_variables.clone();
         variables.insert("add_generation_prompt".into(), true.into());
@@ -123,7 +136,14 @@ impl Speaker {
             // A thought with both of its tags reads well as it is, and scripts look for those tags.
             None => turn.is_plain(),
         };
-        Ok(Prompt { ids: prompt.ids, turn: Some(turn) })
+        let mut constraint = None;
+        if let Some((form, vocabulary)) = &self.form {
+            let mut reply = ChatReply::new(&turn, template.source(), &prompt.text);
+            reply.form = Some(form);
+            reply.may_think = self.template_variables.get("enable_thinking") != Some(&false.into());
+            constraint = Constraint::for_chat(vocabulary, &reply)?;
+        }
+        Ok(Prompt { ids: prompt.ids, turn: Some(turn), constraint })
     }
 
     /// Streams the reply to a conversation, ends the line, and returns the reply as the assistant's message. Messages
@@ -150,6 +170,9 @@ impl Speaker {
         let prompt = self.prompt(conversation, engine.plan().context())?;
         let mut rules = self.rules.clone();
         rules.turn = prompt.turn;
+        if let Some(constraint) = prompt.constraint {
+            self.sampler.constrain(constraint);
+        }
         let generation = engine.generate(&prompt.ids, &mut self.sampler)?;
 
         let mut printer = Printer::new(out);

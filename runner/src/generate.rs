@@ -54,11 +54,7 @@ impl Chooser for StepSampler<'_> {
     }
 
     fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32> {
-        let mut token = self.sampler.sample(&logits, history);
-        // A simulated acceptance must not break a constraint.
-        if !self.sampler.is_constrained() {
-            token = token.map(|sampled| forced.unwrap_or(sampled));
-        }
+        let token = self.sampler.sample_or_force(&logits, history, forced);
         let chosen = *token.as_ref().unwrap_or(&NO_TOKEN);
         self.sampled.push_back(Sampled { token, logits, sampler_after: self.sampler.state() });
         Ok(chosen)

@@ -143,8 +143,10 @@ impl Sampler {
         &self.settings
     }
 
-    pub(crate) fn is_constrained(&self) -> bool {
-        self.constraint.is_some()
+    /// Samples, and then gives the token that a simulated acceptance has `forced` instead, unless that could break a constraint.
+    pub(crate) fn sample_or_force(&mut self, logits: &Tensor, history: &[u32], forced: Option<u32>) -> Result<u32> {
+        let sampled = self.sample(logits, history)?;
+        Ok(if self.constraint.is_some() { sampled } else { forced.unwrap_or(sampled) })
     }
 
     /// All that sampling changes.

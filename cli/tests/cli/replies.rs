@@ -147,3 +147,18 @@ fn mistral_s_call_is_read_from_special_tokens() {
     assert_eq!(events[..2], [Event::CallStart("rain".into()), Event::Arguments(r#"{"days":3}"#.into())]);
     assert!(matches!(events[2..], [Event::Call(_), Event::Stop(_)]), "{events:?}");
 }
+
+#[test]
+fn a_grammar_or_a_schema_on_the_command_line_holds_for_every_reply() {
+    let bench = Bench::new();
+    bench.write("choice.gbnf", "\u{feff}root ::= \"yes\" | \"no\"\r\n");
+    bench.write("prompts", "one\ntwo\nthree\n");
+    for raw in ["", " --raw"] {
+        let replies =
+            bench.run(&format!("run -m . -dev cpu --prompts prompts -j {{}} --grammar-file choice.gbnf{raw}")).out;
+        assert!(replies.lines().count() == 3 && replies.lines().all(|line| line == "yes" || line == "no"), "{replies}");
+    }
+    assert!(bench.json(r#"run -m . -dev cpu -p hi -j {"type":"boolean"}"#).is_boolean());
+    bench.assert_refused("run -m . -dev cpu -p hi --grammar root::=absent", 2, "absent");
+    bench.assert_refused("run -m . -dev cpu -p hi -jf choice.gbnf", 1, "choice.gbnf: it is not valid JSON");
+}

@@ -24,7 +24,7 @@ impl Chooser for StepSampler<'_> {
     }
 
     fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32> {
-        let token = forced.unwrap_or(self.sampler.sample(&logits, history)?);
+        let token = self.sampler.sample_or_force(&logits, history, forced)?;
         self.sampled.push_back(Sampled { token, logits });
         Ok(token)
     }

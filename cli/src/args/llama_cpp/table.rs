@@ -34,7 +34,7 @@ const NO_VECTORS: &str = "Hotseat has no control vectors; leave it out";
 const NAME_THE_MODEL: &str = "name the model with -hf OWNER/REPO";
 const ROPE_FROM_FILE: &str = "RoPE is as the model's file says; leave it out, or set it in the file";
 const OTHER_SAMPLER: &str = "Hotseat samples with penalties, top-k, top-p, min-p and temperature; leave it out";
-const NO_GRAMMAR: &str = "Hotseat has no constrained decoding; leave it out";
+const UNLESS_EMPTY: &str = "Honoured. An empty value asks for nothing.";
 const NO_TLS: &str = "Hotseat has no TLS; put a proxy in front of it";
 const TEXT_ONLY: &str = "Hotseat only generates text, from text; leave it out";
 const PUT_IN_PROMPT: &str = "put that text in the prompt, or in a template for --chat-template-file";
@@ -186,10 +186,10 @@ const SAMPLING: &[Entry] = &[
     value("--mirostat-ent"),
     switch("--penalize-nl"),
     switch("--no-penalize-nl").refused("penalties apply to every token; leave it out"),
-    value("--grammar").refused(NO_GRAMMAR),
-    value("--grammar-file").refused(NO_GRAMMAR),
-    value("-j --json-schema").refused(NO_GRAMMAR),
-    value("-jf --json-schema-file").refused(NO_GRAMMAR),
+    value("--grammar").by_value(rules::grammar, UNLESS_EMPTY),
+    value("--grammar-file").by_value(rules::grammar_file, UNLESS_EMPTY),
+    value("-j --json-schema").by_value(rules::json_schema, UNLESS_EMPTY),
+    value("-jf --json-schema-file").by_value(rules::json_schema_file, UNLESS_EMPTY),
     switch("-bs --backend-sampling"),
 ];
 

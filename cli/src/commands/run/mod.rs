@@ -67,7 +67,7 @@ impl Args {
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let args = &args.with_escapes_read();
-    let inputs = [[&args.file, &args.prompts], args.reply.inputs()].concat();
+    let inputs = [&[&args.file, &args.prompts][..], &args.reply.inputs()].concat();
     let mut options = session::prepare(app, &args.engine, &inputs, &[])?;
     let prompts = match (&args.file, &args.prompts) {
         (Some(file), _) => vec![files::read_text(file)?],

@@ -52,6 +52,7 @@ fn defaults(args: &Args, checkpoint: &Checkpoint) -> Result<Defaults> {
     defaults.most_tokens = args.sampling.most_tokens();
     defaults.ignore_eos = args.sampling.ignore_eos;
     defaults.stops = args.sampling.reverse_prompt.clone();
+    defaults.form = args.form.form()?;
     defaults.chat_template = args.chat.template()?;
     defaults.template_variables = args.chat.variables();
     defaults.prefill_assistant = args.no_prefill_assistant.then_some(false);

@@ -15,7 +15,9 @@ use hotseat_server::Settings;
 use loader::Loader;
 
 use crate::App;
-use crate::args::{self, ChatArgs, EngineArgs, Inherited, ReasoningFormat, SamplingArgs, SharingArgs, WrongUsage};
+use crate::args::{
+    self, ChatArgs, EngineArgs, FormArgs, Inherited, ReasoningFormat, SamplingArgs, SharingArgs, WrongUsage,
+};
 use crate::console::note;
 use crate::files;
 use crate::session::{CTRL_C, STOPPING};
@@ -86,6 +88,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
+    form: FormArgs,
+    #[command(flatten)]
     pub(crate) engine: EngineArgs,
     #[arg(skip)]
     pub(crate) inherited: Inherited,
@@ -149,7 +153,8 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let listener = listener
         .with_context(|| format!("cannot listen on {}:{}; try another --port or --host", args.host, args.port))?;
     let address = listener.local_addr()?;
-    note!("listen  http://{address}");
+    let prefix = settings.api_prefix.trim_matches('/');
+    note!("listen  http://{address}{}{prefix}", if prefix.is_empty() { "" } else { "/" });
     if !address.ip().is_loopback() && settings.api_keys.is_empty() {
         tracing::warn!("anyone who can reach this address can use the server; set --api-key");
     }

@@ -107,3 +107,22 @@ fn plan_shows_what_a_server_would_share() {
     assert_eq!(bench.json("plan -m . -dev cpu -o json -np -1 -cram -1")["sharing"]["parallel"], 4);
     bench.assert_refused("serve -m . --cache-ram lots", 2, "number of MiB");
 }
+
+#[test]
+fn each_client_keeps_to_its_own_form_or_else_the_server_s_in_steps_with_drafts() {
+    let bench = Bench::new();
+    let server =
+        Server::start(&bench, r#"-m . -dev cpu -t 1 --spec-type ngram --deterministic --grammar root::="ab"{90}"#);
+    let grammars = [Value::Null, json!(r#"root ::= "xyz"{60}"#), json!(r#"root ::= ("1" | "2"){150}"#)];
+    let request = |grammar: &Value| json!({"prompt": "a", "grammar": grammar}).to_string();
+    let sockets = grammars.each_ref().map(|grammar| server.open("POST /completion", "", &request(grammar)));
+    let replies = sockets.map(|socket| Reply::read(socket).json());
+    assert_eq!([&replies[0]["content"], &replies[1]["content"]], [&"ab".repeat(90), &"xyz".repeat(60)]);
+    let digits = replies[2]["content"].as_str().unwrap();
+    assert!(digits.len() == 150 && digits.chars().all(|digit| digit == '1' || digit == '2'), "{digits}");
+    assert!(
+        replies
+            .iter()
+            .all(|reply| reply["stop_type"] == "eos" && reply["timings"]["draft_n_accepted"].as_u64() > Some(0))
+    );
+}
