@@ -108,9 +108,9 @@ mod tests {
 
     #[test]
     fn messages_are_found_in_their_order_even_if_they_repeat_are_in_a_sentence_or_are_escaped() {
-        let turns = [("user", " Go "), ("assistant", "Done"), ("tool", "one\ntwo"), ("user", "Go")];
+        let turns = [("user", " Go "), ("assistant", "Done"), ("tool", "six\ntwo"), ("user", "Go")];
         let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
-        let found = find_in_text(&messages, r#"<s>Go far.<u>Go<a>Done<t>"one\ntwo"<u>Go<a>"#);
+        let found = find_in_text(&messages, r#"<s>Go far.<u>Go<a>Done<t>"six\ntwo"<u>Go<a>"#);
         let places: Vec<_> = found.into_iter().map(|message| (message.is_user_s, message.bytes)).collect();
         assert_eq!(places, [(true, 13..15), (false, 26..26), (true, 38..40)]);
     }
