@@ -30,28 +30,63 @@ pub(crate) struct Start {
     pub(crate) reused_tokens: usize,
 }
 
+/// Something that a reply has, as [`reply::Event`] describes it. A reply that is not streamed has only content,
+/// thoughts and complete calls.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Part {
+    Content(String),
+    Thought(String),
+    CallStart(String),
+    Arguments(String),
+    Call(Call),
+    /// The end of a call whose start has been sent. Its arguments do not add up to valid JSON, so no client runs it.
+    BrokenCall(String),
+}
+
 /// Some of a reply.
 #[derive(Default)]
 pub(crate) struct Piece {
-    pub(crate) content: String,
-    pub(crate) thought: String,
-    pub(crate) calls: Vec<Call>,
+    /// In the order in which the model wrote them.
+    pub(crate) parts: Vec<Part>,
     pub(crate) tokens: Vec<u32>,
     /// If the request asks for them, those of each token but an end token.
     pub(crate) logprobs: Vec<Logprobs>,
 }
 
 impl Piece {
-    pub(crate) fn has_text(&self) -> bool {
-        !self.content.is_empty() || !self.thought.is_empty()
+    pub(crate) fn content(&self) -> String {
+        let texts = self.parts.iter().filter_map(|part| if let Part::Content(text) = part { Some(text) } else { None });
+        texts.map(String::as_str).collect()
     }
+
+    /// Text that goes on from the last part joins it.
+    fn push(&mut self, part: Part) {
+        match (self.parts.last_mut(), part) {
+            (Some(Part::Content(text)), Part::Content(more))
+            | (Some(Part::Thought(text)), Part::Thought(more))
+            | (Some(Part::Arguments(text)), Part::Arguments(more)) => text.push_str(&more),
+            (_, part) => self.parts.push(part),
+        }
+    }
+}
+
+/// What has become of a reply's calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Calls {
+    None,
+    Complete,
+    /// A stream has begun one that cannot be completed. It then ends as a reply that was cut short.
+    Broken,
 }
 
 pub(crate) struct Ending {
     /// All that has not been sent: the whole reply, unless it is streamed.
     pub(crate) rest: Piece,
     pub(crate) stop: Stop,
+    pub(crate) calls: Calls,
     pub(crate) prompt_tokens: usize,
+    /// How many of the reply's tokens went on thoughts.
+    pub(crate) thought_tokens: usize,
     /// Of this request alone.
     pub(crate) stats: Stats,
 }
@@ -62,27 +97,63 @@ pub(crate) struct Unsent {
     /// If the request asks for log-probabilities, of how many of the likeliest tokens.
     top_logprobs: Option<usize>,
     piece: Piece,
+    /// The closing braces at the end of the arguments so far. They wait until the call is known to be good.
+    held_braces: String,
+    has_arguments: bool,
+    calls: Calls,
+    /// The tokens whose text has not come yet.
+    unread_tokens: usize,
+    thought_tokens: usize,
     stop: Option<Stop>,
 }
 
 impl Unsent {
     pub(crate) fn new(is_stream: bool, top_logprobs: Option<usize>) -> Self {
-        Self { is_stream, top_logprobs, piece: Piece::default(), stop: None }
+        Self {
+            is_stream,
+            top_logprobs,
+            piece: Piece::default(),
+            held_braces: String::new(),
+            has_arguments: false,
+            calls: Calls::None,
+            unread_tokens: 0,
+            thought_tokens: 0,
+            stop: None,
+        }
     }
 
     /// `logits` are those that the latest token was chosen from, if there has been one.
     pub(crate) fn add(&mut self, event: reply::Event, logits: Option<&Tensor>, tokenizer: &Tokenizer) -> Result<()> {
+        if let reply::Event::Token(token) = event
+            && let Some((count, logits)) = self.top_logprobs.zip(logits)
+        {
+            let logits = logits.to_vec1().map_err(Refusal::failure)?;
+            self.piece.logprobs.push(Logprobs::new(&logits, token, count, tokenizer));
+        }
+        self.add_unscored(event);
+        Ok(())
+    }
+
+    /// All of [`add`](Self::add) but the log-probabilities.
+    pub(crate) fn add_unscored(&mut self, event: reply::Event) {
+        let unread_tokens = std::mem::take(&mut self.unread_tokens);
         match event {
             reply::Event::Token(token) => {
                 self.piece.tokens.push(token);
-                if let Some((count, logits)) = self.top_logprobs.zip(logits) {
-                    let logits = logits.to_vec1().map_err(Refusal::failure)?;
-                    self.piece.logprobs.push(Logprobs::new(&logits, token, count, tokenizer));
-                }
+                self.unread_tokens = unread_tokens + 1;
             }
-            reply::Event::Content(text) => self.piece.content.push_str(&text),
-            reply::Event::Thought(text) => self.piece.thought.push_str(&text),
-            reply::Event::Call(call) => self.piece.calls.push(call),
+            reply::Event::Content(text) => self.piece.push(Part::Content(text)),
+            reply::Event::Thought(text) => {
+                self.thought_tokens += unread_tokens;
+                self.piece.push(Part::Thought(text));
+            }
+            reply::Event::CallStart(name) if self.is_stream => {
+                self.has_arguments = false;
+                self.piece.push(Part::CallStart(name));
+            }
+            reply::Event::Arguments(text) if self.is_stream => self.add_arguments(&text),
+            reply::Event::Call(call) => self.complete_call(call),
+            reply::Event::BrokenCall(text) => self.break_call(text),
             reply::Event::Stop(stop) => {
                 if let Stop::EndToken(token) = stop {
                     self.piece.tokens.push(token);
@@ -92,7 +163,47 @@ impl Unsent {
             // No API has a field for the others.
             _ => {}
         }
-        Ok(())
+    }
+
+    fn add_arguments(&mut self, text: &str) {
+        let open_end = text.trim_end_matches(|letter: char| letter == '}' || letter.is_whitespace());
+        if !open_end.is_empty() {
+            self.has_arguments = true;
+            self.piece.push(Part::Arguments(std::mem::take(&mut self.held_braces) + open_end));
+        }
+        self.held_braces.push_str(&text[open_end.len()..]);
+    }
+
+    fn complete_call(&mut self, call: Call) {
+        if !self.held_braces.is_empty() {
+            self.piece.push(Part::Arguments(std::mem::take(&mut self.held_braces)));
+        }
+        self.piece.push(Part::Call(call));
+        if self.calls == Calls::None {
+            self.calls = Calls::Complete;
+        }
+    }
+
+    /// A call of which the client has seen nothing becomes content.
+    fn break_call(&mut self, text: String) {
+        self.held_braces.clear();
+        let parts = &mut self.piece.parts;
+        let unsent_start = match parts[..] {
+            [.., Part::CallStart(_)] => Some(parts.len() - 1),
+            [.., Part::CallStart(_), Part::Arguments(_)] => Some(parts.len() - 2),
+            _ => None,
+        };
+        if !self.is_stream || unsent_start.is_some() {
+            parts.truncate(unsent_start.unwrap_or(parts.len()));
+            self.piece.push(Part::Content(text));
+            return;
+        }
+        // Clients read no arguments at all as an empty object.
+        if !self.has_arguments {
+            self.piece.push(Part::Arguments("{".into()));
+        }
+        self.piece.push(Part::BrokenCall(text));
+        self.calls = Calls::Broken;
     }
 
     pub(crate) fn has_stopped(&self) -> bool {
@@ -101,12 +212,19 @@ impl Unsent {
 
     /// What a stream is to send now. What comes with the stop is left for the ending.
     pub(crate) fn take_piece(&mut self) -> Option<Piece> {
-        let is_due = self.is_stream && !self.has_stopped() && self.piece.has_text();
+        let is_due = self.is_stream && !self.has_stopped() && !self.piece.parts.is_empty();
         is_due.then(|| std::mem::take(&mut self.piece))
     }
 
     pub(crate) fn into_ending(self, prompt_tokens: usize, stats: Stats) -> Result<Ending> {
         let stop = self.stop.ok_or_else(|| Refusal::failure("the reply ended without a reason"))?;
-        Ok(Ending { rest: self.piece, stop, prompt_tokens, stats })
+        Ok(Ending {
+            rest: self.piece,
+            stop,
+            calls: self.calls,
+            prompt_tokens,
+            thought_tokens: self.thought_tokens,
+            stats,
+        })
     }
 }

@@ -62,6 +62,10 @@ impl Fields {
         self.0.get_mut(name)
     }
 
+    pub(crate) fn insert(&mut self, name: &str, value: Value) {
+        self.0.insert(name.to_owned(), value);
+    }
+
     pub(crate) fn remove(&mut self, name: &str) {
         self.0.remove(name);
     }

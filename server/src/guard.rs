@@ -48,20 +48,18 @@ fn is_same_origin(origin: &str, host: Option<&str>) -> bool {
     origin.split_once("://").is_some_and(|(_scheme, authority)| Some(authority) == host)
 }
 
-/// The key that a request bears: in OpenAI's header, or else in Anthropic's.
-fn given_key(request: &Request) -> Option<&str> {
-    if let Some(authorization) = header_text(request, header::AUTHORIZATION)
-        && let Some((scheme, key)) = authorization.split_once(' ')
-        && scheme.eq_ignore_ascii_case("bearer")
-    {
-        return Some(key);
-    }
-    header_text(request, "x-api-key")
+/// The key in OpenAI's header.
+fn bearer_key(request: &Request) -> Option<&str> {
+    let (scheme, key) = header_text(request, header::AUTHORIZATION)?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(key)
 }
 
+/// Whether OpenAI's header or Anthropic's has the key. Anthropic's clients send both if both are set.
+///
 /// Compares in constant time. It compares digests, so that the time tells nothing of the key's length either.
 fn bears(request: &Request, key: &str) -> bool {
-    given_key(request).is_some_and(|given| Sha256::digest(given.trim()).ct_eq(&Sha256::digest(key)).into())
+    let mut given_keys = [bearer_key(request), header_text(request, "x-api-key")].into_iter().flatten();
+    given_keys.any(|given| Sha256::digest(given.trim()).ct_eq(&Sha256::digest(key)).into())
 }
 
 /// On loopback, refuses a request that was meant for another host.
@@ -113,7 +111,7 @@ pub(crate) async fn admit(State(shared): State<Arc<Shared>>, request: Request, n
     let keys = &shared.settings.api_keys;
     let needs_key = !keys.is_empty() && !PUBLIC.contains(&request.uri().path());
     if needs_key && !keys.iter().any(|key| bears(&request, key)) {
-        let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY`";
+        let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY` or `x-api-key: KEY`";
         return Refusal::new(StatusCode::UNAUTHORIZED, problem).into_response();
     }
     next.run(request).await

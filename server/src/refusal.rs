@@ -1,10 +1,14 @@
-//! Errors, in OpenAI's JSON.
+//! Errors, in the chat route's JSON. `apis::errors` has the other APIs' forms.
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 pub(crate) type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+/// OpenAI's `code` for a prompt that does not fit the context.
+pub(crate) const CONTEXT_CODE: &str = "context_length_exceeded";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
@@ -51,7 +55,7 @@ impl Refusal {
 
     /// For a request that cannot fit the context, and whose tokens were not counted.
     pub(crate) fn beyond_context(problem: impl std::fmt::Display) -> Self {
-        let details = json!({"type": "exceed_context_size_error", "code": "context_length_exceeded"});
+        let details = json!({"type": "exceed_context_size_error", "code": CONTEXT_CODE});
         let message = format!("the request exceeds the available context size: {problem}");
         Self { details: Some(details.into()), ..Self::new(StatusCode::BAD_REQUEST, message) }
     }
@@ -68,11 +72,23 @@ impl Refusal {
         );
         let details = json!({
             "type": "exceed_context_size_error",
-            "code": "context_length_exceeded",
+            "code": CONTEXT_CODE,
             "n_prompt_tokens": needed,
             "n_ctx": context,
         });
         Self { details: Some(details.into()), ..Self::new(StatusCode::BAD_REQUEST, message) }
+    }
+
+    /// Names the field at fault by the second of a pair of `names`, if it is the first or lies within that. The place
+    /// within it is left out, since the client's field is laid out otherwise.
+    pub(crate) fn renamed(mut self, names: &[(&str, &str)]) -> Self {
+        let Some(field) = &self.field else { return self };
+        let outermost = field.split(['.', '[']).next();
+        if let Some((_, name)) = names.iter().find(|(old, _)| Some(*old) == outermost) {
+            self.message = self.message.replacen(field, name, 1);
+            self.field = Some((*name).to_owned());
+        }
+        self
     }
 
     pub(crate) fn body(&self) -> Value {
@@ -108,6 +124,8 @@ impl IntoResponse for Refusal {
             StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             _ => None,
         };
-        (self.status, advice, axum::Json(self.body())).into_response()
+        let body = Json(self.body());
+        // The refusal goes along, for the layer that puts it in another API's form.
+        (self.status, advice, Extension(self), body).into_response()
     }
 }

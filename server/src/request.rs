@@ -8,7 +8,7 @@ use crate::Defaults;
 pub(crate) use crate::fields::Fields;
 use crate::messages::Conversation;
 use crate::refusal::{Refusal, Result};
-use crate::{samplers, unsupported};
+use crate::{apis, samplers, unsupported};
 
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
@@ -21,6 +21,10 @@ pub(crate) enum Dialect {
     Text,
     /// llama-server's own `/completion`.
     Native,
+    /// Anthropic's `/v1/messages`.
+    Messages,
+    /// OpenAI's `/v1/responses`.
+    Responses,
 }
 
 /// A piece of a prompt that is not a conversation.
@@ -57,6 +61,12 @@ fn one_or_more<T: DeserializeOwned>(fields: &Fields, name: &str) -> Result<Vec<T
 
 impl Completion {
     pub(crate) fn new(mut fields: Fields, dialect: Dialect) -> Result<Self> {
+        apis::translate(&mut fields, dialect)?;
+        Self::from_translated(fields, dialect)
+    }
+
+    /// The same for fields that have been through [`apis::translate`].
+    pub(crate) fn from_translated(mut fields: Fields, dialect: Dialect) -> Result<Self> {
         unsupported::refuse(&fields)?;
         // A batch of one list of ids is that list.
         if let Some(batch) = fields.raw_mut("prompt")
@@ -66,8 +76,10 @@ impl Completion {
             *batch = batch[0].take();
         }
         let prompt = match dialect {
-            Dialect::Chat => Prompt::Conversation(Conversation::new(&mut fields)?),
-            _ => Prompt::Parts(one_or_more(&fields, "prompt")?),
+            Dialect::Chat | Dialect::Messages | Dialect::Responses => {
+                Prompt::Conversation(Conversation::new(&mut fields)?)
+            }
+            Dialect::Text | Dialect::Native => Prompt::Parts(one_or_more(&fields, "prompt")?),
         };
         // These may be large, and the prompt has its own copy.
         for name in ["prompt", "messages", "tools"] {

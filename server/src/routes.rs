@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::answer::{self, answer};
+use crate::apis::{self, errors};
 use crate::body::Body;
 use crate::catalogue::Catalogue;
 use crate::event::Event;
@@ -27,6 +28,7 @@ type Context = State<Arc<Shared>>;
 pub(crate) fn router(shared: Arc<Shared>) -> Router {
     let complete =
         |dialect| post(move |State(shared): Context, body| async move { answer(&shared, body, dialect).await });
+    let count = |dialect| post(move |State(shared): Context, body| count_tokens(shared, body, dialect));
     let common = Router::new()
         .route("/health", get(health))
         .route("/models", get(models))
@@ -35,6 +37,10 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .route("/cache", get(cache).post(swap_policy))
         .route("/cache/map", get(cache_map))
         .route("/chat/completions", complete(Dialect::Chat))
+        .route("/messages", complete(Dialect::Messages))
+        .route("/messages/count_tokens", count(Dialect::Messages))
+        .route("/responses", complete(Dialect::Responses))
+        .route("/responses/input_tokens", count(Dialect::Responses))
         .route("/completion", complete(Dialect::Native))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
@@ -52,6 +58,7 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .layer(middleware::from_fn_with_state(Arc::clone(&shared), guard::admit))
         .layer(middleware::from_fn_with_state(Arc::clone(&shared), guard::check_origin))
         .layer(middleware::from_fn_with_state(Arc::clone(&shared), guard::check_host))
+        .layer(middleware::from_fn(errors::in_own_form))
         .with_state(shared)
 }
 
@@ -65,7 +72,8 @@ pub(crate) fn under_prefix(prefix: &str, router: Router) -> std::io::Result<Rout
         let problem = format!("the API prefix `{prefix}` may have only letters, digits and any of /-._~");
         return Err(std::io::Error::new(std::io::ErrorKind::InvalidInput, problem));
     }
-    Ok(Router::new().nest_service(&format!("/{path}"), router).fallback(no_route))
+    let elsewhere = Router::new().fallback(no_route).layer(middleware::from_fn(errors::in_own_form));
+    Ok(elsewhere.nest_service(&format!("/{path}"), router))
 }
 
 async fn no_route(uri: Uri) -> Refusal {
@@ -140,7 +148,7 @@ async fn swap_policy(State(shared): Context, body: Body) -> Result<Json<Value>> 
 async fn with_model<T: Send + 'static>(
     shared: &Shared,
     body: Body,
-    work: fn(&Status, &mut Fields) -> Result<T>,
+    work: impl FnOnce(&Status, &mut Fields) -> Result<T> + Send + 'static,
 ) -> Result<Json<T>> {
     let model = {
         let fields = body.fields()?;
@@ -209,6 +217,23 @@ fn tokens_of(status: &Status, fields: &mut Fields) -> Result<Tokens> {
         Err(not_text) => TokenWithPiece { id, piece: Spelling::Bytes(not_text.into_bytes()) },
     };
     Ok(Tokens::WithPieces { tokens: ids.into_iter().map(with_piece).collect() })
+}
+
+/// Counts the tokens of the prompt that a request to one of the translated APIs would have.
+async fn count_tokens(shared: Arc<Shared>, body: Body, dialect: Dialect) -> Result<Json<Value>> {
+    let work = move |status: &Status, fields: &mut Fields| {
+        apis::translate(fields, dialect)?;
+        // Clients ask this to find out that a prompt is too long. The limit keeps the work to seconds.
+        let most_tokens = status.context.saturating_mul(2).max(1 << 20);
+        let prompt = Conversation::new(fields).and_then(|conversation| conversation.encode(&status.text, most_tokens));
+        let mut count =
+            json!({"input_tokens": prompt.map_err(|refusal| apis::in_client_s_words(refusal, dialect))?.ids.len()});
+        if dialect == Dialect::Responses {
+            count["object"] = "response.input_tokens".into();
+        }
+        Ok(count)
+    };
+    with_model(&shared, body, work).await
 }
 
 async fn detokenize(State(shared): Context, body: Body) -> Result<Json<Value>> {

@@ -1,9 +1,16 @@
 //! The fields that are the same in every API's response.
 
+use std::hash::{BuildHasher, RandomState};
+
 use hotseat_runner::Stats;
 use serde_json::{Value, json};
 
 use crate::logprobs::{Logprobs, Scored};
+
+/// Sixteen hexadecimal digits.
+pub(super) fn random_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(()))
+}
 
 /// Adds llama-server's `timings`, and the request's counters of the expert cache.
 pub(super) fn add_stats(response: &mut Value, stats: &Stats) {

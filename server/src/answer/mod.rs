@@ -2,10 +2,14 @@
 //!
 //! What the response says is up to a [`Writer`], of which each API has one.
 
+mod anthropic;
 mod common;
 mod native;
 mod openai;
+mod responses;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::time::{Duration, SystemTime};
 
@@ -13,10 +17,14 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
+use self::anthropic::Anthropic;
 use self::native::Native;
 use self::openai::{Endpoint, OpenAi};
+use self::responses::Responses;
+use crate::apis::{self, Layout};
 use crate::body::Body;
-use crate::event::{Ending, Event, Piece};
+use crate::event::{Ending, Event, Piece, Start};
+use crate::fields::Fields;
 use crate::preflight;
 use crate::queue::{Shared, Ticket, Unparsed};
 use crate::refusal::{Refusal, Result};
@@ -25,18 +33,51 @@ use crate::request::{Completion, Dialect};
 /// A stream that waits longer than this for its turn is opened anyway, and hears of any error as an event.
 const HEADERS_WITHIN: Duration = Duration::from_secs(15);
 
-/// Puts one reply into the JSON of one API. A chunk is the data of one event of a stream.
+/// One server-sent event.
+enum Chunk {
+    /// An event that has no name.
+    Data(String),
+    /// An event that is named after the `type` of its JSON.
+    Typed(Value),
+    /// A line that clients skip.
+    Comment(&'static str),
+}
+
+impl From<Value> for Chunk {
+    fn from(data: Value) -> Self {
+        Self::Data(data.to_string())
+    }
+}
+
+/// Puts one reply into the JSON of one API.
 trait Writer: Send {
     /// The response to a request that is not streamed.
-    fn whole(&self, ending: &Ending) -> Value;
+    fn whole(&mut self, ending: &Ending) -> Value;
 
-    /// The chunks that open a stream, before the model has written anything.
-    fn first_chunks(&self) -> Vec<String>;
+    /// The chunks that open a stream, whose request may still be waiting for its turn.
+    fn open(&mut self) -> Vec<Chunk> {
+        Vec::new()
+    }
 
-    fn chunk(&self, piece: &Piece) -> String;
+    /// The chunks for the moment when the model begins to read the prompt.
+    fn start(&mut self, _start: Start) -> Vec<Chunk> {
+        Vec::new()
+    }
+
+    fn piece(&mut self, piece: &Piece) -> Vec<Chunk>;
 
     /// The chunks that close a stream, with what is left of the reply.
-    fn last_chunks(&self, ending: &Ending) -> Vec<String>;
+    fn end(&mut self, ending: &Ending) -> Vec<Chunk>;
+
+    /// The chunks that close a stream in place of those.
+    fn fail(&mut self, refusal: &Refusal) -> Vec<Chunk> {
+        vec![refusal.body().into()]
+    }
+
+    /// What shows that a silent stream is alive.
+    fn keep_alive(&mut self) -> Chunk {
+        Chunk::Comment("alive")
+    }
 }
 
 /// What a request says about the form of its response.
@@ -49,6 +90,14 @@ struct Form {
 }
 
 impl Form {
+    /// Refuses a translated request that is bad, so that it does not wait first. It waits as its body, which is
+    /// smaller, and the worker reads it again.
+    fn of(fields: Fields, dialect: Dialect) -> Result<Self> {
+        let has_usage_chunk = fields.raw("stream_options").is_some_and(|options| options["include_usage"] == true);
+        let completion = Completion::from_translated(fields, dialect)?;
+        Ok(Self { is_stream: completion.stream, has_logprobs: completion.logprobs.is_some(), has_usage_chunk })
+    }
+
     /// Whether the JSON for a piece has log-probabilities. A whole reply has them even if it has no token.
     fn shows_logprobs(self, piece: &Piece) -> bool {
         if self.is_stream { !piece.logprobs.is_empty() } else { self.has_logprobs }
@@ -56,30 +105,39 @@ impl Form {
 }
 
 pub(crate) async fn answer(shared: &Shared, body: Body, dialect: Dialect) -> Result<Response> {
-    let fields = body.fields()?;
+    let mut fields = body.fields()?;
+    let layout = apis::translate(&mut fields, dialect)?;
+    let answered = answer_translated(shared, body, dialect, fields, layout).await;
+    answered.map_err(|refusal| apis::in_client_s_words(refusal, dialect))
+}
+
+async fn answer_translated(
+    shared: &Shared,
+    body: Body,
+    dialect: Dialect,
+    fields: Fields,
+    layout: Layout,
+) -> Result<Response> {
     let model_name: Option<String> = fields.get("model")?;
     let named_model = shared.catalogue.find(model_name.as_deref())?;
-    let has_usage_chunk = fields.raw("stream_options").is_some_and(|options| options["include_usage"] == true);
-    // The request is read here so that a bad one is refused at once. It waits as its body, which is smaller, and the
-    // worker reads it again.
-    let completion = Completion::new(fields, dialect)?;
-    let form = Form { is_stream: completion.stream, has_logprobs: completion.logprobs.is_some(), has_usage_chunk };
-    drop(completion);
+    if dialect == Dialect::Messages {
+        // Not in the translation, since a request to count tokens has none.
+        fields.require::<u64>("max_tokens")?;
+    }
+    let form = Form::of(fields, dialect)?;
 
     let body = preflight::check_length(shared, body, named_model, dialect).await?;
     let mut ticket = shared.submit(named_model, Some(Unparsed { body, dialect }))?;
-    let model = if form.is_stream {
-        match tokio::time::timeout(HEADERS_WITHIN, wait_for_start(&mut ticket)).await {
-            Ok(started) => started?,
-            Err(_still_waiting) => named_model.unwrap_or_else(|| shared.catalogue.current()),
-        }
+    let start = if form.is_stream {
+        tokio::time::timeout(HEADERS_WITHIN, wait_for_start(&mut ticket)).await.ok().transpose()?
     } else {
-        wait_for_start(&mut ticket).await?
+        Some(wait_for_start(&mut ticket).await?)
     };
 
-    let writer = writer(dialect, form, shared.catalogue.name(model));
+    let model = start.map(|start| start.model).or(named_model).unwrap_or_else(|| shared.catalogue.current());
+    let mut writer = writer(layout, form, shared.catalogue.name(model));
     if form.is_stream {
-        return Ok(stream::respond(writer, ticket));
+        return Ok(stream::respond(writer, ticket, start, dialect));
     }
     match ticket.next().await {
         Event::Ended(ending) => Ok(Json(writer.whole(&ending)).into_response()),
@@ -87,19 +145,20 @@ pub(crate) async fn answer(shared: &Shared, body: Body, dialect: Dialect) -> Res
     }
 }
 
-/// Returns the place in the catalogue of the model that has begun to answer.
-async fn wait_for_start(ticket: &mut Ticket) -> Result<usize> {
+async fn wait_for_start(ticket: &mut Ticket) -> Result<Start> {
     match ticket.next().await {
-        Event::Started(start) => Ok(start.model),
+        Event::Started(start) => Ok(start),
         other => Err(failure(other)),
     }
 }
 
-fn writer(dialect: Dialect, form: Form, model_name: &str) -> Box<dyn Writer> {
-    match dialect {
-        Dialect::Chat => Box::new(OpenAi::new(Endpoint::Chat, form, model_name)),
-        Dialect::Text => Box::new(OpenAi::new(Endpoint::Text, form, model_name)),
-        Dialect::Native => Box::new(Native::new(form, model_name)),
+fn writer(layout: Layout, form: Form, model_name: &str) -> Box<dyn Writer> {
+    match layout {
+        Layout::Chat => Box::new(OpenAi::new(Endpoint::Chat, form, model_name)),
+        Layout::Text => Box::new(OpenAi::new(Endpoint::Text, form, model_name)),
+        Layout::Native => Box::new(Native::new(form, model_name)),
+        Layout::Messages(wishes) => Box::new(Anthropic::new(wishes, model_name)),
+        Layout::Responses(wishes) => Box::new(Responses::new(wishes, model_name)),
     }
 }
 

@@ -3,7 +3,7 @@
 use hotseat_runner::reply::Stop;
 use serde_json::{Value, json};
 
-use super::{Form, Writer, common};
+use super::{Chunk, Form, Writer, common};
 use crate::event::{Ending, Piece};
 
 pub(super) struct Native {
@@ -21,7 +21,7 @@ impl Native {
             "index": 0,
             "id_slot": 0,
             "model": self.model_name,
-            "content": piece.content,
+            "content": piece.content(),
             "tokens": piece.tokens,
             "stop": false,
         });
@@ -55,20 +55,16 @@ impl Native {
 }
 
 impl Writer for Native {
-    fn whole(&self, ending: &Ending) -> Value {
+    fn whole(&mut self, ending: &Ending) -> Value {
         self.last_response(&ending.rest, ending)
     }
 
-    fn first_chunks(&self) -> Vec<String> {
-        Vec::new()
+    fn piece(&mut self, piece: &Piece) -> Vec<Chunk> {
+        vec![self.response(piece).into()]
     }
 
-    fn chunk(&self, piece: &Piece) -> String {
-        self.response(piece).to_string()
-    }
-
-    fn last_chunks(&self, ending: &Ending) -> Vec<String> {
+    fn end(&mut self, ending: &Ending) -> Vec<Chunk> {
         // The rest is sent even if it has no text, since it may have tokens.
-        vec![self.chunk(&ending.rest), self.last_response(&Piece::default(), ending).to_string()]
+        vec![self.response(&ending.rest).into(), self.last_response(&Piece::default(), ending).into()]
     }
 }

@@ -1,12 +1,11 @@
 //! A reply as OpenAI's API gives it.
 
-use std::hash::{BuildHasher, RandomState};
-
-use hotseat_runner::reply::{Call, Stop};
+use hotseat_runner::reply::Stop;
 use serde_json::{Value, json};
 
-use super::{Form, Writer, common, now};
-use crate::event::{Ending, Piece};
+use super::common::{self, random_id};
+use super::{Chunk, Form, Writer, now};
+use crate::event::{Calls, Ending, Part, Piece};
 use crate::logprobs::Logprobs;
 
 /// Mistral's chat templates refuse a call whose id has another length.
@@ -25,6 +24,8 @@ pub(super) struct OpenAi {
     form: Form,
     /// The fields that every chunk of one reply starts with.
     head: Value,
+    /// The index of the call that a stream is in, or else of the next.
+    call_index: usize,
 }
 
 impl OpenAi {
@@ -39,7 +40,7 @@ impl OpenAi {
             Endpoint::Text => "text_completion",
         };
         let head = json!({"id": id, "object": object, "created": now(), "model": model_name});
-        Self { endpoint, form, head }
+        Self { endpoint, form, head, call_index: 0 }
     }
 
     fn response(&self, choices: Vec<Value>) -> Value {
@@ -48,17 +49,41 @@ impl OpenAi {
         response
     }
 
-    /// The API can give several replies to a request, and calls each a choice. There is always one here.
-    fn choice(&self, piece: &Piece, finish_reason: Option<&str>) -> Value {
-        let mut choice = match self.endpoint {
-            Endpoint::Chat if self.form.is_stream => json!({"delta": delta(piece)}),
-            Endpoint::Chat => json!({"message": message(piece)}),
-            Endpoint::Text => json!({"text": piece.content}),
-        };
+    /// The API can give several replies to a request, and calls each a choice. There is always one here. `text` is an
+    /// object with the field that holds the reply's text. `scored` is the piece whose log-probabilities go with it.
+    fn choice(&self, text: Value, scored: &Piece, finish_reason: Option<&str>) -> Value {
+        let mut choice = text;
+        let has_logprobs = self.form.shows_logprobs(scored);
         choice["index"] = 0.into();
-        choice["logprobs"] = if self.form.shows_logprobs(piece) { self.logprobs(&piece.logprobs) } else { Value::Null };
+        choice["logprobs"] = if has_logprobs { self.logprobs(&scored.logprobs) } else { Value::Null };
         choice["finish_reason"] = finish_reason.into();
         choice
+    }
+
+    /// The `text` of a choice in a stream, if the chunk adds none.
+    fn no_text(&self) -> Value {
+        match self.endpoint {
+            Endpoint::Chat => json!({"delta": {}}),
+            Endpoint::Text => json!({"text": ""}),
+        }
+    }
+
+    /// The same for a part of the reply, unless that adds nothing.
+    fn streamed_text(&mut self, part: &Part) -> Option<Value> {
+        let delta = match part {
+            Part::Content(text) if self.endpoint == Endpoint::Text => return Some(json!({"text": text})),
+            Part::Content(text) => json!({"content": text}),
+            Part::Thought(text) => json!({"reasoning_content": text}),
+            Part::CallStart(name) => json!({"tool_calls": [tool_call(self.call_index, name, "")]}),
+            Part::Arguments(text) => {
+                json!({"tool_calls": [{"index": self.call_index, "function": {"arguments": text}}]})
+            }
+            Part::Call(_) | Part::BrokenCall(_) => {
+                self.call_index += 1;
+                return None;
+            }
+        };
+        Some(json!({"delta": delta}))
     }
 
     fn logprobs(&self, logprobs: &[Logprobs]) -> Value {
@@ -88,92 +113,91 @@ impl OpenAi {
 }
 
 impl Writer for OpenAi {
-    fn whole(&self, ending: &Ending) -> Value {
-        let choice = self.choice(&ending.rest, Some(finish_reason(ending)));
+    fn whole(&mut self, ending: &Ending) -> Value {
+        let text = match self.endpoint {
+            Endpoint::Chat => json!({"message": message(&ending.rest)}),
+            Endpoint::Text => json!({"text": ending.rest.content()}),
+        };
+        let choice = self.choice(text, &ending.rest, Some(finish_reason(ending)));
         self.response_with_usage(vec![choice], ending)
     }
 
-    fn first_chunks(&self) -> Vec<String> {
+    fn open(&mut self) -> Vec<Chunk> {
         if self.endpoint == Endpoint::Text {
             return Vec::new();
         }
         let choice = json!({"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": null});
-        vec![self.response(vec![choice]).to_string()]
+        vec![self.response(vec![choice]).into()]
     }
 
-    fn chunk(&self, piece: &Piece) -> String {
-        self.response(vec![self.choice(piece, None)]).to_string()
-    }
-
-    fn last_chunks(&self, ending: &Ending) -> Vec<String> {
-        let mut chunks = Vec::new();
-        let rest = &ending.rest;
-        if rest.has_text() || !rest.calls.is_empty() || !rest.logprobs.is_empty() {
-            chunks.push(self.chunk(rest));
+    /// Each part has a chunk of its own, which keeps their order. The first has the log-probabilities.
+    fn piece(&mut self, piece: &Piece) -> Vec<Chunk> {
+        let mut texts: Vec<Value> = piece.parts.iter().filter_map(|part| self.streamed_text(part)).collect();
+        if texts.is_empty() && !piece.logprobs.is_empty() {
+            texts.push(self.no_text());
         }
+        let unscored = Piece::default();
+        let mut chunks = Vec::new();
+        for text in texts {
+            let scored = if chunks.is_empty() { piece } else { &unscored };
+            chunks.push(self.response(vec![self.choice(text, scored, None)]).into());
+        }
+        chunks
+    }
 
-        let last_choice = self.choice(&Piece::default(), Some(finish_reason(ending)));
+    fn end(&mut self, ending: &Ending) -> Vec<Chunk> {
+        let mut chunks = self.piece(&ending.rest);
+
+        let last_choice = self.choice(self.no_text(), &Piece::default(), Some(finish_reason(ending)));
         let mut finish = self.response(vec![last_choice]);
         common::add_stats(&mut finish, &ending.stats);
-        chunks.push(finish.to_string());
+        chunks.push(finish.into());
 
         if self.form.has_usage_chunk {
-            chunks.push(self.response_with_usage(Vec::new(), ending).to_string());
+            chunks.push(self.response_with_usage(Vec::new(), ending).into());
         }
-        chunks.push("[DONE]".to_owned());
+        chunks.push(Chunk::Data("[DONE]".to_owned()));
         chunks
     }
 }
 
-/// Sixteen hexadecimal digits.
-fn random_id() -> String {
-    format!("{:016x}", RandomState::new().hash_one(()))
-}
-
 fn finish_reason(ending: &Ending) -> &'static str {
-    if !ending.rest.calls.is_empty() {
-        return "tool_calls";
-    }
-    match ending.stop {
-        Stop::EndToken(_) | Stop::String(_) => "stop",
+    match (ending.calls, &ending.stop) {
+        (Calls::Complete, _) => "tool_calls",
+        (Calls::None, Stop::EndToken(_) | Stop::String(_)) => "stop",
         _ => "length",
     }
 }
 
 /// A whole reply as the assistant's message. With no content, that field is null beside calls and otherwise empty.
 fn message(reply: &Piece) -> Value {
-    let no_content = if reply.calls.is_empty() { json!("") } else { Value::Null };
-    let mut message = json!({"role": "assistant", "content": no_content});
-    add_piece(&mut message, reply);
+    let mut thought = String::new();
+    let mut calls = Vec::new();
+    for part in &reply.parts {
+        match part {
+            Part::Thought(text) => thought.push_str(text),
+            Part::Call(call) => calls.push(tool_call(calls.len(), &call.name, &call.arguments.to_string())),
+            _ => {}
+        }
+    }
+    let content = reply.content();
+    let has_content = !content.is_empty() || calls.is_empty();
+    let mut message = json!({"role": "assistant", "content": has_content.then_some(content)});
+    if !thought.is_empty() {
+        message["reasoning_content"] = thought.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
     message
 }
 
-/// What a piece of a stream adds to the assistant's message.
-fn delta(piece: &Piece) -> Value {
-    let mut delta = json!({});
-    add_piece(&mut delta, piece);
-    delta
-}
-
-/// Sets those fields of a message for which the piece has something.
-fn add_piece(message: &mut Value, piece: &Piece) {
-    if !piece.content.is_empty() {
-        message["content"] = piece.content.as_str().into();
-    }
-    if !piece.thought.is_empty() {
-        message["reasoning_content"] = piece.thought.as_str().into();
-    }
-    if !piece.calls.is_empty() {
-        message["tool_calls"] = piece.calls.iter().enumerate().map(|(index, call)| tool_call(index, call)).collect();
-    }
-}
-
-fn tool_call(index: usize, call: &Call) -> Value {
+fn tool_call(index: usize, name: &str, arguments: &str) -> Value {
     json!({
         "index": index,
         "id": random_id()[..CALL_ID_LEN],
         "type": "function",
-        "function": {"name": call.name, "arguments": call.arguments.to_string()},
+        "function": {"name": name, "arguments": arguments},
     })
 }
 
