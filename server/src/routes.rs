@@ -226,8 +226,8 @@ async fn count_tokens(shared: Arc<Shared>, body: Body, dialect: Dialect) -> Resu
         // Clients ask this to find out that a prompt is too long. The limit keeps the work to seconds.
         let most_tokens = status.context.saturating_mul(2).max(1 << 20);
         let prompt = Conversation::new(fields).and_then(|conversation| conversation.encode(&status.text, most_tokens));
-        let mut count =
-            json!({"input_tokens": prompt.map_err(|refusal| apis::in_client_s_words(refusal, dialect))?.ids.len()});
+        let prompt = prompt.map_err(|refusal| apis::in_client_s_words(refusal, dialect))?;
+        let mut count = json!({"input_tokens": prompt.ids.len()});
         if dialect == Dialect::Responses {
             count["object"] = "response.input_tokens".into();
         }

@@ -65,6 +65,16 @@ fn claude_code_s_turns_become_chat_messages() {
 }
 
 #[test]
+fn a_reminder_after_a_result_joins_it() {
+    let request = json!({"messages": [
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": "Done."}]},
+        {"role": "system", "content": "A file has changed."},
+    ]});
+    let want = json!([{"role": "tool", "tool_call_id": "a", "content": "Done.\nA file has changed."}]);
+    assert_eq!(chat_field(Dialect::Messages, request, "messages"), want);
+}
+
+#[test]
 fn a_system_message_changes_the_tools_on_offer() {
     let tool = |name: &str| json!({"name": name, "input_schema": {"type": "object"}, "defer_loading": true});
     let changes = json!([

@@ -17,6 +17,15 @@ impl Transcript {
         }
     }
 
+    /// A system message within the conversation. After a tool's result it joins that. Many templates have no place for
+    /// it there, and moving it to the front or into a user's turn would change the prompt from far before it.
+    pub(super) fn add_reminder(&mut self, text: &str) {
+        match self.messages.last_mut() {
+            Some(result) if result["role"] == "tool" => add_line(&mut result["content"], text),
+            _ => self.add_text("system", text),
+        }
+    }
+
     pub(super) fn add_thought(&mut self, thought: &str) {
         if !thought.is_empty() {
             add_line(&mut self.assistant_s_message()["reasoning_content"], thought);

@@ -36,7 +36,7 @@ pub(super) fn translate(system: &Node, messages: &Node, tools: &mut Tools) -> Re
                 let text = read_system_s(&content, tools)?;
                 let is_cleared = turn.value["clear_at"] == "next_user_message" && Some(index) < last_of_user;
                 if !text.is_empty() && !is_cleared {
-                    transcript.add_text("system", &text);
+                    transcript.add_reminder(&text);
                 }
             }
             _ => return Err(turn.field("role").mismatch("`user`, `assistant` or `system`")),
