@@ -34,7 +34,7 @@ def refused(kind: type[Exception], words: str) -> Iterator[None]:
     try:
         yield
     except (anthropic.APIStatusError, openai.APIStatusError) as error:
-        assert isinstance(error, kind) and words in str(error.body), error
+        assert words in str(error.body) and isinstance(error, kind), error
     else:
         raise AssertionError(f"there was no {kind.__name__}")
 
@@ -58,7 +58,7 @@ def use_messages(client: anthropic.Anthropic) -> None:
     assert reply.stop_reason == "tool_use" and call.type == "tool_use" and "city" in call.input, reply
 
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Sunny."}
-    history = [user(ERRAND), {"role": "assistant", "content": reply.content}, user([result])]
+    history: Any = [user(ERRAND), {"role": "assistant", "content": reply.content}, user([result])]
     later = client.messages.create(**request | {"max_tokens": 2}, messages=history)
     assert later.stop_reason == "max_tokens" and later.usage.cache_read_input_tokens, later
 
@@ -81,7 +81,7 @@ def use_responses(client: openai.OpenAI) -> None:
     assert call.type == "function_call" and "city" in json.loads(call.arguments), reply
 
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny."}
-    history = [user(ERRAND), *(item.model_dump(exclude_none=True) for item in reply.output), result]
+    history: Any = [user(ERRAND), *(item.model_dump(exclude_none=True) for item in reply.output), result]
     later = client.responses.create(**request | {"max_output_tokens": 2}, input=history)
     assert later.status == "incomplete" and later.usage and later.usage.input_tokens_details.cached_tokens, later
 
