@@ -16,6 +16,12 @@ use crate::unsupported::is_blank;
 /// The most tools that a forced call may choose from. Each one's schema is compiled.
 const MOST_FORCED_TOOLS: usize = 512;
 
+/// Whether reading a request may mean compiling a schema or a grammar.
+pub(crate) fn is_asked_for(fields: &Fields) -> bool {
+    let is_given = |name| fields.raw(name).is_some_and(|value| !is_blank(value) && value != "auto" && value != "none");
+    ["response_format", "json_schema", "grammar", "tool_choice"].into_iter().any(is_given)
+}
+
 /// The form of an answer, and the field that a fault in it is blamed on.
 pub(crate) struct AskedForm {
     field: &'static str,

@@ -25,10 +25,10 @@ use crate::apis::{self, Layout};
 use crate::body::Body;
 use crate::event::{Ending, Event, Piece, Start};
 use crate::fields::Fields;
-use crate::preflight;
 use crate::queue::{Shared, Ticket, Unparsed};
 use crate::refusal::{Refusal, Result};
 use crate::request::{Completion, Dialect};
+use crate::{constraint, preflight};
 
 /// A stream that waits longer than this for its turn is opened anyway, and hears of any error as an event.
 const HEADERS_WITHIN: Duration = Duration::from_secs(15);
@@ -124,7 +124,18 @@ async fn answer_translated(
         // Not in the translation, since a request to count tokens has none.
         fields.require::<u64>("max_tokens")?;
     }
-    let form = Form::of(fields, dialect)?;
+    let (body, form) = if constraint::is_asked_for(&fields) {
+        // Compiling a large schema on this thread would hold up every stream. The request waits for another as its body.
+        drop(fields);
+        let check = move || {
+            let mut fields = body.fields()?;
+            apis::translate(&mut fields, dialect)?;
+            Form::of(fields, dialect).map(|form| (body, form))
+        };
+        tokio::task::spawn_blocking(check).await.map_err(Refusal::failure)??
+    } else {
+        (body, Form::of(fields, dialect)?)
+    };
 
     let body = preflight::check_length(shared, body, named_model, dialect).await?;
     let mut ticket = shared.submit(named_model, Some(Unparsed { body, dialect }))?;

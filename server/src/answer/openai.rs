@@ -176,7 +176,7 @@ fn message(reply: &Piece) -> Value {
     for part in &reply.parts {
         match part {
             Part::Thought(text) => thought.push_str(text),
-            Part::Call(call) => calls.push(tool_call(calls.len(), &call.name, &call.arguments.to_string())),
+            Part::Call(call) => calls.push(tool_call(calls.len(), &call.name, &call.arguments_text)),
             _ => {}
         }
     }

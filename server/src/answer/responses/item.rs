@@ -173,7 +173,7 @@ fn call_id() -> String {
 
 /// The text for a custom tool. If the model has used other parameters than the one, the tool gets them all to judge.
 pub(super) fn custom_input(call: &Call) -> String {
-    call.arguments[CUSTOM_INPUT].as_str().map_or_else(|| call.arguments.to_string(), String::from)
+    call.arguments[CUSTOM_INPUT].as_str().map_or_else(|| call.arguments_text.clone(), String::from)
 }
 
 /// The whole item for a call of the client's search for tools, which has no events of its own.

@@ -68,7 +68,7 @@ impl Responses {
         self.close_item(Status::Completed);
         let callee = self.callee(&call.name);
         let text = match callee.kind {
-            Kind::Function => call.arguments.to_string(),
+            Kind::Function => call.arguments_text.clone(),
             Kind::Custom => item::custom_input(call),
             Kind::Search => {
                 let item = item::search_call(call);
