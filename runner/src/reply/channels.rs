@@ -29,6 +29,15 @@ pub(super) const MARKERS: [&str; 4] = [CHANNEL, CONSTRAIN, BODY_START, MESSAGE_E
 pub(super) const ENDS: [&str; 3] = [MESSAGE_END, "<|call|>", "<|return|>"];
 /// What may follow a thought that the model has not closed.
 pub(super) const NEXT_HEADERS: [&str; 3] = [MESSAGE_START, "<|channel|>commentary", "<|channel|>final"];
+/// What may follow any message that the model has not closed. These have more than a mention of a channel would.
+pub(super) const SURE_HEADERS: [&str; 6] = [
+    MESSAGE_START,
+    "<|channel|>analysis to=",
+    ANALYSIS_HEADER,
+    "<|channel|>commentary to=",
+    "<|channel|>commentary<|message|>",
+    "<|channel|>final<|message|>",
+];
 
 /// What the body of a message is.
 #[derive(Clone, Debug)]

@@ -7,6 +7,18 @@
 /// with each token, so this bound keeps the work linear when a model writes space without end.
 const LONGEST_LOOK: usize = 512;
 
+#[cfg(test)]
+thread_local! {
+    /// How many marks have been compared and bytes passed over on this thread.
+    pub(super) static WORK: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
+/// Lets a test bound the work that a reply takes.
+fn count_work(_steps: usize) {
+    #[cfg(test)]
+    WORK.set(WORK.get() + _steps);
+}
+
 /// The answer depends on text that has not come yet.
 pub(super) struct NeedsText;
 
@@ -62,13 +74,16 @@ impl Input {
 
     /// Reads all the space that has come.
     pub(super) fn skip_space(&mut self) {
-        self.at = self.text.len() - self.unread().trim_start().len();
+        let len = self.unread().len() - self.unread().trim_start().len();
+        count_work(len);
+        self.at += len;
     }
 
     /// Reads up to the first of `marks`, or up to an ending that more text could make into one.
     pub(super) fn read_until(&mut self, marks: &[&str]) -> String {
         let start = self.at;
         let may_be_mark = |&at: &usize| {
+            count_work(1);
             let first_byte = self.text.as_bytes()[at];
             let mut likely = marks.iter().filter(|mark| mark.as_bytes()[0] == first_byte);
             likely.any(|mark| Ahead { input: self, at }.sees(mark).unwrap_or(true))
@@ -102,6 +117,7 @@ impl<'a> Ahead<'a> {
     }
 
     pub(super) fn sees(&self, mark: &str) -> Known<bool> {
+        count_work(1);
         let is_next = self.rest().starts_with(mark);
         if !is_next && self.input.ending.is_none() && mark.starts_with(self.rest()) {
             return Err(NeedsText);
@@ -148,7 +164,8 @@ impl<'a> Ahead<'a> {
     /// Passes the characters that `belongs` accepts, but no more than [`LONGEST_LOOK`] bytes of them.
     pub(super) fn take_while(&mut self, mut belongs: impl FnMut(char) -> bool) -> Known<&'a str> {
         let rest = self.rest();
-        let len = match rest.char_indices().find(|&(at, character)| at >= LONGEST_LOOK || !belongs(character)) {
+        let mut characters = rest.char_indices().inspect(|_| count_work(1));
+        let len = match characters.find(|&(at, character)| at >= LONGEST_LOOK || !belongs(character)) {
             Some((len, _)) => len,
             None if self.input.ending.is_some() => rest.len(),
             None => return Err(NeedsText),

@@ -21,6 +21,12 @@ impl Run {
     }
 }
 
+/// Code that is open, with what would close it.
+pub(super) enum Code {
+    Span { closer: String },
+    Block { fence: String },
+}
+
 #[derive(Default)]
 pub(super) struct Markdown {
     /// The run that the text ends with.
@@ -69,10 +75,18 @@ impl Markdown {
         }
     }
 
-    /// What would close the code that is open, given that no backtick or tilde comes next.
-    pub(super) fn closer(&mut self) -> Option<String> {
+    /// The code that is open, given that no backtick or tilde comes next.
+    pub(super) fn open_code(&mut self) -> Option<Code> {
         self.end_run();
-        self.fence.or(self.span).map(|run| run.mark.to_string().repeat(run.len))
+        let run = self.fence.or(self.span)?;
+        let marks = run.mark.to_string().repeat(run.len);
+        Some(if run.may_be_fence() { Code::Block { fence: marks } } else { Code::Span { closer: marks } })
+    }
+
+    /// Takes the marks that have opened code for stray ones.
+    pub(super) fn forget_code(&mut self) {
+        self.span = None;
+        self.fence = None;
     }
 
     fn end_run(&mut self) {

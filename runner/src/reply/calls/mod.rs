@@ -20,7 +20,7 @@ use serde_json::Value;
 pub(super) use self::markers::{STARTS, is_marker};
 pub(super) use self::reader::{CallReader, Outcome, Position};
 pub(super) use self::schema::Tool;
-pub(super) use self::trial::Trial;
+pub(super) use self::trial::{Trial, Verdict, judge_span};
 use super::input::NeedsText;
 
 /// A call of a tool.

@@ -116,6 +116,8 @@ pub(super) struct Allowed {
     pub(super) kinds: Vec<Kind>,
     /// The texts that it lists in an `enum` or a `const`.
     pub(super) texts: Vec<String>,
+    /// Whether every text fits, with no list, pattern or length to keep to.
+    pub(super) takes_any_text: bool,
 }
 
 impl Allowed {
@@ -125,11 +127,17 @@ impl Allowed {
             name => std::slice::from_ref(name),
         };
         let kinds: Vec<Kind> = names.iter().filter_map(Value::as_str).flat_map(Kind::named).copied().collect();
-        (!kinds.is_empty()).then_some(Self { kinds, texts: Vec::new() })
+        let narrows_texts = ["pattern", "format", "minLength", "maxLength"].iter().any(|key| schema.get(key).is_some());
+        let takes_any_text = kinds.contains(&Kind::Text) && !narrows_texts;
+        (!kinds.is_empty()).then_some(Self { kinds, texts: Vec::new(), takes_any_text })
     }
 
     fn of_value(value: &Value) -> Self {
-        Self { kinds: vec![Kind::of(value)], texts: Vec::from_iter(value.as_str().map(str::to_owned)) }
+        Self {
+            kinds: vec![Kind::of(value)],
+            texts: Vec::from_iter(value.as_str().map(str::to_owned)),
+            takes_any_text: false,
+        }
     }
 
     fn or(mut self, other: Self) -> Self {
@@ -139,11 +147,13 @@ impl Allowed {
             }
         }
         self.texts.extend(other.texts);
+        self.takes_any_text |= other.takes_any_text;
         self
     }
 
     fn and(mut self, other: Self) -> Self {
         self.kinds.retain(|kind| other.kinds.contains(kind));
+        self.takes_any_text &= other.takes_any_text;
         self.texts.extend(other.texts);
         self
     }

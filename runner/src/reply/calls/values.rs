@@ -152,7 +152,9 @@ impl TextValue {
             return JsonReader::read_whole(text, self.place.clone());
         }
         let scalar = if may_be_text {
-            Scalar::parse(text).filter(|scalar| scalar.is_exact && self.allows(scalar.kind))
+            // As a text, `1.10` keeps its digits in any client. But not every schema for texts would take it.
+            let takes_any_text = self.allowed.as_ref().is_none_or(|allowed| allowed.takes_any_text);
+            Scalar::parse(text).filter(|scalar| (scalar.is_exact || !takes_any_text) && self.allows(scalar.kind))
         } else {
             Scalar::parse_loosely(text.trim()).filter(|scalar| scalar.kind == Kind::Null || self.allows(scalar.kind))
         };

@@ -2,12 +2,14 @@
 //!
 //! Text is held for as long as it may be the start of a marker, so the result does not depend on where tokens cut it.
 
+mod calling;
 mod parts;
 
 use std::mem;
 use std::sync::Arc;
 
-use super::calls::{self, CallReader, Outcome, Position, Tool, Trial};
+use self::calling::Calls;
+use super::calls::{self, Tool};
 use super::channels::{self, Channel};
 use super::input::{Ending, Input, Known, NeedsText};
 use super::markdown::Markdown;
@@ -29,12 +31,6 @@ enum Part {
     Header,
 }
 
-/// Calls that are being read. The part that they stand in goes on after them.
-enum Calls {
-    InContent(CallReader),
-    InThoughtOrCode(Trial),
-}
-
 pub(super) struct Splitter {
     turn: Turn,
     tools: Vec<Arc<Tool>>,
@@ -44,6 +40,8 @@ pub(super) struct Splitter {
     calls: Option<Calls>,
     /// Follows the text of the present part.
     markdown: Markdown,
+    /// Whether a trial has shown that the calls in the present thought count.
+    thought_has_calls: bool,
     /// Whether space is dropped until something else comes, as it is after a thought's markers.
     is_skipping_space: bool,
 }
@@ -72,6 +70,7 @@ impl Splitter {
             part,
             calls: None,
             markdown: Markdown::default(),
+            thought_has_calls: false,
             is_skipping_space: false,
         }
     }
@@ -100,7 +99,10 @@ impl Splitter {
     pub(super) fn finish(mut self, ending: Ending, events: &mut Vec<Event>) {
         self.input.ending = Some(ending);
         while self.advance().is_ok() {}
-        self.output.release_space(self.audience());
+        // The space around a thought's calls is no part of it.
+        if !self.thought_has_calls {
+            self.output.release_space(self.audience());
+        }
         events.append(&mut self.output.events);
     }
 
@@ -126,6 +128,7 @@ impl Splitter {
 
     fn enter(&mut self, part: Part) {
         self.part = part;
+        self.thought_has_calls = false;
         self.markdown = Markdown::default();
     }
 
@@ -177,44 +180,12 @@ impl Splitter {
         if !is_space || !self.looks_for_calls() {
             self.input.read_until(&marks);
         }
+        self.write_since(start);
+        Ok(())
+    }
+
+    fn write_since(&mut self, start: usize) {
         let text = self.input.since(start).to_owned();
         self.write(&text);
-        Ok(())
-    }
-
-    /// Reads the head of a call, if one comes next.
-    fn begin_calls(&mut self) -> Known<bool> {
-        let start = self.input.at;
-        let position = match self.markdown.position() {
-            Position::ReplyStart if self.part != Part::Content => Position::LineStart,
-            position => position,
-        };
-        let Some(reader) = CallReader::begin(&mut self.input, &self.tools, position)? else { return Ok(false) };
-        let mut closers = Vec::from_iter(self.markdown.closer());
-        if let Part::Thought(end) = self.part {
-            closers.push(end.to_owned());
-        }
-        self.calls = Some(if closers.is_empty() {
-            Calls::InContent(reader)
-        } else {
-            Calls::InThoughtOrCode(Trial::new(start, reader, closers))
-        });
-        Ok(true)
-    }
-
-    fn read_calls(&mut self) -> Known<()> {
-        let mut events = Vec::new();
-        let outcome = match &mut self.calls {
-            Some(Calls::InContent(reader)) => reader.advance(&mut self.input, &self.tools, &mut events),
-            Some(Calls::InThoughtOrCode(trial)) => trial.advance(&mut self.input, &self.tools, &mut events),
-            None => Ok(Outcome::Calls),
-        };
-        self.output.add_calls(events);
-        if let Outcome::TextFrom(start) = outcome? {
-            let text = self.input.since(start).to_owned();
-            self.write(&text);
-        }
-        self.calls = None;
-        Ok(())
     }
 }

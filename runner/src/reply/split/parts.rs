@@ -44,9 +44,11 @@ impl Splitter {
     /// The markers that would end the thought or the content that is being read.
     pub(super) fn ending_markers(&self) -> Vec<&'static str> {
         match self.part {
-            Part::Thought(channels::MESSAGE_END) => [channels::ENDS, channels::NEXT_HEADERS].concat(),
+            Part::Thought(channels::MESSAGE_END) => {
+                [&channels::ENDS[..], &channels::NEXT_HEADERS, &channels::SURE_HEADERS].concat()
+            }
             Part::Thought(end) => vec![end],
-            _ if self.turn.has_channels() => [&channels::ENDS[..], &[channels::MESSAGE_START]].concat(),
+            _ if self.turn.has_channels() => [&channels::ENDS[..], &channels::SURE_HEADERS].concat(),
             _ if self.turn.is_gemma_s && !self.turn.keeps_thought_in_content => {
                 vec![gemma::CHANNEL_START, gemma::CHANNEL_END]
             }

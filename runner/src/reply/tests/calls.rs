@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::*;
+use crate::reply::input::WORK;
 
 const THINKING: &str = "assistant\n<think>\n";
 
@@ -67,16 +68,76 @@ fn a_call_in_a_thought_counts_only_if_the_reply_ends_with_it() {
         check(THINKING, &format!("Hm.\n\n{call}\n{call}\n"), &calling(&OSLO.repeat(2), "Hm.", ""));
         check(THINKING, &format!("Hm. {call}\n</think>No."), &Parts::text(&format!("Hm. {call}"), "No."));
         check(THINKING, &format!("{call} Yes.</think>{call}"), &calling(OSLO, &format!("{call} Yes."), ""));
-        check(THINKING, &format!("{call} or\n{call}"), &calling(OSLO, &format!("{call} or"), ""));
+        check(THINKING, &format!("{call} or\n{call}"), &calling(&OSLO.repeat(2), " or", ""));
+        check(THINKING, &format!("{call}{musing}{call}"), &calling(OSLO, format!("{call}{musing}").trim(), ""));
         check(THINKING, &format!("{call}{musing}"), &Parts::text(&format!("{call}{musing}"), ""));
-
-        let remark = format!("{call}\nThere.");
-        assert_eq!(split(THINKING, &remark), calling(OSLO, "There.", ""));
-        assert_eq!(cut_off(THINKING, &remark), Parts::text(&remark, ""));
+        check(THINKING, &format!("Hm.\n{call}\nThere."), &calling(OSLO, "Hm.\nThere.", ""));
+        check(THINKING, &format!("Hm.\n{call}\n</think>\n\n"), &calling(OSLO, "Hm.", ""));
     }
     let half = "Like <function=rain><parameter=city>X";
     check(THINKING, &format!("{half}</think>{}", FORMS[1]), &calling(OSLO, half, ""));
     check(GEMMA_TURN, &format!("<|channel>thought\nHm.{}", FORMS[3]), &calling(OSLO, "Hm.", ""));
+}
+
+#[test]
+fn the_end_of_a_thought_may_be_part_of_a_value() {
+    let value = "a </think> b";
+    for call in [qwen("city", value), glm("city", value)] {
+        check(THINKING, &format!("Hm.\n{call}"), &calling(r#"rain{"city":"a </think> b"}"#, "Hm.", ""));
+    }
+    let half = "Like <function=rain><parameter=city>X";
+    for answer in ["Yes.".to_owned(), "Yes. ".repeat(300)] {
+        check(THINKING, &format!("{half}</think>{answer}"), &Parts::text(half, &answer));
+    }
+}
+
+#[test]
+fn a_stray_backtick_hides_no_call() {
+    let long = "There. ".repeat(40);
+    for call in FORMS.iter().filter(|call| !call.contains('`')) {
+        check("", &format!("Let`s see. {call} {long}"), &calling(OSLO, "", &format!("Let`s see.\n\n{long}")));
+    }
+    check(THINKING, &format!("A `b. {}", qwen("city", "a`b")), &calling(r#"rain{"city":"a`b"}"#, "A `b.", ""));
+}
+
+#[test]
+fn a_call_without_its_value_s_closing_tag_may_be_followed_by_text() {
+    let call = FORMS[1].replace("</parameter>\n", "");
+    check("", &format!("{call}\nThere."), &calling(OSLO, "", "There."));
+    check(THINKING, &format!("{call}\n</think>"), &calling(OSLO, "", ""));
+    // Here the limit may have cut off the rest of the value.
+    for quoted in [FORMS[0], FORMS[1], "</function>"] {
+        let reply = format!("<tool_call>\n<function=rain>\n<parameter=city>\n{quoted}\nand");
+        assert_eq!(cut_off("", &reply), Parts::text("", &reply));
+    }
+}
+
+#[test]
+fn a_value_may_mention_another_of_the_tool_s_parameters() {
+    for value in ["<parameter=days> is a tag", r#"a "<parameter=days>" b"#, "a `<arg_key>days</arg_key>` b"] {
+        let inline = format!("<function=rain><parameter=city>{value}</parameter></function>");
+        for call in [qwen("city", value), glm("city", value), inline] {
+            let want = format!("rain{}", json!({"city": value}));
+            check("", &format!("{call}\nThere."), &calling(&want, "", "There."));
+        }
+    }
+}
+
+#[test]
+fn a_call_s_lines_may_end_with_carriage_returns() {
+    check("", &qwen("city", "a\nb").replace('\n', "\r\n"), &calling(r#"rain{"city":"a\r\nb"}"#, "", ""));
+    check("", &qwen("city", "a\r"), &calling(r#"rain{"city":"a\r"}"#, "", ""));
+}
+
+#[test]
+fn gpt_oss_may_leave_out_the_end_of_a_message() {
+    for channel in ["analysis", "commentary"] {
+        let call = format!(r#"<|channel|>{channel} to=functions.rain<|message|>{{"city": "Oslo"}}"#);
+        check(MESSAGE_START, &format!("<|channel|>analysis<|message|>Hm.{call}"), &calling(OSLO, "Hm.", ""));
+        check(MESSAGE_START, &format!("<|channel|>commentary<|message|>So.{call}"), &calling(OSLO, "", "So."));
+    }
+    let mention = "It writes `<|channel|>final` first.";
+    check(MESSAGE_START, &format!("<|channel|>final<|message|>{mention}"), &Parts::text("", mention));
 }
 
 #[test]
@@ -343,10 +404,11 @@ fn a_thought_streams_again_after_a_rehearsed_call() {
     assert_eq!(Parts::of(events), Parts::text(&thought, ""));
 }
 
-/// Each reply has a start and then one thing many times over. Work that grew with the square of that would not end for many minutes.
+/// Each reply has a start and then one thing many times over. Work that grew with the square of that would be four times as
+/// much for a reply of twice the length.
 #[test]
 fn long_replies_take_linear_work() {
-    const LEN: usize = 100_000;
+    const LEN: usize = 20_000;
     for (prompt, start, repeated) in [
         ("", "", "<tool_call>"),
         ("", "So", " "),
@@ -360,11 +422,17 @@ fn long_replies_take_linear_work() {
         ("", "", "<function=rain><parameter=city>\nOslo\n</function>\n"),
         (THINKING, "<function=rain><parameter=city>", "word "),
         (THINKING, "", &format!("{} or ", FORMS[0])),
+        (THINKING, "", "<function=rain><parameter=city></think><think>"),
+        ("", "", &format!("` {} ", FORMS[2])),
         (MESSAGE_START, "<|channel|>", "word "),
     ] {
-        let reply = format!("{start}{}", repeated.repeat(LEN / repeated.len()));
-        let parts = read_in_pieces(&turn(prompt, ""), &reply, 4, Ending::ByModel);
-        assert!(parts == read_in_pieces(&turn(prompt, ""), &reply, reply.len(), Ending::ByModel), "{start}{repeated}");
+        let [short, long] = [LEN, 2 * LEN].map(|len| {
+            let reply = format!("{start}{}", repeated.repeat(len / repeated.len()));
+            WORK.set(0);
+            read_in_pieces(&turn(prompt, ""), &reply, 4, Ending::ByModel);
+            WORK.get()
+        });
+        assert!(short >= LEN / 2 && long < short * 5 / 2, "{start}{repeated}: {short} steps, and then {long}");
     }
 }
 
