@@ -135,10 +135,12 @@ impl<'a, 'v> Arguments<'a, 'v> {
         self.value_rules.insert(key, rule.clone());
 
         let mut alternatives = Vec::new();
-        for keywords in self.schema.alternatives(schema)? {
+        let choices = self.schema.alternatives(schema)?;
+        let lookalikes = text::lookalikes(&choices);
+        for keywords in choices {
             alternatives.push(match self.notation {
-                Notation::Xml => self.tagged_value(keywords, "\n</parameter>")?,
-                Notation::Glm => self.tagged_value(keywords, "</arg_value>")?,
+                Notation::Xml => self.tagged_value(keywords, &lookalikes, "\n</parameter>")?,
+                Notation::Glm => self.tagged_value(keywords, &lookalikes, "</arg_value>")?,
                 Notation::Gemma => self.gemma_value(keywords)?,
             });
         }
@@ -149,10 +151,15 @@ impl<'a, 'v> Arguments<'a, 'v> {
         Ok(rule)
     }
 
-    /// Between tags a text stands as it is, and any other value as JSON.
-    fn tagged_value(&mut self, keywords: Keywords, end: &str) -> Result<String> {
+    /// Between tags a text stands as it is, and any other value as JSON. A text must match none of `lookalikes`.
+    fn tagged_value(&mut self, keywords: Keywords, lookalikes: &[String], end: &str) -> Result<String> {
         if keywords["type"] == "string" {
-            return self.lark.text_until(&text::terminal(&keywords, self.tags), end);
+            let mut text = text::terminal(&keywords, self.tags);
+            // A text that the schema lists is always read as a text.
+            if !lookalikes.is_empty() && !keywords.contains_key("enum") {
+                text = format!("{text} & ~{}", any_of(lookalikes));
+            }
+            return self.lark.text_until(&text, end);
         }
         let json = self.schema.write_json(&keywords.into(), self.lark)?;
         Ok(format!("{json} {}", self.lark.marker(end)))

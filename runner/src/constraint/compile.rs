@@ -12,6 +12,9 @@ use crate::{Error, Result};
 /// well within our limits. Only the pages that are touched take memory.
 const STACK_BYTES: usize = 256 << 20;
 
+pub(super) const OVERLAPPING_ONE_OF: &str =
+    "`oneOf` cannot be enforced, since a value might fit two of its branches; use `anyOf`";
+
 pub(super) fn limits() -> ParserLimits {
     ParserLimits {
         // llguidance's own limits suit grammars whose terminals are words. Those of a recursive GBNF grammar are single
@@ -65,9 +68,7 @@ pub(super) fn cause(error: impl Display) -> String {
     let message = after_place.map_or(message.as_str(), |(_, rest)| rest);
     match message.trim_start_matches("failed to compile JSON schema: ") {
         "NoExtensionBias" => "no token fits it".into(),
-        other if other.starts_with("oneOf constraints") => {
-            "`oneOf` cannot be enforced, since a value might fit two of its branches; use `anyOf`".into()
-        }
+        other if other.starts_with("oneOf constraints") => OVERLAPPING_ONE_OF.into(),
         other => other.into(),
     }
 }

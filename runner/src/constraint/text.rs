@@ -29,6 +29,28 @@ pub(super) fn terminal(keywords: &Keywords, tags: &[&str]) -> String {
     conditions.join(" & ")
 }
 
+/// Terminals for the texts that, without quotes, would be read as another of these alternatives, and might not fit that.
+pub(super) fn lookalikes(alternatives: &[Keywords]) -> Vec<String> {
+    const ABOUT_TYPE_OR_TEXT: [&str; 5] = ["type", "pattern", "format", "minLength", "maxLength"];
+    let mut terminals = Vec::new();
+    for keywords in alternatives {
+        let takes_all_of_its_type = keywords.keys().all(|keyword| ABOUT_TYPE_OR_TEXT.contains(&keyword.as_str()));
+        let spelling = match keywords["type"].as_str() {
+            _ if takes_all_of_its_type => continue,
+            Some("integer") => r"-?(0|[1-9][0-9]*)(\.0+|(\.[0-9]+)?[eE][+-]?[0-9]+)?",
+            Some("number") => r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
+            Some("boolean") => "[Tt]rue|[Ff]alse",
+            Some("array") => r"\[(?s:.*)\]",
+            Some("object") => r"\{(?s:.*)\}",
+            _ => continue,
+        };
+        terminals.push(format!(r"/[ \t\r\n]*({spelling})[ \t\r\n]*/"));
+    }
+    terminals.sort();
+    terminals.dedup();
+    terminals
+}
+
 /// A schema's pattern may match anywhere in a text unless it has anchors, but a terminal matches all of one.
 fn containing_match(pattern: &str) -> String {
     let before = if pattern.replace("[^", "").contains('^') { "" } else { ANY_TEXT };

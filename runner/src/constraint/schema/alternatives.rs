@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::{Keywords, Schema, subschemas_mut, target_of};
 use crate::Result;
-use crate::constraint::invalid;
+use crate::constraint::lark::Lark;
+use crate::constraint::{compile, invalid};
 
 /// The most references and unions that are followed for one value.
 const DEEPEST: usize = 32;
@@ -74,7 +75,7 @@ impl Schema {
 
     /// Turns each `oneOf` into `anyOf` where no value can fit two branches. llguidance refuses any other, and cannot tell
     /// through a reference.
-    pub(super) fn settle_one_of(&mut self) {
+    pub(super) fn settle_one_of(&mut self) -> Result<()> {
         let budget = Budget(MOST_COMPARISONS.into());
         let mut targets = self.targets.clone();
         let mut unvisited: Vec<&mut Value> = targets.iter_mut().collect();
@@ -90,6 +91,19 @@ impl Schema {
             unvisited.extend(subschemas_mut(schema));
         }
         self.targets = targets;
+        if budget.0.get() == 0 { self.refuse_uncompared_one_of() } else { Ok(()) }
+    }
+
+    /// llguidance may still tell the branches apart that were too many to compare here. If not, it would blame an overlap.
+    fn refuse_uncompared_one_of(&self) -> Result<()> {
+        let mut lark = Lark::new(None);
+        let start = self.write_json(self.root(), &mut lark)?;
+        match compile::check(lark.finish(&start)) {
+            Err(error) if error.to_string().contains(compile::OVERLAPPING_ONE_OF) => {
+                Err(invalid("`oneOf` cannot be enforced, since it has too many branches to compare; use `anyOf`"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn are_exclusive(&self, branches: &[Value], budget: &Budget) -> Result<bool> {

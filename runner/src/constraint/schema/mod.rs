@@ -41,7 +41,7 @@ impl Schema {
         if !schema.targets.iter().any(|target| intersects(target, &["type"])) {
             schema.targets.iter_mut().for_each(close_objects);
         }
-        schema.settle_one_of();
+        schema.settle_one_of()?;
         Ok(schema)
     }
 

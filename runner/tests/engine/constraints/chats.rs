@@ -261,6 +261,31 @@ fn values_without_quotes_keep_to_their_schemas() {
     );
 }
 
+#[test]
+fn a_value_without_quotes_is_read_as_the_type_that_it_was_written_for() {
+    let digits = |pattern| json!({"type": ["string", "integer"], "pattern": pattern, "minimum": 0, "maximum": 9});
+    let list = json!({"type": ["string", "array"], "maxItems": 1});
+    let share = json!({"anyOf": [{"const": "auto"}, {"type": "number"}]});
+    for (schema, written, want, refused) in [
+        (digits("^[0-9]{2}$"), "05", json!("05"), "56"),
+        (digits("^[1-9][0-9]$"), "5", json!(5), "56"),
+        (list, "[1] a", json!("[1] a"), "[1, 2]"),
+        (share, "0.50", json!(0.5), "half"),
+    ] {
+        for (family, call) in [
+            (&QWEN3_5, "<tool_call>\n<function=set>\n<parameter=a>\nVALUE\n</parameter>\n</function>\n</tool_call>"),
+            (&GLM, "<tool_call>set<arg_key>a</arg_key><arg_value>VALUE</arg_value></tool_call>"),
+        ] {
+            let tools = vec![tool("set", json!({"properties": {"a": schema}}))];
+            let chat = Chat { tools, ..Chat::calling(family, true) };
+            let allowed = call.replace("VALUE", written);
+            chat.assert_allows(&[&allowed], &[&call.replace("VALUE", refused)]);
+            let (_, calls) = chat.read(&chat.speaker.tokenizer.encode(&allowed).unwrap());
+            assert_eq!(calls[0].arguments, json!({"a": want}));
+        }
+    }
+}
+
 const ANSWER: &str = r#"{"name": "Ada"}"#;
 
 #[test]

@@ -134,3 +134,11 @@ fn a_bad_schema_is_refused_with_its_cause() {
         assert_refused(Form::json_schema(&schema), cause);
     }
 }
+
+#[test]
+fn a_one_of_with_too_many_branches_to_compare_is_refused_for_that() {
+    let branch = |tag| json!({"type": "object", "properties": {"tag": {"const": tag}}, "required": ["tag"]});
+    let one_of = |count: u32| json!({"oneOf": Vec::from_iter((0..count).map(branch))});
+    Form::json_schema(&one_of(50)).unwrap();
+    assert_refused(Form::json_schema(&one_of(500)), "too many branches to compare");
+}
