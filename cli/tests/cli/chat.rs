@@ -115,6 +115,15 @@ fn several_lines_are_one_message_and_standard_output_has_only_replies() {
 }
 
 #[test]
+fn a_backslash_that_was_pasted_or_recalled_is_sent() {
+    let bench = replies::reciting(&["Yes."]);
+    let mut terminal = Terminal::start(&bench, "xterm", "");
+    terminal.enter("a\\b \x1b[200~C:\\\x1b[201~\r");
+    terminal.enter(&format!("{UP}\r"));
+    assert_eq!(terminal.conversation(), json!(["a\\b C:\\", "Yes.", "a\\b C:\\", "Yes."]));
+}
+
+#[test]
 fn lines_that_are_typed_ahead_are_not_lost() {
     let bench = replies::reciting(&["Yes."]);
     let mut terminal = Terminal::start(&bench, "xterm", "");

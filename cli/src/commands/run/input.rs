@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -24,14 +25,16 @@ const HISTORY_LEN: usize = 1000;
 const PLAIN_TERMINALS: [&str; 3] = ["dumb", "cons25", "emacs"];
 
 pub(super) enum Input {
-    Editor(Box<DefaultEditor>),
+    Editor(Box<DefaultEditor>, TypedBackslash),
     Lines(Receiver<io::Result<String>>),
 }
 
 impl Input {
     pub(super) fn open() -> Result<Self> {
         if let Some(behavior) = editor_behavior() {
-            return Ok(Self::Editor(Box::new(editor(behavior).context("cannot edit lines on this terminal")?)));
+            let backslash = TypedBackslash::default();
+            let editor = editor(behavior, backslash.clone()).context("cannot edit lines on this terminal")?;
+            return Ok(Self::Editor(Box::new(editor), backslash));
         }
         // A thread reads, so that Ctrl-C is noticed while nothing is typed.
         let (sender, lines) = mpsc::sync_channel(0);
@@ -42,7 +45,7 @@ impl Input {
     /// `None` at the end of the input.
     pub(super) fn next_message(&mut self) -> Result<Option<String>> {
         match self {
-            Self::Editor(editor) => edit_message(editor),
+            Self::Editor(editor, backslash) => edit_message(editor, backslash),
             Self::Lines(lines) => next_line(lines),
         }
     }
@@ -60,13 +63,14 @@ fn editor_behavior() -> Option<Behavior> {
     }
 }
 
-fn editor(behavior: Behavior) -> rustyline::Result<DefaultEditor> {
+fn editor(behavior: Behavior, backslash: TypedBackslash) -> rustyline::Result<DefaultEditor> {
     let config = Config::builder().behavior(behavior).max_history_size(HISTORY_LEN)?.build();
     let mut editor = DefaultEditor::with_config(config)?;
     editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
     // There is nothing to complete, and a terminal that does not mark pasted text sends its tabs as this key.
     editor.bind_sequence(KeyEvent(KeyCode::Tab, Modifiers::NONE), Cmd::Insert(1, "\t".to_owned()));
     editor.bind_sequence(KeyEvent::ctrl('C'), EventHandler::Conditional(Box::new(ClearTypedText)));
+    editor.bind_sequence(KeyEvent::from('\\'), EventHandler::Conditional(Box::new(backslash)));
     Ok(editor)
 }
 
@@ -79,7 +83,30 @@ impl ConditionalEventHandler for ClearTypedText {
     }
 }
 
-fn edit_message(editor: &mut DefaultEditor) -> Result<Option<String>> {
+/// Tells a backslash that was typed, and so asks for another line, from one that was pasted or recalled.
+#[derive(Clone, Default)]
+pub(super) struct TypedBackslash {
+    /// The line as it was once a backslash had been typed at its end.
+    line: Arc<Mutex<Option<String>>>,
+}
+
+impl TypedBackslash {
+    /// Whether it is the end of a line that has been entered. It is then forgotten.
+    fn ends(&self, line: &str) -> bool {
+        self.line.lock().is_ok_and(|mut typed| typed.take().as_deref() == Some(line))
+    }
+}
+
+impl ConditionalEventHandler for TypedBackslash {
+    fn handle(&self, _: &Event, _: RepeatCount, _: bool, context: &EventContext) -> Option<Cmd> {
+        if context.pos() == context.line().len() {
+            *self.line.lock().ok()? = Some(format!("{}\\", context.line()));
+        }
+        None
+    }
+}
+
+fn edit_message(editor: &mut DefaultEditor, backslash: &TypedBackslash) -> Result<Option<String>> {
     note!("");
     let mut message = String::new();
     // One Ctrl-C may have been meant for a reply that had just ended, so it takes two to lose the conversation.
@@ -89,7 +116,7 @@ fn edit_message(editor: &mut DefaultEditor) -> Result<Option<String>> {
             Ok(line) => {
                 has_warned = false;
                 message.push_str(&line);
-                if !line.ends_with('\\') {
+                if !backslash.ends(&line) {
                     editor.add_history_entry(&message)?;
                     return Ok(Some(message));
                 }
