@@ -13,7 +13,8 @@ pub(super) enum Calls {
         start: usize,
         closer: String,
     },
-    InThoughtOrBlock {
+    /// In a thought or in a block of code.
+    OnTrial {
         start: usize,
         trial: Trial,
     },
@@ -45,7 +46,7 @@ impl Splitter {
         self.calls = Some(if thought_end.is_none() && fence.is_none() {
             Calls::InContent(reader)
         } else {
-            Calls::InThoughtOrBlock { start, trial: Trial::new(start, reader, thought_end, fence) }
+            Calls::OnTrial { start, trial: Trial::new(start, reader, thought_end, fence) }
         });
         Ok(true)
     }
@@ -66,7 +67,7 @@ impl Splitter {
                 let verdict = judge_span(&mut self.input, closer, thought_end)?;
                 self.follow(verdict, start);
             }
-            Some(Calls::InThoughtOrBlock { start, trial }) => {
+            Some(Calls::OnTrial { start, trial }) => {
                 let start = *start;
                 let verdict = trial.advance(&mut self.input, &self.tools)?;
                 self.thought_has_calls |= verdict == Verdict::Calls;
