@@ -94,6 +94,10 @@ fn name_of(tool: &Value) -> Option<&str> {
     tool["function"]["name"].as_str()
 }
 
+fn is_strict(tool: &Value) -> bool {
+    tool["function"]["strict"] == true
+}
+
 impl ToolChoice {
     /// Chooses among the tools on offer, each of which has a name. It needs no model.
     pub(crate) fn of(fields: &Fields, tools: Vec<Value>) -> Result<Self> {
@@ -170,6 +174,7 @@ pub(crate) fn of_chat(fields: &Fields, text: &Text, reply: ChatReply) -> Result<
     let field = match &asked {
         _ if reply.must_call => "tools",
         Some(asked) => asked.field,
+        None if reply.turn.tools.iter().any(is_strict) => "tools",
         None => return Ok(None),
     };
     // Bound anew, so that it may borrow the form, which does not outlive this function.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::arguments::{Arguments, Notation};
 use super::lark::{Lark, any_of, literal};
 use super::schema::Schema;
+use super::trigger::CallStart;
 use super::turn::{BODY_START, CHANNEL, SPACE};
 use super::{compile, invalid};
 use crate::Result;
@@ -82,6 +83,11 @@ impl CallStyle {
     }
 }
 
+/// Whether a tool's calls must fit its schema even where they are not forced.
+pub(super) fn is_strict(tool: &Value) -> bool {
+    tool["function"]["strict"] == true
+}
+
 /// Refuses a tool, in the form of OpenAI's API, whose calls cannot be kept to the schema of its parameters. It needs no
 /// model, so it can come before a request waits for one.
 pub fn check_tool(tool: &Value) -> Result<()> {
@@ -108,7 +114,7 @@ fn checked_parameters(tool: &Value) -> Result<Schema> {
 pub(super) struct Calls<'a> {
     pub(super) style: CallStyle,
     pub(super) turn: &'a Turn,
-    /// If they are not, nobody has asked to keep them to their schemas, so one that cannot be enforced is no error.
+    /// If they are not, a schema that cannot be enforced is an error only for a strict tool.
     pub(super) is_forced: bool,
 }
 
@@ -120,7 +126,7 @@ impl Calls<'_> {
             let name = name_of(tool);
             let call = match checked_parameters(tool).and_then(|schema| self.call(name, &schema, lark)) {
                 Ok(call) => call,
-                Err(error) if self.is_forced => return Err(in_tool(tool, error)),
+                Err(error) if self.is_forced || is_strict(tool) => return Err(in_tool(tool, error)),
                 Err(_) => self.call(name, &Schema::read(&json!({"type": "object"}))?, lark)?,
             };
             by_tool.push(call);
@@ -131,6 +137,24 @@ impl Calls<'_> {
         let call = lark.rule(&any_of(&by_tool))?;
         let calls = self.with_markers(&call, lark);
         lark.rule(&calls).map(Some)
+    }
+
+    /// The ways in which what [`write`](Self::write) gives can begin, as far as tells a call from other text.
+    pub(super) fn starts(&self) -> Vec<CallStart> {
+        let marked = |marker| CallStart { marker, text: String::new() };
+        match self.style {
+            CallStyle::JsonInTags | CallStyle::Xml | CallStyle::Glm => vec![marked(CALL_START)],
+            CallStyle::Gemma => vec![marked(GEMMA_START)],
+            CallStyle::DeepSeek | CallStyle::DeepSeekFenced => vec![marked(DEEPSEEK_START)],
+            CallStyle::Mistral | CallStyle::MistralList => vec![marked(MISTRAL_START)],
+            CallStyle::GraniteList => vec![marked(CALL_START), marked(GRANITE_START)],
+            CallStyle::Channels => vec![CallStart { marker: CHANNEL, text: "commentary to=functions.".into() }],
+            CallStyle::Llama => {
+                let named =
+                    |tool| CallStart { marker: "", text: format!(r#"{{"name": {}"#, Value::from(name_of(tool))) };
+                self.turn.tools.iter().map(named).collect()
+            }
+        }
     }
 
     /// `call` is what [`call`](Self::call) gives, for any of the tools.

@@ -17,7 +17,8 @@
 //! ```
 
 // Everything becomes one grammar in Lark, the notation that llguidance reads. `turn` writes the thought and what follows
-// it, `calls` the calls, and `form` the answer. `compile` hands that to llguidance, and `progress` follows a reply.
+// it, `calls` the calls, and `form` the answer. `compile` hands that to llguidance, and `progress` follows a reply,
+// in which `trigger` may have to wait for a call.
 
 mod arguments;
 mod calls;
@@ -28,6 +29,7 @@ mod lark;
 mod progress;
 mod schema;
 mod text;
+mod trigger;
 mod turn;
 mod vocabulary;
 

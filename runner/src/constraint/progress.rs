@@ -4,7 +4,9 @@ use std::fmt::{self, Display};
 
 use llguidance::Matcher;
 
+use super::calls::is_strict;
 use super::lark::Lark;
+use super::trigger::Trigger;
 use super::{ChatReply, Form, Vocabulary, compile, invalid};
 use crate::{Error, Result};
 
@@ -16,6 +18,10 @@ pub struct Constraint {
     /// Its state after the first `matched` of `tokens`. It catches up only when it is asked something.
     matcher: Matcher,
     matched: usize,
+    /// Present if the reply is free until it begins a call: as it was before the reply's first token.
+    trigger_at_start: Option<Trigger>,
+    /// The same after those `matched` tokens. It is gone once a call has begun, and only then does the matcher count.
+    trigger: Option<Trigger>,
     /// The tokens that have been sampled. Those from `position` on were sampled ahead, in a step with a draft.
     tokens: Vec<u32>,
     position: usize,
@@ -38,11 +44,13 @@ impl Constraint {
         Ok(Self::starting_at(matcher, vocabulary, Some(form)))
     }
 
-    /// For the assistant's turn in a chat: any thought is free, and an answer in the form or calls follow it. There is
-    /// none if the reply has no form and need not call.
+    /// For the assistant's turn in a chat: any thought is free, and an answer in the form or calls follow it.
+    ///
+    /// A reply that has no form and need not call has a constraint only if one of its tools is `strict`. It is then free
+    /// until it begins a call outside a thought.
     pub fn for_chat(vocabulary: &Vocabulary, reply: &ChatReply) -> Result<Option<Self>> {
         if reply.form.is_none() && !reply.must_call {
-            return Ok(None);
+            return reply.turn.tools.iter().any(is_strict).then(|| Self::for_calls(vocabulary, reply)).transpose();
         }
         let matcher = compile::in_own_thread(|| {
             let matcher = compile::matcher(vocabulary, reply.grammar(vocabulary)?)?;
@@ -55,11 +63,21 @@ impl Constraint {
         Ok(Some(Self::starting_at(matcher, vocabulary, reply.form.filter(|_| !reply.must_call))))
     }
 
+    fn for_calls(vocabulary: &Vocabulary, reply: &ChatReply) -> Result<Self> {
+        compile::in_own_thread(|| {
+            let (grammar, trigger) = reply.grammar_after_trigger(vocabulary)?;
+            let constraint = Self::starting_at(compile::matcher(vocabulary, grammar)?, vocabulary, None);
+            Ok(Self { trigger_at_start: Some(trigger.clone()), trigger: Some(trigger), ..constraint })
+        })
+    }
+
     fn starting_at(matcher: Matcher, vocabulary: &Vocabulary, form: Option<&Form>) -> Self {
         Self {
             at_start: matcher.clone(),
             matcher,
             matched: 0,
+            trigger_at_start: None,
+            trigger: None,
             tokens: Vec::new(),
             position: 0,
             end_tokens: vocabulary.trie().eos_tokens().to_vec(),
@@ -93,7 +111,8 @@ impl Constraint {
     pub(crate) fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
         /// llguidance keeps a bit for each token, in words of this many.
         const WORD_BITS: usize = u32::BITS as usize;
-        let allowed = self.caught_up()?.compute_mask_or_eos().map_err(failure_in_reply)?;
+        let Some(matcher) = self.caught_up()? else { return Ok(()) };
+        let allowed = matcher.compute_mask_or_eos().map_err(failure_in_reply)?;
         // The embedding may have more rows than the tokenizer has tokens.
         let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
         for (logits, word) in logits.chunks_mut(WORD_BITS).zip(words) {
@@ -106,31 +125,42 @@ impl Constraint {
 
     /// Whether a token may come next. Once the form is complete, and cannot go on, only the mask has the end tokens.
     pub(crate) fn allows(&mut self, token: u32) -> Result<bool> {
-        let matcher = self.caught_up()?;
+        let Some(matcher) = self.caught_up()? else { return Ok(true) };
         let id_count = matcher.tok_env().map_err(failure_in_reply)?.tok_trie().vocab_size();
         Ok((token as usize) < id_count && matcher.validate_tokens(&[token]).map_err(failure_in_reply)? == 1)
     }
 
     /// A token that ends the reply, if that may end here.
     pub(crate) fn end_token(&mut self) -> Result<Option<u32>> {
-        let is_complete = self.caught_up()?.is_accepting().map_err(failure_in_reply)?;
+        let Some(matcher) = self.caught_up()? else { return Ok(None) };
+        let is_complete = matcher.is_accepting().map_err(failure_in_reply)?;
         Ok(is_complete.then_some(self.end_tokens[0]))
     }
 
-    /// The matcher, at the present position.
-    fn caught_up(&mut self) -> Result<&mut Matcher> {
+    /// The matcher, at the present position, unless the reply is still free there.
+    fn caught_up(&mut self) -> Result<Option<&mut Matcher>> {
         if self.matched > self.position {
             self.matcher = self.at_start.clone();
+            self.trigger = self.trigger_at_start.clone();
             self.matched = 0;
         }
         for &token in &self.tokens[self.matched..self.position] {
-            // All that follows the end of the form is end tokens.
-            if self.matcher.is_error() || !self.matcher.is_stopped() {
+            if let Some(trigger) = &mut self.trigger {
+                let environment = self.matcher.tok_env().map_err(failure_in_reply)?;
+                // A marker whose own token goes on in a way that no call does, as with a backtick, was only mentioned.
+                if let Some(begun) = trigger.push(token, environment.tok_trie())
+                    && self.matcher.validate_tokens(&begun).map_err(failure_in_reply)? == begun.len()
+                {
+                    self.matcher.consume_tokens(&begun).map_err(failure_in_reply)?;
+                    self.trigger = None;
+                }
+            } else if self.matcher.is_error() || !self.matcher.is_stopped() {
+                // Once the matcher has stopped, all that follows is end tokens.
                 self.matcher.consume_token(token).map_err(failure_in_reply)?;
             }
             self.matched += 1;
         }
-        Ok(&mut self.matcher)
+        Ok(self.trigger.is_none().then_some(&mut self.matcher))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::calls::{CallStyle, Calls};
 use super::lark::{self, Lark, any_of};
+use super::trigger::{ThoughtMarkers, Trigger};
 use super::{Form, Vocabulary, invalid};
 use crate::Result;
 use crate::reply::{Channel, Opening, Turn};
@@ -80,6 +81,20 @@ impl<'a> ChatReply<'a> {
             _ => self.after_any_thought(ending, style, &mut lark)?,
         };
         Ok(lark.finish(&start))
+    }
+
+    /// For a reply that is free until it begins a call: the grammar of its calls, and what notices their start.
+    pub(super) fn grammar_after_trigger(&self, vocabulary: &Vocabulary) -> Result<(String, Trigger)> {
+        let mut lark = Lark::new(Some(vocabulary));
+        let calls = Calls { style: CallStyle::of(self.turn, self.template), turn: self.turn, is_forced: false };
+        let start = calls.write(&mut lark)?.ok_or_else(|| invalid("there is no tool to call"))?;
+        let thought = if self.turn.is_gemma_s {
+            ThoughtMarkers { start: GEMMA_CHANNEL_START, end: GEMMA_CHANNEL_END }
+        } else {
+            ThoughtMarkers { start: THOUGHT_START, end: THOUGHT_END }
+        };
+        let is_in_thought = matches!(self.turn.opening, Opening::ThoughtStart(_) | Opening::WithinThought(_));
+        Ok((lark.finish(&start), Trigger::new(&calls.starts(), thought, is_in_thought, vocabulary)))
     }
 
     fn after_any_thought(&self, ending: Ending, style: CallStyle, lark: &mut Lark) -> Result<String> {

@@ -356,3 +356,30 @@ fn a_begun_message_is_the_start_of_the_form_if_it_can_be() {
         chat.assert_allows(&[allowed], &[refused]);
     }
 }
+
+#[test]
+fn a_strict_tool_leaves_a_reply_free_until_it_begins_a_call() {
+    for family in FAMILIES.iter().chain([&NEWER_MISTRAL]) {
+        for are_markers_special in [false, true] {
+            let mut chat = Chat::calling(family, are_markers_special);
+            let constraint_of = |chat: &Chat| {
+                let turn = chat.turn();
+                Constraint::for_chat(&chat.speaker.vocabulary, &ChatReply::new(&turn, chat.template, &chat.prompt))
+            };
+            assert!(constraint_of(&chat).unwrap().is_none());
+            chat.tools[0]["function"]["strict"] = true.into();
+            let constraint = constraint_of(&chat).unwrap().unwrap();
+
+            let spoilt = family.call.replace("Oslo", "Trondheim");
+            let (start, end) =
+                if family.call == GEMMA.call { ("<|channel>", "<channel|>") } else { ("<think>", "</think>") };
+            let rehearsed = format!("{start}{spoilt}{end}{}", family.call);
+            let after_words = [family.call, &spoilt].map(|call| format!("Let me see.\n{call}"));
+            let allowed = ["Hello", r#"{"name": "Ada"}"#, family.call, &after_words[0], &rehearsed];
+            chat.speaker.assert_allows(&constraint, &allowed, &[&spoilt, &after_words[1]]);
+
+            chat.tools[0]["function"]["parameters"]["not"] = json!({"required": ["days"]});
+            assert!(constraint_of(&chat).unwrap_err().to_string().contains("`not`"));
+        }
+    }
+}
