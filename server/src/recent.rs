@@ -139,7 +139,8 @@ impl Recent {
             recent.push(span);
             recent.has_just_swapped = false;
         }
-        if later.policy != earlier.policy {
+        // A swap can fail after it has taken effect, as when it cannot be recorded.
+        if later.follows_swap || later.policy != earlier.policy {
             recent.has_just_swapped = true;
         }
         recent

@@ -20,6 +20,8 @@ pub(crate) struct Status {
     pub(crate) vocabulary: usize,
     pub(crate) devices: Vec<String>,
     pub(crate) policy: String,
+    /// Whether a policy was swapped in since the last status. It may be the same one, which then starts afresh.
+    pub(crate) follows_swap: bool,
     pub(crate) slots: usize,
     pub(crate) experts: usize,
     pub(crate) is_simulated: bool,
@@ -49,6 +51,7 @@ impl Status {
             vocabulary: engine.vocabulary(),
             devices: plan.devices().iter().map(|device| format!("{}: {}", device.id, device.name)).collect(),
             policy: engine.policy().to_string(),
+            follows_swap: false,
             slots: plan.cache().slots(),
             experts: shape.experts,
             is_simulated: plan.is_simulated(),

@@ -35,7 +35,7 @@ impl Loaded {
             // So that the counters up to now are known to be the old policy's.
             shared.catalogue.publish(self.status());
             let swapped = self.scheduler.set_policy(&policy);
-            shared.catalogue.publish(self.status());
+            shared.catalogue.publish(Status { follows_swap: swapped.is_ok(), ..self.status() });
             _ = done.send(swapped.map_err(Refusal::from));
         }
     }
