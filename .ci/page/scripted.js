@@ -1,11 +1,12 @@
 // Lets a test write a reply's stream piece by piece, which Playwright's own routes cannot. It runs before the page's
-// script, and records every request for a reply. All other requests go to the real server.
+// script, and records every request for a reply or a rendering. All but the former go to the real server.
 
 const realFetch = window.fetch;
-const scripted = { isOn: false, requests: [], stream: null, isAborted: false };
+const scripted = { isOn: false, requests: [], renderings: [], stream: null, isAborted: false };
 window.scripted = scripted;
 
 window.fetch = (address, options) => {
+  if (address.endsWith("/page/markdown")) scripted.renderings.push(JSON.parse(options.body));
   if (!address.endsWith("/chat/completions")) return realFetch(address, options);
   scripted.requests.push(JSON.parse(options.body));
   if (!scripted.isOn) return realFetch(address, options);

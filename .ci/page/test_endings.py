@@ -47,6 +47,17 @@ class Endings(PageTest):
         expect(remarks).to_contain_text(["Stopped by you", "device lost", "connection to the server broke"])
         expect(remarks).to_contain_text(["as it stands", "as an empty reply", "as it stands"])
 
+    def test_a_reply_that_was_stopped_in_its_thought_does_not_claim_to_reach_the_model(self) -> None:
+        self.tab.send("one")
+        self.tab.stream(reasoning_content="Pondering")
+        expect(self.tab.reply.locator("summary")).to_contain_text("Thinking")
+        self.tab.press("Stop")
+        self.tab.send("two")
+        self.assertNotIn("Pondering", Rig.server.call("/apply-template", self.tab.requests()[-1])["prompt"])
+        remark = self.page.locator(".remark:visible")
+        expect(remark).to_contain_text("most chat templates drop. The model then gets an empty reply.")
+        expect(remark).not_to_contain_text("as it stands")
+
     def test_a_stopped_reply_is_continued_in_place(self) -> None:
         self.tab.send("one")
         self.tab.stream(content="Half ")

@@ -7,16 +7,25 @@ from serving import eventually
 PARAGRAPHS = "".join(f"Paragraph {number}.\n\n" for number in range(60))
 CODE = 'def f():\n\treturn "<é>"'
 SCROLL_TOP = "document.getElementById('scroller').scrollTop"
+# A page's timers fire in order, so this ends after the pause of 200 ms that follows a rendering.
+OUTLAST_RENDERING_PAUSE = "new Promise(resolve => setTimeout(resolve, 400))"
 
 
 class Reading(PageTest):
     def test_markdown_is_rendered_and_code_is_coloured_at_the_end_and_copied_intact(self) -> None:
-        text = f"# Title\n\n|a|\n|-:|\n|**1**|\n\n```python\n{CODE}\n```"
+        opening = f"# Title\n\n|a|\n|-:|\n|**1**|\n\n```python\n{CODE}\n```"
+        closing = "\n\n*Done.*"
+        text = opening + closing
         self.tab.send("one")
-        self.tab.stream(content=text)
+        self.tab.stream(content=opening)
         expect(self.tab.reply.locator("td strong")).to_have_text("1")
         expect(self.tab.reply.locator("td")).to_have_css("text-align", "right")
-        expect(self.tab.reply.locator(".s-string")).to_have_count(0)
+        # With all of the text rendered, the page has had its chance to ask for colours once it is idle again.
+        self.page.evaluate(OUTLAST_RENDERING_PAUSE)
+        self.tab.next_frames()
+        self.tab.stream(content=closing)
+        expect(self.tab.reply.locator("em")).to_have_text("Done.")
+        self.assertEqual(self.page.evaluate("scripted.renderings.map(request => request.highlight)"), [False, False])
         self.tab.finish()
         expect(self.tab.reply.locator(".s-string")).to_contain_text(["<é>"])
         for place, want in [(".code", CODE), ("footer", text)]:

@@ -81,6 +81,20 @@ class OwnServer(PageTest):
         self.tab.press("Try again")
         expect(self.tab.reply.locator("> h2")).to_have_text("three")
 
+    def test_other_weights_under_the_same_name_are_told(self) -> None:
+        self.server.kill()
+        same = self.start("--alias one -c 512", self.server.port)
+        expect(self.tab.notices).to_contain_text("The context is now 512 tokens")
+        expect(self.tab.notices).not_to_contain_text("different model")
+
+        # The server's own tests show that other weights give another fingerprint.
+        state = same.call("/page/server")
+        self.assertTrue(state["current"]["fingerprint"])
+        state["current"]["fingerprint"] = "another"
+        state["process"] = "restarted"
+        self.page.route("**/page/server", lambda route: route.fulfill(json=state))
+        expect(self.tab.notices).to_contain_text("The server has restarted. one is now a different model")
+
     def test_a_thought_that_was_cut_off_is_continued(self) -> None:
         template = self.folder / "thinking.jinja"
         template.write_text(

@@ -36,6 +36,42 @@ class Writing(PageTest):
         self.assertFalse(self.page.evaluate("scripted.isAborted"))
         self.assertEqual(len(self.tab.requests()), 1)
 
+    def test_nothing_is_sent_while_an_editor_hides_a_turn(self) -> None:
+        self.tab.exchange("one", "old")
+        self.tab.exchange("two", "2")
+        self.tab.press("Edit", self.tab.turns.nth(1))
+        self.page.get_by_label("Edited text").fill("new")
+        self.page.fill("#message", "three")
+        self.tab.press("Send")
+        expect(self.tab.notices).to_contain_text("a turn is being edited")
+        self.tab.press("Retry", self.tab.reply)
+        expect(self.page.locator("#message")).to_have_value("three")
+        self.assertEqual(len(self.tab.requests()), 2)
+
+        self.tab.press("Save")
+        expect(self.tab.notices).not_to_contain_text("being edited")
+        self.tab.press("Send")
+        self.assertEqual(self.tab.sent(), ["one", "new", "two", "2", "three"])
+
+    def test_only_three_replies_are_written_at_once_by_all_tabs(self) -> None:
+        other = self.open_tab(Rig.server.address)
+        other.send("one")
+        for text in ["two", "three"]:
+            self.tab.send(text)
+            self.tab.press("New chat")
+            expect(self.tab.turns).to_have_count(0)
+        expect(self.page.locator("#chat-list")).to_contain_text("one")
+        self.page.fill("#message", "four")
+        self.tab.press("Send")
+        expect(self.tab.notices).to_contain_text("3 replies are being written")
+        expect(self.page.locator("#message")).to_have_value("four")
+        self.assertEqual(len(self.tab.requests()), 2)
+
+        other.press("Stop")
+        expect(self.tab.notices).not_to_contain_text("being written")
+        self.tab.press("Send")
+        self.assertEqual(self.tab.sent(), ["four"])
+
     def test_an_edited_message_replaces_what_followed_and_that_can_be_undone(self) -> None:
         self.tab.exchange("one", "1")
         self.tab.exchange("two", "2")

@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use hotseat_checkpoint::{ChatTemplate, Checkpoint, Tokenizer};
+use hotseat_checkpoint::{ChatTemplate, Checkpoint, Tokenizer, Weights};
 use hotseat_runner::constraint::{Form, Vocabulary};
 use hotseat_runner::{Engine, Sampling};
+use sha2::{Digest, Sha256};
 
 /// What applies to a request that does not say otherwise.
 #[derive(Clone, Debug, Default)]
@@ -41,6 +42,8 @@ pub(crate) struct Text {
     pub(crate) defaults: Defaults,
     /// The most requests that are answered at once.
     pub(crate) parallel: usize,
+    /// Tells this model from another of the same name.
+    pub(crate) fingerprint: String,
 }
 
 /// A model that is ready to answer.
@@ -58,7 +61,33 @@ impl Model {
             None => checkpoint.chat_template()?,
         };
         let parallel = engine.plan().parallel();
-        let text = Text { tokenizer, vocabulary: OnceLock::new(), template, defaults, parallel };
+        let fingerprint = fingerprint(&checkpoint.weights()?);
+        let text = Text { tokenizer, vocabulary: OnceLock::new(), template, defaults, parallel, fingerprint };
         Ok(Self { engine, text: Arc::new(text) })
     }
+}
+
+/// A hash of each tensor's name, shape and type, and of a sample of the weights, which tells apart models that differ
+/// only in their training. The sample is small, since the file may no longer be in memory.
+fn fingerprint(weights: &Weights) -> String {
+    const SAMPLED_MATRICES: usize = 16;
+    const SAMPLED_BYTES: usize = 256;
+
+    let mut hash = Sha256::new();
+    let mut matrices = Vec::new();
+    for tensor in weights.names().filter_map(|name| weights.get(name)) {
+        hash.update(format!("{} {:?} {}\n", tensor.name(), tensor.shape(), tensor.dtype()));
+        // A stack of experts has more dimensions, and may have to be copied to be read.
+        if tensor.shape().len() == 2 {
+            matrices.push(tensor);
+        }
+    }
+    let stride = matrices.len().div_ceil(SAMPLED_MATRICES).max(1);
+    for tensor in matrices.into_iter().step_by(stride) {
+        // The engine has loaded, so it has no use for a tensor that cannot be read.
+        let Ok(matrix) = tensor.matrix(tensor.shape()) else { continue };
+        let bytes: &[u8] = matrix.bytes();
+        hash.update(&bytes[..bytes.len().min(SAMPLED_BYTES)]);
+    }
+    hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }

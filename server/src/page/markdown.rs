@@ -1,6 +1,7 @@
 //! From a reply's Markdown to HTML that is safe to put into the page.
 //!
-//! HTML in the reply stays text, a link can lead only to the web or to mail, and an image becomes a link.
+//! HTML in the reply stays text, a link can lead only to the web or to mail, and an image becomes a link. Text that
+//! Markdown would hide is shown.
 
 use axum::Json;
 use pulldown_cmark::{CodeBlockKind, CowStr, Event, LinkType, Options, Parser, Tag, TagEnd};
@@ -8,6 +9,7 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::highlight::Highlighter;
+use super::omissions::Omissions;
 use crate::body::Body;
 use crate::refusal::{Refusal, Result};
 
@@ -41,8 +43,18 @@ pub(super) async fn respond(body: Body) -> Result<Json<Value>> {
 fn render(text: &str, highlighter: Highlighter) -> String {
     let options = Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH | Options::ENABLE_TASKLISTS;
     let mut rewriter = Rewriter { highlighter, events: Vec::new(), link_ends: Vec::new(), code: None };
-    for event in Parser::new_ext(text, options) {
-        rewriter.take(event);
+    let mut omissions = Omissions::new(text);
+    for (event, place) in Parser::new_ext(text, options).into_offset_iter() {
+        if let Some(definitions) = omissions.definitions_before(&event, &place) {
+            rewriter.add_literal(definitions.into());
+        }
+        if let Some(cells) = omissions.surplus_cells(&event, &place) {
+            rewriter.extend_last_cell(cells);
+        }
+        rewriter.take(event, text.get(place).unwrap_or_default());
+    }
+    if let Some(definitions) = omissions.last_definitions() {
+        rewriter.add_literal(definitions.into());
     }
     let mut html = String::new();
     pulldown_cmark::html::push_html(&mut html, rewriter.events.into_iter());
@@ -55,6 +67,18 @@ fn is_safe(address: &str) -> bool {
     ["http", "https", "mailto"].iter().any(|safe| scheme.eq_ignore_ascii_case(safe))
 }
 
+/// The start of a list's item. It keeps its own number, where HTML would count up from the first.
+fn item_start(source: &str) -> Event<'static> {
+    let marker = source.split_whitespace().next().unwrap_or_default();
+    match marker.split(['.', ')']).next().and_then(|digits| digits.parse::<u32>().ok()) {
+        Some(number) => Event::Html(format!("<li value=\"{number}\">").into()),
+        None => Event::Start(Tag::Item),
+    }
+}
+
+const LITERAL_START: Event = Event::Html(CowStr::Borrowed("<p class=\"literal\">"));
+const LITERAL_END: Event = Event::Html(CowStr::Borrowed("</p>\n"));
+
 /// A block of code that is being read.
 struct Code<'a> {
     kind: CodeBlockKind<'a>,
@@ -66,15 +90,17 @@ struct Rewriter<'a> {
     highlighter: Highlighter,
     events: Vec<Event<'a>>,
     /// What will end each link or image that is open, the innermost last.
-    link_ends: Vec<Event<'a>>,
+    link_ends: Vec<Vec<Event<'a>>>,
     code: Option<Code<'a>>,
 }
 
 impl<'a> Rewriter<'a> {
-    fn take(&mut self, event: Event<'a>) {
+    /// `source` is the Markdown that the event comes from.
+    fn take(&mut self, event: Event<'a>, source: &str) {
         match event {
-            Event::Start(Tag::HtmlBlock) => self.events.push(Event::Html("<p class=\"literal\">".into())),
-            Event::End(TagEnd::HtmlBlock) => self.events.push(Event::Html("</p>\n".into())),
+            Event::Start(Tag::HtmlBlock) => self.events.push(LITERAL_START),
+            Event::End(TagEnd::HtmlBlock) => self.events.push(LITERAL_END),
+            Event::Start(Tag::Item) => self.events.push(item_start(source)),
             Event::Html(text) | Event::InlineHtml(text) | Event::Text(text) => match &mut self.code {
                 Some(code) => code.text.push_str(&text),
                 None => self.events.push(Event::Text(text)),
@@ -86,22 +112,48 @@ impl<'a> Rewriter<'a> {
                 self.start_link(link_type, dest_url, title);
                 self.events.push(Event::Text("Image: ".into()));
             }
-            Event::End(TagEnd::Link | TagEnd::Image) => self.events.extend(self.link_ends.pop()),
+            Event::End(TagEnd::Link | TagEnd::Image) => self.end_link(),
             Event::Start(Tag::CodeBlock(kind)) => self.code = Some(Code { kind, text: String::new() }),
             Event::End(TagEnd::CodeBlock) => self.end_code(),
             other => self.events.push(other),
         }
     }
 
-    /// A link that is not safe becomes its label, and then its address in brackets.
+    /// Adds a paragraph that is shown as it was written.
+    fn add_literal(&mut self, text: CowStr<'a>) {
+        self.events.extend([LITERAL_START, Event::Text(text), LITERAL_END]);
+    }
+
+    /// Adds to the table's cell that has just ended.
+    fn extend_last_cell(&mut self, surplus: &str) {
+        let cell_end = self.events.pop();
+        self.events.push(Event::Text(format!(" | {surplus}").into()));
+        self.events.extend(cell_end);
+    }
+
+    /// A link that is not safe becomes its label, and then its address in brackets. A title follows the link.
     fn start_link(&mut self, link_type: LinkType, dest_url: CowStr<'a>, title: CowStr<'a>) {
+        let mut ending = Vec::new();
         // The writer puts `mailto:` before the address of an email.
         if link_type == LinkType::Email || is_safe(&dest_url) {
-            self.events.push(Event::Start(Tag::Link { link_type, dest_url, title, id: "".into() }));
-            self.link_ends.push(Event::End(TagEnd::Link));
+            self.events.push(Event::Start(Tag::Link { link_type, dest_url, title: "".into(), id: "".into() }));
+            ending.push(Event::End(TagEnd::Link));
         } else {
-            self.link_ends.push(Event::Text(format!(" ({dest_url})").into()));
+            ending.push(Event::Text(format!(" ({dest_url})").into()));
         }
+        // Any other link has its title in its definition, which is shown.
+        if link_type == LinkType::Inline && !title.is_empty() {
+            ending.push(Event::Text(format!(" ({title})").into()));
+        }
+        self.link_ends.push(ending);
+    }
+
+    /// A link without a label gets its address for one.
+    fn end_link(&mut self) {
+        if let Some(Event::Start(Tag::Link { dest_url, .. })) = self.events.last() {
+            self.events.push(Event::Text(dest_url.clone()));
+        }
+        self.events.extend(self.link_ends.pop().unwrap_or_default());
     }
 
     fn end_code(&mut self) {
@@ -112,6 +164,12 @@ impl<'a> Rewriter<'a> {
             CodeBlockKind::Fenced(info) => self.highlighter.html(info, text),
             CodeBlockKind::Indented => None,
         };
+        // The writer keeps only the first word after the opening fence, as the language.
+        if let CodeBlockKind::Fenced(info) = &kind
+            && let Some((_language, rest)) = info.split_once(' ')
+        {
+            self.add_literal(rest.to_owned().into());
+        }
         self.events.push(Event::Start(Tag::CodeBlock(kind)));
         self.events.push(match highlighted {
             Some(html) => Event::Html(html.into()),

@@ -5,6 +5,7 @@
 
 mod highlight;
 mod markdown;
+mod omissions;
 mod state;
 
 use std::hash::{BuildHasher, RandomState};
@@ -40,6 +41,7 @@ const SCRIPT: &str = concat!(
     include_str!("script/chats.js"),
     include_str!("script/reply.js"),
     include_str!("script/commands.js"),
+    include_str!("script/obstacles.js"),
     include_str!("script/markdown.js"),
     include_str!("script/endings.js"),
     include_str!("script/turn_view.js"),

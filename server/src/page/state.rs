@@ -29,6 +29,7 @@ fn model(status: &Status, shared: &Shared) -> Value {
     let template = status.text.template.as_ref();
     json!({
         "name": shared.catalogue.name(status.model),
+        "fingerprint": status.text.fingerprint,
         "is_loaded": status.is_loaded,
         "context": status.context,
         "policy": status.policy,

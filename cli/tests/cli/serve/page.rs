@@ -45,6 +45,43 @@ fn after_a_swap_the_live_policy_and_its_shadows_are_compared_over_the_tokens_sin
 }
 
 #[test]
+fn a_swap_to_the_policy_in_force_is_marked_like_any_other() {
+    let bench = Bench::new();
+    let server = Server::start(&bench, &format!("{CACHED} --spec-type none"));
+    server.chat(json!({}));
+    server.post("/v1/cache", &json!({"policy": "no-such-policy"})).assert_refused(400, "no-such-policy");
+    assert_eq!(server.get("/v1/cache")["recent"]["follows_swap"], false);
+
+    for _ in 0..2 {
+        let recent = server.post("/v1/cache", &json!({"policy": "lru"})).json()["recent"].take();
+        assert_eq!(recent["follows_swap"], true);
+        assert_eq!(recent["tokens"], 0);
+        server.chat(json!({}));
+        assert_eq!(server.get("/v1/cache")["recent"]["tokens"], 39);
+    }
+    let history = server.get("/page/cache")["history"].take();
+    assert_eq!(history.as_array().unwrap().iter().filter(|span| span["follows_swap"] == true).count(), 2);
+}
+
+#[test]
+fn a_model_s_fingerprint_depends_on_its_weights_and_not_on_its_name_or_options() {
+    let fingerprint_of = |model: &TinyModel, options: &str| {
+        let bench = Bench { folder: model.save(), ..Bench::new() };
+        let server = Server::start(&bench, &format!("-m . -dev cpu -t 1 {options}"));
+        server.get("/page/server")["current"]["fingerprint"].take()
+    };
+    let model = TinyModel::mixtral();
+    let mut retrained = model.clone();
+    for tensor in retrained.tensors.values_mut() {
+        *tensor = tensor.affine(1.01, 0.0).unwrap();
+    }
+    let fingerprint = fingerprint_of(&model, "--alias one");
+    assert_eq!(fingerprint_of(&model, "--alias two -c 128 --moe-cache-mib 0.3"), fingerprint);
+    assert_ne!(fingerprint_of(&retrained, "--alias one"), fingerprint);
+    assert_ne!(fingerprint_of(&TinyModel::qwen3_moe(1, true), "--alias one"), fingerprint);
+}
+
+#[test]
 fn a_shadow_of_the_live_policy_gets_its_figures_with_drafts_prefetches_and_a_warm_start() {
     let bench = Bench::new();
     // The tiny model has too few layers for the default lead, and would get no prefetches.
@@ -99,6 +136,36 @@ fn markdown_is_rendered_with_html_as_text_and_only_safe_links() {
     }
     let table = html_of(&server, "|a|\n|-:|\n|1|", false);
     assert!(table.contains("<td class=\"right\">1</td>") && !table.contains("style"), "{table}");
+}
+
+#[test]
+fn text_that_markdown_would_hide_is_shown_once_and_in_its_place() {
+    let bench = Bench::new();
+    let server = Server::start(&bench, CACHED);
+    for (text, want) in [
+        (
+            "Sources:\n\n[1]: https://a.test\n[Note]: important",
+            "<p>Sources:</p><p class=\"literal\">[1]: https://a.test[Note]: important</p>",
+        ),
+        ("[a]: b\n[a]: <i>\nc", "<p class=\"literal\">[a]: b[a]: &lt;i&gt;</p><p>c</p>"),
+        ("> [é]: b\n\nc", "<blockquote><p class=\"literal\">[é]: b</p></blockquote><p>c</p>"),
+        ("- [a]: b\n- c", "<ul><li><p class=\"literal\">[a]: b</p></li><li>c</li></ul>"),
+        ("- \\[a]: b\n- `[c]: d`", "<ul><li>[a]: b</li><li><code>[c]: d</code></li></ul>"),
+        (
+            "[a][]\n\n[a]: http://a.test 'b'",
+            "<p><a href=\"http://a.test\">a</a></p><p class=\"literal\">[a]: http://a.test 'b'</p>",
+        ),
+        ("[a](http://a.test 'b')", "<p><a href=\"http://a.test\">a</a> (b)</p>"),
+        ("[](http://a.test)", "<p><a href=\"http://a.test\">http://a.test</a></p>"),
+        ("```sh as root\nls\n```", "<p class=\"literal\">as root</p><pre><code class=\"language-sh\">ls</code></pre>"),
+        ("1. a\n7. b", "<ol><li value=\"1\">a</li><li value=\"7\">b</li></ol>"),
+    ] {
+        assert_eq!(html_of(&server, text, false).replace('\n', ""), want);
+    }
+    let table = html_of(&server, "|x|y|\n|-|-|\n|`a|b`|or, NEVER <b>|\n|1|2|\n|3|", false).replace('\n', "");
+    let rows = "<tr><td>`a</td><td>b` | or, NEVER &lt;b&gt;</td></tr>\
+                <tr><td>1</td><td>2</td></tr><tr><td>3</td><td></td></tr>";
+    assert!(table.contains(rows), "{table}");
 }
 
 #[test]

@@ -38,6 +38,11 @@ function lossFrom(chat, index) {
   return content || thought ? "The reply has been replaced." : null;
 }
 
+/** Whether the command of this name, used on `turn`, makes the model write. */
+function startsReply(command, turn) {
+  return command === "edit" ? turn.role === "user" : ["retry", "resume", "makeRoom"].includes(command);
+}
+
 /** Each takes the chat, and most take the index of a turn. */
 const commands = {
   send(chat, text) {

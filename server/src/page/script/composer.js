@@ -15,6 +15,7 @@ const composer = {
       notices.show("busy", "A reply is still being written. Your message stays in the box until you send it again.");
       return;
     }
+    if (!admitReply()) return;
     this.field.value = "";
     this.noticeInput();
     commands.send(chats.open, text);

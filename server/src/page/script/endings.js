@@ -22,6 +22,13 @@ function describeEnding(ending, turn) {
   return turn.problem ? `${ENDINGS[ending]} The server said: ${turn.problem}` : ENDINGS[ending];
 }
 
+/** What the model gets of an earlier reply that did not finish. */
+function describeFate(turn) {
+  if (hasAnswer(turn)) return "It is sent to the model as it stands.";
+  if (!turn.thought) return "It is sent to the model as an empty reply.";
+  return "It has only a thought, which most chat templates drop. The model then gets an empty reply.";
+}
+
 /**
  * What to say under the reply at `index`: `text`, and in `ways` the name of a command for each label of a button.
  * Only the last reply has ways on.
@@ -31,10 +38,7 @@ function remarkOn(chat, index) {
   const ending = endingOf(chat, turn);
   const text = describeEnding(ending, turn);
   if (!text || ending === "elsewhere" || turn.isLeftOut) return { text, ways: {} };
-  if (index < chat.turns.length - 1) {
-    const fate = turn.content || turn.thought ? "as it stands" : "as an empty reply";
-    return { text: `${text} It is sent to the model ${fate}.`, ways: {} };
-  }
+  if (index < chat.turns.length - 1) return { text: `${text} ${describeFate(turn)}`, ways: {} };
 
   const resumption = canContinue(turn) ? "Continue" : "Try again";
   if (ending === "empty") return { text, ways: { "Try again": "retry" } };

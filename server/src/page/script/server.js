@@ -98,6 +98,8 @@ function changesOfModel(before, after) {
 
   const changes = [];
   if (after.name !== before.name) changes.push(`The loaded model is now ${after.name}, in place of ${before.name}.`);
+  else if (after.fingerprint !== before.fingerprint)
+    changes.push(`${after.name} is now a different model: it has the same name, but other weights.`);
   const aspects = {
     "The context": model => plural(model.context, "token"),
     "The cache": model => plural(model.slots, model.simulated ? "simulated slot" : "slot"),

@@ -52,6 +52,7 @@ const transcript = {
       view.draw(chat, index, isLocked);
     }
     if (!isLocked) notices.dismiss("busy");
+    dismissPastObstacles();
     renderNext([...this.views.values()].map(view => view.markdown));
   },
 

@@ -33,6 +33,10 @@ class TurnView {
     return this.#chat.turns[this.#index];
   }
 
+  get isEditing() {
+    return this.#editor !== null;
+  }
+
   /** `isLocked` while a reply is being written in the chat, which must then not change. */
   draw(chat, index, isLocked) {
     this.#chat = chat;
@@ -66,8 +70,8 @@ class TurnView {
   #drawBody() {
     const { role, content } = this.#turn;
     const isPlain = role === "user" || this.#showsSource;
-    this.#body.hidden = this.#editor !== null;
-    this.#footer.hidden = this.#editor !== null;
+    this.#body.hidden = this.isEditing;
+    this.#footer.hidden = this.isEditing;
     this.#source.hidden = !isPlain;
     this.markdown.element.hidden = isPlain;
     this.#sourceToggle.ariaPressed = this.#showsSource;
@@ -106,6 +110,8 @@ class TurnView {
       notices.show("busy", "A reply is still being written. Wait for it, or stop it first.");
       return false;
     }
+    const savingView = command === "edit" ? this : null;
+    if (startsReply(command, this.#turn) && !admitReply(savingView)) return false;
     commands[command](this.#chat, this.#index, ...details);
     composer.focus();
     return true;
