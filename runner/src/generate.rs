@@ -7,9 +7,8 @@ use std::collections::VecDeque;
 
 use candle_core::Tensor;
 
-use crate::drafts::{Chooser, DraftLimits};
-use crate::sampler::SamplerState;
-use crate::{Engine, Result, Sampler, Sampling};
+use crate::drafts::{DraftLimits, Sampled, StepSampler};
+use crate::{Engine, Result, Sampler};
 
 /// Sampled tokens, until the context is full. The caller stops at an end token or a length.
 ///
@@ -30,35 +29,6 @@ pub struct Generation<'a> {
 enum Next {
     Sample,
     Decode(u32),
-}
-
-/// Equals no token of a draft, and so ends the step.
-const NO_TOKEN: u32 = u32::MAX;
-
-struct Sampled {
-    /// A failure to sample waits for its turn too, so that the step is completed and the tokens before it are not lost.
-    token: Result<u32>,
-    logits: Tensor,
-    sampler_after: SamplerState,
-}
-
-/// Samples the tokens of one step.
-struct StepSampler<'a> {
-    sampler: &'a mut Sampler,
-    sampled: &'a mut VecDeque<Sampled>,
-}
-
-impl Chooser for StepSampler<'_> {
-    fn sampling(&self) -> Option<&Sampling> {
-        Some(self.sampler.settings())
-    }
-
-    fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32> {
-        let token = self.sampler.sample_or_force(&logits, history, forced);
-        let chosen = *token.as_ref().unwrap_or(&NO_TOKEN);
-        self.sampled.push_back(Sampled { token, logits, sampler_after: self.sampler.state() });
-        Ok(chosen)
-    }
 }
 
 impl Engine {

@@ -16,9 +16,9 @@ impl Chooser for Reader<'_> {
         None
     }
 
-    fn choose(&mut self, _: Tensor, _: &[u32], forced: Option<u32>) -> Result<u32> {
+    fn choose(&mut self, _: Tensor, _: &[u32], forced: Option<u32>) -> Option<u32> {
         let next = self.rest.next().expect("a draft is shorter than the text");
-        Ok(forced.unwrap_or(*next))
+        Some(forced.unwrap_or(*next))
     }
 }
 
@@ -87,11 +87,11 @@ impl Engine {
     ) -> Result<()> {
         if let Some(drafter) = &mut self.drafter {
             let lane = Lane { sequence: &mut self.sequence, token, limits: *limits, chooser };
-            let lap = drafter.step(&mut self.runner, &mut [lane])?.remove(0);
-            return lap.error.map_or(Ok(()), Err);
+            return drafter.step(&mut self.runner, &mut [lane]).map(drop);
         }
         let logits = self.decode(token)?;
-        chooser.choose(logits, self.tokens(), None).map(drop)
+        chooser.choose(logits, self.tokens(), None);
+        Ok(())
     }
 
     /// Appends the next token of the last step's draft, if that was right and nothing has happened to the sequence since.

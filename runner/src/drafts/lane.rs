@@ -4,15 +4,16 @@ use candle_core::Tensor;
 
 use super::forced::ForcedAcceptance;
 use super::record::Asked;
-use crate::{Error, Result, Sampling, Sequence};
+use crate::{Sampling, Sequence};
 
 /// Says which token follows each position of a step.
 pub(crate) trait Chooser {
     /// The settings that it samples with, if it does.
     fn sampling(&self) -> Option<&Sampling>;
 
-    /// The token after `history`, whose logits these are. If one is `forced`, it is that.
-    fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32>;
+    /// The token after `history`, whose logits these are. If one is `forced`, it is that. There is none if it cannot
+    /// go on, which ends its part in the step and is no failure of the other lanes.
+    fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Option<u32>;
 }
 
 /// Where a reply is going to end.
@@ -41,9 +42,7 @@ pub(crate) struct Lap {
     /// For each source.
     pub(super) asked: Vec<Asked>,
     /// What the chooser has chosen. All but the last were the draft's.
-    pub(crate) yielded: Vec<u32>,
-    /// Why the chooser could not go on. That is no failure of the other lanes.
-    pub(crate) error: Option<Error>,
+    pub(super) yielded: Vec<u32>,
 }
 
 impl Lap {
@@ -61,16 +60,10 @@ impl Lap {
     ) -> bool {
         let (settled, draft) = self.text.split_at(self.text.len() - self.drafted);
         let forced = forced.and_then(|forced| forced.next_token(&self.yielded, &self.asked, draft));
-        match chooser.choose(logits, &self.text[..settled.len() + self.yielded.len()], forced) {
-            Ok(token) => {
-                let is_drafted = draft.get(self.yielded.len()) == Some(&token);
-                self.yielded.push(token);
-                is_drafted
-            }
-            Err(error) => {
-                self.error = Some(error);
-                false
-            }
-        }
+        let history = &self.text[..settled.len() + self.yielded.len()];
+        let Some(token) = chooser.choose(logits, history, forced) else { return false };
+        let is_drafted = draft.get(self.yielded.len()) == Some(&token);
+        self.yielded.push(token);
+        is_drafted
     }
 }

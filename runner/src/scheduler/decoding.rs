@@ -1,41 +1,14 @@
 //! A decode step: the last token of each reply, and any draft after it.
 
 use std::cmp::Reverse;
-use std::collections::VecDeque;
 
 use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
-use super::request::Sampled;
 use super::{Progress, Scheduler};
-use crate::drafts::{Chooser, DraftLimits, Lane};
+use crate::drafts::{Chooser, DraftLimits, Lane, StepSampler};
 use crate::reply::Stop;
-use crate::{Error, Logits, Result, Sampler, Sampling, Segment};
-
-/// Samples one reply's tokens in a step.
-struct StepSampler<'a> {
-    sampler: &'a mut Sampler,
-    sampled: &'a mut VecDeque<Sampled>,
-}
-
-impl Chooser for StepSampler<'_> {
-    fn sampling(&self) -> Option<&Sampling> {
-        Some(self.sampler.settings())
-    }
-
-    fn choose(&mut self, logits: Tensor, history: &[u32], forced: Option<u32>) -> Result<u32> {
-        let token = self.sampler.sample_or_force(&logits, history, forced)?;
-        self.sampled.push_back(Sampled { token, logits });
-        Ok(token)
-    }
-}
-
-/// What a step has been for one reply, beside the tokens that its sampler has chosen.
-struct Outcome {
-    drafted: usize,
-    /// Why its sampler could not go on.
-    error: Option<Error>,
-}
+use crate::{Logits, Result, Segment};
 
 impl Scheduler {
     pub(super) fn decode(&mut self, mut indices: Vec<usize>) {
@@ -52,29 +25,26 @@ impl Scheduler {
 
         let lens: Vec<usize> = indices.iter().map(|&index| self.requests[index].text.len()).collect();
         let before = self.engine.stats();
-        let outcomes = match self.run_decode_step(&indices) {
-            Ok(outcomes) => outcomes,
+        let draft_lens = match self.run_decode_step(&indices) {
+            Ok(draft_lens) => draft_lens,
             Err(error) => return self.fail_step(&indices, &lens, error),
         };
         let mut work = self.engine.stats().since(&before);
-        for (index, outcome) in indices.into_iter().zip(outcomes) {
+        for (index, drafted) in indices.into_iter().zip(draft_lens) {
             let request = &mut self.requests[index];
             request.steps_missed = 0;
             work.decode.tokens = 1;
-            work.drafted = outcome.drafted as u64;
+            work.drafted = drafted as u64;
             work.accepted = request.sampled.len().saturating_sub(1) as u64;
-            work.verifying_steps = u64::from(outcome.drafted > 0);
+            work.verifying_steps = u64::from(drafted > 0);
             request.stats.add(&work);
-            match (outcome.error, request.sampled.pop_front()) {
-                (None, Some(first)) => self.hand_out(index, first),
-                (Some(error), _) => self.fail(index, error),
-                (None, None) => unreachable!("a step samples at least one token"),
-            }
+            let first = request.sampled.pop_front().expect("a step samples at least one token");
+            self.hand_out(index, first.token, first.logits);
         }
     }
 
-    /// `indices` are in ascending order.
-    fn run_decode_step(&mut self, indices: &[usize]) -> Result<Vec<Outcome>> {
+    /// Returns the length of each request's draft. `indices` are in ascending order.
+    fn run_decode_step(&mut self, indices: &[usize]) -> Result<Vec<usize>> {
         let mut samplers = Vec::new();
         let mut replies = Vec::new();
         for (_, request) in self.requests.iter_mut().enumerate().filter(|(index, _)| indices.contains(index)) {
@@ -90,19 +60,17 @@ impl Scheduler {
                 lanes.push(Lane { sequence, token: text[text.len() - 1], limits, chooser });
             }
             let laps = drafter.step(runner, &mut lanes)?;
-            return Ok(laps.into_iter().map(|lap| Outcome { drafted: lap.drafted, error: lap.error }).collect());
+            return Ok(laps.iter().map(|lap| lap.drafted).collect());
         }
 
         let segments = replies
             .iter_mut()
             .map(|(sequence, text, _)| Segment::new(sequence, &text[text.len() - 1..], Phase::Decode, Logits::Last));
         let all_logits = runner.step(segments)?;
-        let mut outcomes = Vec::new();
         for ((rows, (_, text, _)), sampler) in all_logits.iter().zip(&replies).zip(&mut samplers) {
-            let error = sampler.choose(rows.squeeze(0)?, text, None).err();
-            outcomes.push(Outcome { drafted: 0, error });
+            sampler.choose(rows.squeeze(0)?, text, None);
         }
-        Ok(outcomes)
+        Ok(vec![0; indices.len()])
     }
 
     /// Hands out the next token that a draft has foretold, if there is one. They go one at a time, so that the caller can
@@ -114,13 +82,18 @@ impl Scheduler {
             let appended = u64::from(request.home.sequence_mut().append_accepted());
             request.stats.decode.tokens += appended;
             self.engine.runner.stats_mut().decode.tokens += appended;
-            self.hand_out(index, next);
+            self.hand_out(index, next.token, next.logits);
             return true;
         }
         false
     }
 
-    pub(super) fn hand_out(&mut self, index: usize, Sampled { token, logits }: Sampled) {
+    /// Gives a request its next token, or else the sampler's failure.
+    pub(super) fn hand_out(&mut self, index: usize, token: Result<u32>, logits: Tensor) {
+        let token = match token {
+            Ok(token) => token,
+            Err(error) => return self.fail(index, error),
+        };
         let request = &mut self.requests[index];
         request.text.push(token);
         request.room -= 1;

@@ -11,7 +11,6 @@ use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
 use super::Scheduler;
-use super::request::Sampled;
 use crate::{Error, Interrupt, Logits, Result, Segment};
 
 /// Every piece of a stretch but its last is a multiple of this, and none is shorter unless the stretch is. How a stretch
@@ -179,8 +178,8 @@ impl Scheduler {
             self.stop_if_at_end(index);
             return Ok(());
         }
-        let token = request.sampler.sample(&logits, &request.text)?;
-        self.hand_out(index, Sampled { token, logits });
+        let token = request.sampler.sample(&logits, &request.text);
+        self.hand_out(index, token, logits);
         Ok(())
     }
 }

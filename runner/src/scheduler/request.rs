@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use candle_core::Tensor;
 
 use super::Boundaries;
+use crate::drafts::Sampled;
 use crate::observers::RequestNumber;
 use crate::reply::Stop;
 use crate::{Error, Sampler, SavedSequence, Sequence, Stats};
@@ -78,11 +79,6 @@ pub(super) enum Home {
         saved: SavedSequence,
         number_in_trace: Option<RequestNumber>,
     },
-}
-
-pub(super) struct Sampled {
-    pub(super) token: u32,
-    pub(super) logits: Tensor,
 }
 
 /// A request that has been added, and not yet finished.
