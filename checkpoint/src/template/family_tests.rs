@@ -122,6 +122,26 @@ fn a_template_without_tools_says_why_it_refuses_a_result() {
     assert!(error.contains("no place for tools") && error.contains("must alternate"), "{error}");
 }
 
+/// As in the template of Mistral 7B Instruct v0.3, calls and their results do not count as turns.
+#[test]
+fn a_user_s_text_joins_the_result_before_it_only_if_the_template_refuses_it() {
+    let check = "{% for m in messages if m.role != 'tool' and not m.tool_calls %}\
+        {{ raise_exception('roles must alternate') if (m.role == 'user') != (loop.index0 % 2 == 0) }}{% endfor %}";
+    let print = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let messages = json!([
+        {"role": "user", "content": "Hi"},
+        calling(json!({})),
+        {"role": "tool", "content": "wet"},
+        {"role": "user", "content": "Sum up."},
+        {"role": "assistant", "content": "Rain."},
+        {"role": "user", "content": "More."},
+    ]);
+    let prompt = |source: &str| template(source).render_chat(&chat(&messages, json!({}))).unwrap();
+    let joined = "[user]Hi[assistant][tool]wet\n\nSum up.[assistant]Rain.[user]More.";
+    assert_eq!(prompt(&format!("{check}{print}")), joined);
+    assert_eq!(prompt(print), joined.replace("\n\n", "[user]"));
+}
+
 #[test]
 fn no_template_is_shown_an_image() {
     let messages = json!([{"role": "user", "content": [{"type": "image"}]}]);

@@ -38,12 +38,13 @@ enum Repair {
     LateSystemToFront,
     LateSystemAsUser,
     SystemAsUser,
+    UserIntoResult,
     JoinEqualRoles,
     NullBesideCalls,
 }
 
 /// The order in which they are tried.
-const MILDEST_FIRST: [Repair; 17] = [
+const MILDEST_FIRST: [Repair; 18] = [
     Repair::FillGaps,
     Repair::ArgumentsAsObjects,
     Repair::ThoughtOutOfContent,
@@ -59,6 +60,7 @@ const MILDEST_FIRST: [Repair; 17] = [
     Repair::JoinEqualRoles,
     Repair::LateSystemToFront,
     Repair::SystemAsUser,
+    Repair::UserIntoResult,
     Repair::ArgumentsAsText,
     Repair::ResultsAsUser,
 ];
@@ -102,6 +104,7 @@ impl Repair {
             Self::LateSystemToFront => turns::late_system_to_front(messages),
             Self::LateSystemAsUser => turns::late_system_as_user(messages),
             Self::SystemAsUser => turns::system_as_user(messages),
+            Self::UserIntoResult => turns::user_into_result(messages),
             Self::JoinEqualRoles => turns::join_equal_roles(messages),
         }
     }

@@ -67,6 +67,22 @@ fn with_system_as_user(mut messages: Vec<Value>) -> Vec<Value> {
     messages
 }
 
+/// For a template that lets only the assistant speak after a tool's result.
+pub(super) fn user_into_result(messages: &mut Vec<Value>) {
+    for message in std::mem::take(messages) {
+        if let Some(last) = messages.last_mut()
+            && last["role"] == "tool"
+            && message["role"] == "user"
+            && let Some(Value::String(result)) = last.get_mut("content")
+            && let Some(text) = message["content"].as_str()
+        {
+            *result = joined(std::mem::take(result), text);
+        } else {
+            messages.push(message);
+        }
+    }
+}
+
 /// For a template that wants the user and the assistant to take turns.
 pub(super) fn join_equal_roles(messages: &mut Vec<Value>) {
     join_neighbours(messages, |first, second| {
