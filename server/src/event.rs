@@ -75,7 +75,8 @@ impl Piece {
 pub(crate) enum Calls {
     None,
     Complete,
-    /// A stream has begun one that cannot be completed. It then ends as a reply that was cut short.
+    /// A stream has begun one that cannot be completed, or a reply with a broken one has run out of tokens. Either ends
+    /// as a reply that was cut short.
     Broken,
 }
 
@@ -101,6 +102,8 @@ pub(crate) struct Unsent {
     held_braces: String,
     has_arguments: bool,
     calls: Calls,
+    /// Whether a broken call has become content.
+    has_call_as_content: bool,
     /// The tokens whose text has not come yet.
     unread_tokens: usize,
     thought_tokens: usize,
@@ -116,6 +119,7 @@ impl Unsent {
             held_braces: String::new(),
             has_arguments: false,
             calls: Calls::None,
+            has_call_as_content: false,
             unread_tokens: 0,
             thought_tokens: 0,
             stop: None,
@@ -142,6 +146,10 @@ impl Unsent {
                 self.piece.tokens.push(token);
                 self.unread_tokens = unread_tokens + 1;
             }
+            reply::Event::Stop(stop) => self.add_stop(stop),
+            // Anthropic's SDK takes a further block as proof that the call before it was whole, and runs that with as
+            // many of its arguments as it can read (`lib/tools/_beta_runner.py` in version 2.25).
+            _ if self.calls == Calls::Broken => {}
             reply::Event::Content(text) => self.piece.push(Part::Content(text)),
             reply::Event::Thought(text) => {
                 self.thought_tokens += unread_tokens;
@@ -154,15 +162,18 @@ impl Unsent {
             reply::Event::Arguments(text) if self.is_stream => self.add_arguments(&text),
             reply::Event::Call(call) => self.complete_call(call),
             reply::Event::BrokenCall(text) => self.break_call(text),
-            reply::Event::Stop(stop) => {
-                if let Stop::EndToken(token) = stop {
-                    self.piece.tokens.push(token);
-                }
-                self.stop = Some(stop);
-            }
             // No API has a field for the others.
             _ => {}
         }
+    }
+
+    fn add_stop(&mut self, stop: Stop) {
+        match stop {
+            Stop::EndToken(token) => self.piece.tokens.push(token),
+            Stop::Limit | Stop::ContextFull if self.has_call_as_content => self.calls = Calls::Broken,
+            _ => {}
+        }
+        self.stop = Some(stop);
     }
 
     fn add_arguments(&mut self, text: &str) {
@@ -179,12 +190,10 @@ impl Unsent {
             self.piece.push(Part::Arguments(std::mem::take(&mut self.held_braces)));
         }
         self.piece.push(Part::Call(call));
-        if self.calls == Calls::None {
-            self.calls = Calls::Complete;
-        }
+        self.calls = Calls::Complete;
     }
 
-    /// A call of which the client has seen nothing becomes content.
+    /// A call of which the client has seen nothing becomes content. Any other ends the reply.
     fn break_call(&mut self, text: String) {
         self.held_braces.clear();
         let parts = &mut self.piece.parts;
@@ -196,6 +205,7 @@ impl Unsent {
         if !self.is_stream || unsent_start.is_some() {
             parts.truncate(unsent_start.unwrap_or(parts.len()));
             self.piece.push(Part::Content(text));
+            self.has_call_as_content = true;
             return;
         }
         // Clients read no arguments at all as an empty object.
@@ -204,6 +214,8 @@ impl Unsent {
         }
         self.piece.push(Part::BrokenCall(text));
         self.calls = Calls::Broken;
+        // If the reply ends here anyway, its own reason follows and takes the place of this one.
+        self.stop = Some(Stop::Aborted);
     }
 
     pub(crate) fn has_stopped(&self) -> bool {

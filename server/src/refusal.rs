@@ -45,6 +45,11 @@ impl Refusal {
         }
     }
 
+    /// Adds the word by which Anthropic's SDK tells this error from others of its status.
+    pub(crate) fn with_error_code(self, code: &str) -> Self {
+        Self { details: Some(json!({"details": {"error_code": code}}).into()), ..self }
+    }
+
     pub(crate) fn unavailable(why: &str) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, why)
     }

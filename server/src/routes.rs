@@ -222,11 +222,11 @@ fn tokens_of(status: &Status, fields: &mut Fields) -> Result<Tokens> {
 /// Counts the tokens of the prompt that a request to one of the translated APIs would have.
 async fn count_tokens(shared: Arc<Shared>, body: Body, dialect: Dialect) -> Result<Json<Value>> {
     let work = move |status: &Status, fields: &mut Fields| {
-        apis::translate(fields, dialect)?;
+        let own_names = apis::translate(fields, dialect)?.own_names();
         // Clients ask this to find out that a prompt is too long. The limit keeps the work to seconds.
         let most_tokens = status.context.saturating_mul(2).max(1 << 20);
         let prompt = Conversation::new(fields).and_then(|conversation| conversation.encode(&status.text, most_tokens));
-        let prompt = prompt.map_err(|refusal| apis::in_client_s_words(refusal, dialect))?;
+        let prompt = prompt.map_err(|refusal| refusal.renamed(&own_names))?;
         let mut count = json!({"input_tokens": prompt.ids.len()});
         if dialect == Dialect::Responses {
             count["object"] = "response.input_tokens".into();

@@ -107,8 +107,9 @@ impl Form {
 pub(crate) async fn answer(shared: &Shared, body: Body, dialect: Dialect) -> Result<Response> {
     let mut fields = body.fields()?;
     let layout = apis::translate(&mut fields, dialect)?;
+    let own_names = layout.own_names();
     let answered = answer_translated(shared, body, dialect, fields, layout).await;
-    answered.map_err(|refusal| apis::in_client_s_words(refusal, dialect))
+    answered.map_err(|refusal| refusal.renamed(&own_names))
 }
 
 async fn answer_translated(
@@ -146,9 +147,10 @@ async fn answer_translated(
     };
 
     let model = start.map(|start| start.model).or(named_model).unwrap_or_else(|| shared.catalogue.current());
+    let own_names = layout.own_names();
     let mut writer = writer(layout, form, shared.catalogue.name(model));
     if form.is_stream {
-        return Ok(stream::respond(writer, ticket, start, dialect));
+        return Ok(stream::respond(writer, ticket, start, own_names));
     }
     match ticket.next().await {
         Event::Ended(ending) => Ok(Json(writer.whole(&ending)).into_response()),

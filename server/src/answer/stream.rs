@@ -9,10 +9,9 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Chunk, Writer, failure};
-use crate::apis;
+use crate::apis::OwnNames;
 use crate::event::{Event, Start};
 use crate::queue::Ticket;
-use crate::request::Dialect;
 
 /// How long a stream is silent before it shows that it is alive.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
@@ -21,7 +20,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(2);
 struct Relay {
     writer: Box<dyn Writer>,
     ticket: Ticket,
-    dialect: Dialect,
+    own_names: OwnNames,
     has_ended: bool,
 }
 
@@ -52,7 +51,7 @@ impl Relay {
             }
             other => {
                 self.has_ended = true;
-                self.writer.fail(&apis::in_client_s_words(failure(other), self.dialect))
+                self.writer.fail(&failure(other).renamed(&self.own_names))
             }
         }
     }
@@ -68,12 +67,17 @@ fn server_sent(chunk: Chunk) -> Result<sse::Event, Infallible> {
 }
 
 /// `start` is absent if the request still waits for its turn.
-pub(super) fn respond(mut writer: Box<dyn Writer>, ticket: Ticket, start: Option<Start>, dialect: Dialect) -> Response {
+pub(super) fn respond(
+    mut writer: Box<dyn Writer>,
+    ticket: Ticket,
+    start: Option<Start>,
+    own_names: OwnNames,
+) -> Response {
     let mut first_chunks = writer.open();
     if let Some(start) = start {
         first_chunks.extend(writer.start(start));
     }
-    let relay = Relay { writer, ticket, dialect, has_ended: false };
+    let relay = Relay { writer, ticket, own_names, has_ended: false };
     let later_chunks = stream::unfold(relay, |mut relay| async move {
         let chunks = relay.next_chunks().await?;
         Some((stream::iter(chunks), relay))

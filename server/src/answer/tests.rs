@@ -79,27 +79,38 @@ fn a_broken_call_never_has_valid_arguments_and_its_reply_is_cut_short() {
 }
 
 #[test]
-fn what_follows_a_call_has_a_place_of_its_own() {
-    let events = [
-        CallStart("f".into()),
-        BrokenCall(String::new()),
-        Content("Again.".into()),
-        Thought("Hm.".into()),
-        CallStart("g".into()),
-        BrokenCall(String::new()),
-    ];
+fn a_broken_call_leaves_what_came_before_it_complete() {
+    let events = [Content("So.".into()), Thought("Hm.".into()), CallStart("g".into()), BrokenCall(String::new())];
     let found = |dialect, kind: &str, pointer: &str| -> Value {
         let stream = streamed(dialect, &events);
         let of_kind = stream.iter().filter(|data| data["type"] == kind || data["object"] == kind);
         of_kind.filter_map(|data| data.pointer(pointer).cloned()).collect()
     };
     let call_indices = found(Dialect::Chat, "chat.completion.chunk", "/choices/0/delta/tool_calls/0/index");
-    assert_eq!(call_indices, json!([0, 0, 1, 1]));
+    assert_eq!(call_indices, json!([0, 0]));
     let blocks = found(Dialect::Messages, "content_block_start", "/content_block/type");
-    assert_eq!(blocks, json!(["tool_use", "text", "thinking", "tool_use"]));
-    assert_eq!(found(Dialect::Messages, "content_block_stop", "/index"), json!([0, 1, 2, 3]));
+    assert_eq!(blocks, json!(["text", "thinking", "tool_use"]));
+    assert_eq!(found(Dialect::Messages, "content_block_stop", "/index"), json!([0, 1, 2]));
     let statuses = found(Dialect::Responses, "response.output_item.done", "/item/status");
-    assert_eq!(statuses, json!(["incomplete", "completed", "completed", "incomplete"]));
+    assert_eq!(statuses, json!(["completed", "completed", "incomplete"]));
+}
+
+#[test]
+fn a_stream_ends_at_a_broken_call() {
+    let mut unsent = Unsent::new(true, None);
+    unsent.add_unscored(CallStart("f".into()));
+    unsent.add_unscored(Arguments(r#"{"a":1,"#.into()));
+    unsent.take_piece().unwrap();
+    // One token may bring all of these.
+    for event in [BrokenCall("f(".into()), Content("Again.".into()), CallStart("g".into())] {
+        unsent.add_unscored(event);
+        assert!(unsent.has_stopped());
+    }
+    let ending = unsent.into_ending(1, Stats::default()).unwrap();
+    assert_eq!(ending.rest.parts, [Part::BrokenCall("f(".into())]);
+    for dialect in CHAT_APIS {
+        assert!(data_of(writer_of(dialect).end(&ending)).iter().any(is_cut_short), "{dialect:?}");
+    }
 }
 
 #[test]

@@ -38,7 +38,11 @@ pub(crate) fn for_messages(refusal: &Refusal) -> Value {
         StatusCode::INTERNAL_SERVER_ERROR => "api_error",
         _ => "invalid_request_error",
     };
-    json!({"type": "error", "error": {"type": kind, "message": anthropic_s_words(refusal)}})
+    let mut error = json!({"type": kind, "message": anthropic_s_words(refusal)});
+    if let Some(details) = refusal.body()["error"].get("details") {
+        error["details"] = details.clone();
+    }
+    json!({"type": "error", "error": error})
 }
 
 /// Claude Code compacts its history when it reads "prompt is too long", and by as much as the two numbers say.

@@ -9,7 +9,7 @@ mod node;
 pub(crate) mod responses;
 mod transcript;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use self::node::Node;
 use crate::fields::Fields;
@@ -26,6 +26,19 @@ pub(crate) enum Layout {
     Responses(responses::Wishes),
 }
 
+/// The chat route's name for each field that a translation has made, and the client's. See [`Refusal::renamed`].
+pub(crate) type OwnNames = Vec<(&'static str, &'static str)>;
+
+impl Layout {
+    pub(crate) fn own_names(&self) -> OwnNames {
+        match self {
+            Self::Messages(wishes) => messages::own_names(wishes),
+            Self::Responses(_) => responses::OWN_NAMES.to_vec(),
+            Self::Chat | Self::Text | Self::Native => Vec::new(),
+        }
+    }
+}
+
 /// Turns a request of either API into one for the chat route, and leaves any other as it is.
 pub(crate) fn translate(fields: &mut Fields, dialect: Dialect) -> Result<Layout> {
     Ok(match dialect {
@@ -35,15 +48,6 @@ pub(crate) fn translate(fields: &mut Fields, dialect: Dialect) -> Result<Layout>
         Dialect::Messages => Layout::Messages(messages::translate(fields)?),
         Dialect::Responses => Layout::Responses(responses::translate(fields)?),
     })
-}
-
-/// Makes the refusal of a translated request name the field that the client sent.
-pub(crate) fn in_client_s_words(refusal: Refusal, dialect: Dialect) -> Refusal {
-    match dialect {
-        Dialect::Messages => refusal.renamed(messages::OWN_NAMES),
-        Dialect::Responses => refusal.renamed(responses::OWN_NAMES),
-        Dialect::Chat | Dialect::Text | Dialect::Native => refusal,
-    }
 }
 
 /// What starts a `signature` or an `encrypted_content` that this server has written.
@@ -67,6 +71,13 @@ fn refuse_fields(fields: &Fields, unsupported: &[(&str, &str)]) -> Result<()> {
             return Err(Refusal::field(name, format!("it is not supported, since {why}")));
         }
     }
+    Ok(())
+}
+
+fn set_template_switch(fields: &mut Fields, name: &str, is_on: bool) -> Result<()> {
+    let mut variables: Map<String, Value> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+    variables.insert(name.into(), is_on.into());
+    fields.insert("chat_template_kwargs", variables.into());
     Ok(())
 }
 

@@ -137,6 +137,19 @@ fn each_kind_of_codex_s_tools_is_offered_as_a_function() {
 }
 
 #[test]
+fn a_strict_tool_stays_strict() {
+    let schema = json!({"type": "object"});
+    let function = json!({"type": "function", "name": "f", "parameters": schema, "strict": true});
+    for (dialect, tool) in [
+        (Dialect::Messages, json!({"name": "f", "input_schema": schema, "strict": true})),
+        (Dialect::Responses, json!({"type": "namespace", "name": "n", "tools": [function]})),
+        (Dialect::Responses, function),
+    ] {
+        assert_eq!(chat_field(dialect, json!({"tools": [tool]}), "tools")[0]["function"]["strict"], true, "{tool}");
+    }
+}
+
+#[test]
 fn settings_get_the_chat_route_s_spelling() {
     use Dialect::{Messages, Responses};
     let format = json!({"type": "json_schema", "schema": {"type": "object"}});
@@ -144,7 +157,15 @@ fn settings_get_the_chat_route_s_spelling() {
     let forced = json!({"type": "function", "function": {"name": "f"}});
     let one_call = json!({"tool_choice": {"type": "auto", "disable_parallel_tool_use": true}});
     let last_reply = |content: Value| json!({"input": [{"role": "assistant", "content": content}]});
+    let effort = |level: &str| json!({"role": "system", "output_config": {"effort": level}});
+    let later_efforts = json!({"output_config": {"effort": "high"}, "messages": [effort("max"), effort("low")]});
+    let context = |name: &str| json!({"reasoning": {"context": name, "mode": "standard"}});
+    let switches = |keeps: bool| json!({"preserve_thinking": keeps, "clear_thinking": !keeps});
     for (dialect, request, name, want) in [
+        (Messages, later_efforts, "reasoning_effort", json!("low")),
+        (Responses, context("all_turns"), "chat_template_kwargs", switches(true)),
+        (Responses, context("current_turn"), "chat_template_kwargs", switches(false)),
+        (Responses, context("auto"), "chat_template_kwargs", Value::Null),
         (Messages, json!({"tool_choice": {"type": "any"}}), "tool_choice", json!("required")),
         (Messages, json!({"tool_choice": {"type": "tool", "name": "f"}}), "tool_choice", forced.clone()),
         (Messages, one_call, "parallel_tool_calls", json!(false)),
@@ -176,7 +197,7 @@ fn settings_get_the_chat_route_s_spelling() {
 #[test]
 fn a_refusal_of_the_translation_names_the_client_s_field() {
     let refusal = Refusal::field("response_format.json_schema", "it is too large");
-    let error = in_client_s_words(refusal, Dialect::Responses).body()["error"].take();
+    let error = refusal.renamed(responses::OWN_NAMES).body()["error"].take();
     assert_eq!(error["param"], "text.format");
     assert_eq!(error["message"], "`text.format`: it is too large");
 }

@@ -6,24 +6,24 @@ mod turns;
 use serde_json::{Map, Value};
 
 use super::node::Node;
-use super::{chat_tool, forced_tool, refuse_fields, response_format};
+use super::{OwnNames, chat_tool, forced_tool, refuse_fields, response_format, set_template_switch};
 use crate::fields::Fields;
 use crate::refusal::Result;
 
-/// The chat route's name for each field that a translation makes, and this API's.
-pub(super) const OWN_NAMES: &[(&str, &str)] = &[
-    ("messages", "messages"),
-    ("tools", "tools"),
-    ("tool_choice", "tool_choice"),
-    ("parallel_tool_calls", "tool_choice.disable_parallel_tool_use"),
-    ("stop", "stop_sequences"),
-    ("response_format", "output_config.format"),
-];
+pub(super) fn own_names(wishes: &Wishes) -> OwnNames {
+    vec![
+        ("messages", "messages"),
+        ("tools", "tools"),
+        ("tool_choice", "tool_choice"),
+        ("parallel_tool_calls", "tool_choice.disable_parallel_tool_use"),
+        ("stop", "stop_sequences"),
+        ("response_format", wishes.format_field),
+    ]
+}
 
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("mcp_servers", "the server calls no tools itself; let the client call them"),
     ("container", "the server runs no code; leave it out"),
-    ("thread", "no messages are stored; send the whole conversation"),
     ("compaction", "the server does not shorten conversations; let the client do that"),
 ];
 
@@ -31,6 +31,8 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 pub(crate) struct Wishes {
     /// Whether a thought is to be in its block's `signature` alone.
     pub(crate) omits_thoughts: bool,
+    /// Which of its two names the reply's format has been given by.
+    format_field: &'static str,
 }
 
 /// The tools on offer by their names, in the chat route's form.
@@ -38,7 +40,10 @@ type Tools = Map<String, Value>;
 
 pub(super) fn translate(fields: &mut Fields) -> Result<Wishes> {
     refuse_fields(fields, UNSUPPORTED)?;
+    refuse_thread(fields)?;
+    refuse_resumption(&Node::of(fields, "resumption"))?;
     refuse_edits(&Node::of(fields, "context_management"))?;
+    let effort = latest_effort(fields)?;
 
     let mut tools = Tools::new();
     for tool in Node::of(fields, "tools").items()? {
@@ -53,8 +58,28 @@ pub(super) fn translate(fields: &mut Fields) -> Result<Wishes> {
         fields.insert("stop", stops.into());
     }
     translate_tool_choice(fields)?;
-    translate_output_config(fields)?;
-    translate_thinking(fields)
+    if let Some(effort) = effort {
+        fields.insert("reasoning_effort", effort.into());
+    }
+    let format_field = translate_format(fields)?;
+    let omits_thoughts = Node::of(fields, "thinking").field("display").optional_text()? == Some("omitted");
+    translate_thinking(fields)?;
+    Ok(Wishes { omits_thoughts, format_field })
+}
+
+/// The SDK's tool runner asks for a thread by default, and goes on without one if the error has this code
+/// (`lib/threads/_thread_state.py`).
+fn refuse_thread(fields: &Fields) -> Result<()> {
+    refuse_fields(fields, &[("thread", "no messages are stored; send the whole conversation")])
+        .map_err(|refusal| refusal.with_error_code("thread_unsupported_request"))
+}
+
+fn refuse_resumption(resumption: &Node) -> Result<()> {
+    if resumption.is_absent() || resumption.kind()? == "disabled" {
+        return Ok(());
+    }
+    Err(resumption
+        .refusal("it is not supported, since no replies are stored; send the reply back to have it continued"))
 }
 
 /// Which old thoughts a model is shown is up to its template, so an edit that clears them changes nothing.
@@ -101,37 +126,45 @@ fn translate_tool_choice(fields: &mut Fields) -> Result<()> {
     Ok(())
 }
 
-fn translate_output_config(fields: &mut Fields) -> Result<()> {
-    let config = Node::of(fields, "output_config");
-    config.optional_object()?;
-    let effort = config.field("effort").optional_text()?.map(Value::from);
-    // Older clients have the format in a field of its own.
-    let format = [config.field("format"), Node::of(fields, "output_format")].into_iter().find(|node| !node.is_absent());
-    if let Some(format) = format {
+/// A prompt has one level of effort. A system message's takes the place of the request's, and of any earlier message's.
+fn latest_effort(fields: &Fields) -> Result<Option<String>> {
+    let messages = Node::of(fields, "messages").items()?;
+    let of_messages = messages.iter().map(|message| message.field("output_config"));
+    let mut effort = None;
+    for config in std::iter::once(Node::of(fields, "output_config")).chain(of_messages) {
+        config.optional_object()?;
+        let budget = config.field("task_budget");
+        if !budget.is_absent() {
+            return Err(budget.refusal("it is not supported, since a model cannot pace itself by it; use `max_tokens`"));
+        }
+        effort = config.field("effort").optional_text()?.or(effort);
+    }
+    Ok(effort.map(String::from))
+}
+
+/// Returns the name of the field that has the format. Older clients have it in a field of its own.
+fn translate_format(fields: &mut Fields) -> Result<&'static str> {
+    let newer = Node::of(fields, "output_config").field("format");
+    let older = Node::of(fields, "output_format");
+    let (format, name) = if newer.is_absent() { (older, "output_format") } else { (newer, "output_config.format") };
+    if !format.is_absent() {
         fields.insert("response_format", response_format(&format)?);
     }
-    if let Some(effort) = effort {
-        fields.insert("reasoning_effort", effort);
-    }
-    Ok(())
+    Ok(name)
 }
 
 /// `budget_tokens` is not read, since a thought cannot be cut short.
-fn translate_thinking(fields: &mut Fields) -> Result<Wishes> {
+fn translate_thinking(fields: &mut Fields) -> Result<()> {
     let thinking = Node::of(fields, "thinking");
-    let wishes = Wishes { omits_thoughts: thinking.field("display").optional_text()? == Some("omitted") };
     if thinking.is_absent() {
-        return Ok(wishes);
+        return Ok(());
     }
     let thinks = match thinking.kind()? {
         "enabled" => true,
         "disabled" => false,
         // That leaves it to the model, and so to the server's default.
-        "adaptive" => return Ok(wishes),
+        "adaptive" => return Ok(()),
         _ => return Err(thinking.field("type").mismatch("`enabled`, `adaptive` or `disabled`")),
     };
-    let mut variables: Map<String, Value> = fields.get("chat_template_kwargs")?.unwrap_or_default();
-    variables.insert("enable_thinking".into(), thinks.into());
-    fields.insert("chat_template_kwargs", variables.into());
-    Ok(wishes)
+    set_template_switch(fields, "enable_thinking", thinks)
 }

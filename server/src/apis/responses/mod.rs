@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use self::tools::Offer;
 pub(crate) use self::tools::{CUSTOM_INPUT, Callee, Callees, Kind};
 use super::node::Node;
-use super::{refuse_fields, response_format};
+use super::{refuse_fields, response_format, set_template_switch};
 use crate::fields::Fields;
 use crate::refusal::Result;
 
@@ -71,7 +71,11 @@ pub(super) fn translate(fields: &mut Fields) -> Result<Wishes> {
     if let Some(count) = fields.get::<u64>("max_output_tokens")? {
         fields.insert("max_completion_tokens", count.into());
     }
+    if Node::of(fields, "prompt_cache_options").field("prewarm").is_set()? {
+        fields.insert("max_completion_tokens", 0.into());
+    }
     translate_text(fields)?;
+    translate_reasoning_context(fields)?;
     let summarises = translate_reasoning(fields)?;
     Ok(Wishes { repeated, callees: offer.callees, summarises, wraps_thoughts })
 }
@@ -120,10 +124,29 @@ fn translate_text(fields: &mut Fields) -> Result<()> {
     Ok(())
 }
 
+/// Which earlier thoughts a model is shown is up to its template, so this sets the switch of those that have one. A
+/// refusal for the others would shut out Codex, which asks for `all_turns` under most of the model names that it knows.
+fn translate_reasoning_context(fields: &mut Fields) -> Result<()> {
+    let context = Node::of(fields, "reasoning").field("context");
+    let keeps_thoughts = match context.optional_text()? {
+        None | Some("auto") => return Ok(()),
+        Some("all_turns") => true,
+        Some("current_turn") => false,
+        Some(_) => return Err(context.mismatch("`auto`, `current_turn` or `all_turns`")),
+    };
+    // The first is Qwen's, from 3.6 on, and the second GLM's, from 4.7 on.
+    set_template_switch(fields, "preserve_thinking", keeps_thoughts)?;
+    set_template_switch(fields, "clear_thinking", !keeps_thoughts)
+}
+
 /// Returns whether a summary of the thought is asked for.
 fn translate_reasoning(fields: &mut Fields) -> Result<bool> {
     let reasoning = Node::of(fields, "reasoning");
     reasoning.optional_object()?;
+    let mode = reasoning.field("mode");
+    if mode.optional_text()?.is_some_and(|mode| mode != "standard") {
+        return Err(mode.refusal("it is not supported, except as `standard`; use `reasoning.effort`"));
+    }
     let summarises = reasoning.field("summary").optional_text()?.is_some_and(|summary| summary != "none");
     if let Some(effort) = reasoning.field("effort").optional_text()? {
         fields.insert("reasoning_effort", effort.into());

@@ -9,6 +9,7 @@ fn ask(server: &Server, changes: Value) -> Reply {
         "messages": [{"role": "user", "content": "Rain?"}],
         "tools": [{"name": "rain", "input_schema": {"type": "object"}}],
         "metadata": {"user_id": "me"},
+        "resumption": {"type": "disabled"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         "output_config": {"effort": "high"},
     });
@@ -91,6 +92,26 @@ fn a_reply_says_why_it_stopped() {
 }
 
 #[test]
+fn what_follows_a_call_has_a_block_of_its_own() {
+    let (_bench, server) = reciting(&[r#"<tool_call>{"name": "rain", "arguments": {}}</tool_call>"#, "Wait."]);
+    let want = json!([{"type": "tool_use", "name": "rain", "input": {}}, {"type": "text", "text": "Wait."}]);
+    assert_eq!(message(&server, json!({}))["content"], want);
+}
+
+#[test]
+fn a_stream_has_no_block_after_a_broken_call() {
+    let start = r#"<tool_call>{"name": "rain", "arguments": {"city": "Oslo", "#;
+    let whole_call = r#"<tool_call>{"name": "rain", "arguments": {}}</tool_call>"#;
+    let (_bench, server) = reciting(&[start, "] ?</tool_call>", "Again.", whole_call]);
+    let events = typed_events(&ask(&server, json!({"stream": true})));
+    let starts = events.iter().filter_map(|event| event.pointer("/content_block/type"));
+    assert_eq!(starts.collect::<Vec<_>>(), ["tool_use"]);
+    let last_delta = &events[events.len() - 2];
+    assert_eq!(last_delta["delta"]["stop_reason"], "max_tokens");
+    assert!(last_delta["usage"]["output_tokens"].as_u64().unwrap() < 4, "{last_delta}");
+}
+
+#[test]
 fn an_omitted_thought_comes_back_in_its_signature_and_the_billing_line_costs_no_reuse() {
     let (_bench, server) = calling(&[]);
     let blocks = message(&server, json!({"thinking": {"type": "adaptive", "display": "omitted"}}))["content"].take();
@@ -114,7 +135,12 @@ fn what_cannot_be_honoured_is_named_as_the_client_spelt_it() {
     let (_bench, server) = calling(&[]);
     let said = |content: Value| json!({"messages": [{"role": "user", "content": content}]});
     let image = json!({"type": "image", "source": {"type": "base64", "data": "AA=="}});
+    let bad_format = json!({"type": "json_schema", "schema": {"type": "none"}});
     for (changes, cause) in [
+        (json!({"output_format": bad_format}), "`output_format`"),
+        (json!({"output_config": {"format": bad_format}}), "`output_config.format`"),
+        (json!({"output_config": {"task_budget": {"type": "tokens", "total": 1}}}), "`output_config.task_budget`"),
+        (json!({"resumption": {"type": "enabled"}}), "`resumption`"),
         (json!({"max_tokens": null}), "`max_tokens`: it is required"),
         (json!({"messages": []}), "`messages`"),
         (json!({"system": 7}), "`system`"),
@@ -132,6 +158,10 @@ fn what_cannot_be_honoured_is_named_as_the_client_spelt_it() {
         reply.assert_refused(400, cause);
         assert_eq!(reply.json()["type"], "error");
     }
+    let thread = ask(&server, json!({"thread": {"type": "create"}}));
+    thread.assert_refused(400, "`thread`");
+    assert_eq!(thread.json()["error"]["details"], json!({"error_code": "thread_unsupported_request"}));
+
     let count = server.post("/v1/messages/count_tokens", &said("a".repeat(3000).into())).json();
     assert_eq!(count["input_tokens"], "[user][assistant]".len() + 3000);
 }

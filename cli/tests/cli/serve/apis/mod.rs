@@ -15,7 +15,12 @@ fn calling(calls: &[Value]) -> (Bench, Server) {
     let calls: Vec<String> = calls.iter().map(|call| format!("\n<tool_call>\n{call}\n</tool_call>")).collect();
     let mut script = vec!["<think>", "Hm", ".", "</think>", "Look", "ing."];
     script.extend(calls.iter().map(String::as_str));
-    let bench = replies::reciting(&script);
+    reciting(&script)
+}
+
+/// A server whose model writes these tokens.
+fn reciting(script: &[&str]) -> (Bench, Server) {
+    let bench = replies::reciting(script);
     bench.write("chat_template.jinja", TEMPLATE);
     let server = Server::start(&bench, "-m . -dev cpu -t 1 -c 2000");
     (bench, server)
@@ -106,6 +111,32 @@ fn a_chat_stream_gives_each_call_its_index_and_one_id() {
         call["arguments"] = serde_json::from_str(call["arguments"].as_str().unwrap()).unwrap();
     }
     assert_eq!(streamed, calls);
+}
+
+#[test]
+fn a_whole_reply_is_cut_short_if_its_limit_falls_within_a_call() {
+    let (_bench, server) = reciting(&[
+        r#"<tool_call>{"name": "rain", "arguments": {"city": "Oslo"}}</tool_call>"#,
+        r#"<tool_call>{"name": "rain", "arguments": {"city": "Ro"#,
+        r#"me"}}</tool_call>"#,
+    ]);
+    let reasons = |limit: u32| {
+        let chat = json!({"tools": [{"function": {"name": "rain"}}], "max_tokens": limit});
+        let messages = json!({
+            "tools": [{"name": "rain", "input_schema": {}}],
+            "messages": [{"role": "user", "content": "Rain?"}],
+            "max_tokens": limit,
+        });
+        let responses =
+            json!({"tools": [{"type": "function", "name": "rain"}], "input": "Rain?", "max_output_tokens": limit});
+        [
+            server.chat(chat).json()["choices"][0]["finish_reason"].take(),
+            server.post("/v1/messages", &messages).json()["stop_reason"].take(),
+            server.post("/v1/responses", &responses).json()["status"].take(),
+        ]
+    };
+    assert_eq!(reasons(2), ["length", "max_tokens", "incomplete"]);
+    assert_eq!(reasons(3), ["tool_calls", "tool_use", "completed"]);
 }
 
 #[test]

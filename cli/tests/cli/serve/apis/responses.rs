@@ -120,6 +120,15 @@ fn a_thought_goes_where_it_is_asked_for_and_a_cut_reply_is_incomplete() {
 }
 
 #[test]
+fn prewarming_computes_the_prompt_and_no_reply() {
+    let (_bench, server) = calling(&[]);
+    let warmed = ask(&server, json!({"prompt_cache_options": {"prewarm": true}, "max_output_tokens": 5})).json();
+    assert!(warmed["output"] == json!([]) && warmed["usage"]["output_tokens"] == 0, "{warmed}");
+    let usage = ask(&server, json!({})).json()["usage"].take();
+    assert_eq!(usage["input_tokens_details"]["cached_tokens"], usage["input_tokens"].as_u64().unwrap() - 1);
+}
+
+#[test]
 fn what_cannot_be_honoured_is_named_as_the_client_spelt_it() {
     let (_bench, server) = calling(&[]);
     let image = json!([{"type": "input_image", "image_url": "data:image/png;base64,AA=="}]);
@@ -128,6 +137,8 @@ fn what_cannot_be_honoured_is_named_as_the_client_spelt_it() {
         (json!({"input": []}), "input"),
         (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
         (json!({"background": true}), "background"),
+        (json!({"reasoning": {"mode": "pro"}}), "reasoning.mode"),
+        (json!({"reasoning": {"context": "some"}}), "reasoning.context"),
         (json!({"max_output_tokens": u64::MAX}), "max_output_tokens"),
         (json!({"include": ["message.output_text.logprobs"]}), "include[0]"),
         (json!({"tools": [{"type": "web_search"}]}), "tools[0]"),
