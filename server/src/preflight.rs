@@ -1,4 +1,4 @@
-//! Refusing a huge prompt before it is queued. Otherwise it would wait for the reply in hand, only to be refused then.
+//! Refusing a huge prompt before it is queued. Otherwise it would wait for the replies in hand, only to be refused then.
 
 use std::sync::Arc;
 
