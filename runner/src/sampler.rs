@@ -294,6 +294,14 @@ mod tests {
     }
 
     #[test]
+    fn a_sampler_can_be_used_under_catch_unwind() {
+        let logits = [1f32, 3.0, 2.0];
+        let sampler = Sampler::new(Sampling { temperature: 0.0, ..Sampling::default() }, 0);
+        let sample = || sampler.clone().sample(&Tensor::new(&logits, &candle_core::Device::Cpu).unwrap(), &[]).unwrap();
+        assert_eq!(std::panic::catch_unwind(sample).unwrap(), 1);
+    }
+
+    #[test]
     fn an_infinite_bias_forces_its_token() {
         let logits = Tensor::new(&[1f32, 2.0, 3.0], &candle_core::Device::Cpu).unwrap();
         let settings = Sampling { bias: vec![(0, f32::INFINITY)], ..Sampling::default() };

@@ -1,6 +1,7 @@
 //! Following one reply through its grammar.
 
 use std::fmt::{self, Display};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use llguidance::Matcher;
 
@@ -28,6 +29,11 @@ pub struct Constraint {
     end_tokens: Vec<u32>,
     has_slow_masks: bool,
 }
+
+// A sampler must be both, for programs that are written against the release. llguidance catches its own panics,
+// and its matcher then fails every later question, so nothing half changed can be seen.
+impl UnwindSafe for Constraint {}
+impl RefUnwindSafe for Constraint {}
 
 fn failure_in_reply(error: impl Display) -> Error {
     invalid(format!("the reply cannot be kept to its schema or grammar any further: {}", compile::cause(error)))
