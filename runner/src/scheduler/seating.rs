@@ -28,29 +28,37 @@ impl Scheduler {
                 continue;
             }
 
-            let start = Instant::now();
-            let mut outcome = self.seat(index);
-            // A driver may have less than the plan took it to have.
-            if matches!(outcome, Err(Error::Backend(OutOfMemory { .. }))) && !self.idle.is_empty() {
-                while let Some(mut idle) = self.idle.pop_front() {
-                    self.keep(&mut idle);
-                }
-                outcome = self.seat(index);
-            }
-            match outcome {
-                Ok(()) => {}
-                Err(Error::Backend(OutOfMemory { .. } | Unsupported { .. })) if self.is_another_running(index) => {
-                    self.is_out_of_memory = true;
-                }
-                Err(error) => self.fail(index, error),
-            }
-            let request = &mut self.requests[index];
-            if request.is_seated() {
-                let copying = Stats { prefill_time: start.elapsed(), ..Stats::default() };
-                request.stats.add(&copying);
-                self.engine.runner.stats_mut().add(&copying);
-            }
+            self.try_to_seat(index);
+            let request = &self.requests[index];
             is_anyone_waiting |= !request.is_seated() && !request.is_over;
+        }
+    }
+
+    /// Seats a request, leaves it waiting for memory that a running one will free, or fails it.
+    fn try_to_seat(&mut self, index: usize) {
+        let start = Instant::now();
+        let mut outcome = self.seat(index);
+        // A driver may have less memory than the plan took it to have, so idle sequences give theirs up.
+        if matches!(outcome, Err(Error::Backend(OutOfMemory { .. }))) && !self.idle.is_empty() {
+            while let Some(mut idle) = self.idle.pop_front() {
+                self.keep(&mut idle);
+            }
+            outcome = self.seat(index);
+        }
+        match outcome {
+            Ok(()) => {}
+            Err(Error::Backend(OutOfMemory { .. } | Unsupported { .. })) if self.is_another_running(index) => {
+                self.is_out_of_memory = true;
+            }
+            Err(error) => self.fail(index, error),
+        }
+
+        let request = &mut self.requests[index];
+        if request.is_seated() {
+            // Copying a kept conversation stands in for computing its tokens, so it counts as prefill.
+            let copying = Stats { prefill_time: start.elapsed(), ..Stats::default() };
+            request.stats.add(&copying);
+            self.engine.runner.stats_mut().add(&copying);
         }
     }
 
