@@ -35,6 +35,16 @@ pub struct Counters {
     pub device_launches: u64,
     /// Times that queued work was handed to a device's driver, uploads included.
     pub device_submits: u64,
+    /// Experts that no GPU had, and that the RAM cache held. It is 0 in a run without that cache.
+    pub ram_hits: u64,
+    /// Experts that the disk was asked for. A prefetch that was evicted before its turn stays counted.
+    pub disk_reads: u64,
+    /// The bytes of experts that really came from the disk.
+    pub disk_bytes: u64,
+    /// Those of them that came while a step needed a read that had not ended.
+    pub disk_awaited_bytes: u64,
+    /// How long that was so, in microseconds. The CPU computes other experts for part of that time.
+    pub disk_awaited_us: u64,
 }
 
 impl Counters {
@@ -64,6 +74,11 @@ impl Counters {
             device_allocations: each(self.device_allocations, other.device_allocations),
             device_launches: each(self.device_launches, other.device_launches),
             device_submits: each(self.device_submits, other.device_submits),
+            ram_hits: each(self.ram_hits, other.ram_hits),
+            disk_reads: each(self.disk_reads, other.disk_reads),
+            disk_bytes: each(self.disk_bytes, other.disk_bytes),
+            disk_awaited_bytes: each(self.disk_awaited_bytes, other.disk_awaited_bytes),
+            disk_awaited_us: each(self.disk_awaited_us, other.disk_awaited_us),
         }
     }
 }
