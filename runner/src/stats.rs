@@ -37,6 +37,8 @@ pub struct Counters {
     pub device_submits: u64,
     /// Experts that no GPU had, and that the RAM cache held. It is 0 in a run without that cache.
     pub ram_hits: u64,
+    /// Those that it did not hold.
+    pub ram_misses: u64,
     /// Experts that the disk was asked for. A prefetch that was evicted before its turn stays counted.
     pub disk_reads: u64,
     /// The bytes of experts that really came from the disk.
@@ -75,6 +77,7 @@ impl Counters {
             device_launches: each(self.device_launches, other.device_launches),
             device_submits: each(self.device_submits, other.device_submits),
             ram_hits: each(self.ram_hits, other.ram_hits),
+            ram_misses: each(self.ram_misses, other.ram_misses),
             disk_reads: each(self.disk_reads, other.disk_reads),
             disk_bytes: each(self.disk_bytes, other.disk_bytes),
             disk_awaited_bytes: each(self.disk_awaited_bytes, other.disk_awaited_bytes),
