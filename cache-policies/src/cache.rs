@@ -313,14 +313,25 @@ impl Cache {
         self.signals.are_shown()
     }
 
-    /// The hits of the latest event, given its counts.
-    pub(crate) fn latest_hits(&self, counts: &Counts) -> &[Key] {
-        self.lookup.latest_hits(counts.hits as usize)
+    /// The tokens of the current step.
+    pub(crate) fn tokens_in_step(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// The hits of the latest event.
+    pub(crate) fn latest_hits(&self) -> &[Key] {
+        self.lookup.latest_hits()
     }
 
     /// Its misses, in ascending order.
-    pub(crate) fn latest_misses(&self, counts: &Counts) -> &[Key] {
-        self.lookup.latest_misses(counts.misses as usize)
+    pub(crate) fn latest_misses(&self) -> &[Key] {
+        self.lookup.latest_misses()
+    }
+
+    /// What it admitted without having missed it.
+    pub(crate) fn latest_prefetches(&self) -> impl Iterator<Item = Key> {
+        let admitted = self.slots.admissions().iter().map(|admission| admission.key);
+        admitted.filter(|key| self.latest_misses().binary_search(key).is_err())
     }
 
     /// Shows the policy a prompt token: its id, and its experts layer by layer.

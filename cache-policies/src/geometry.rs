@@ -162,6 +162,16 @@ impl Geometry {
         self.pools.iter().map(|pool| pool.slots as u64 * pool.slot_bytes).sum()
     }
 
+    /// The least budget from which [`new`](Self::new) lays these pools out. It may be more than their
+    /// [`bytes`](Self::bytes), since each pool's share is rounded down.
+    pub(crate) fn least_budget(&self) -> u64 {
+        let pools = || self.pools.iter().chain(&self.dropped);
+        let members = |pool: &Pool| (pool.layers.len() * self.shape.experts) as u128;
+        let total: u128 = pools().map(|pool| members(pool) * u128::from(pool.slot_bytes)).sum();
+        let budget_for = |pool: &Pool| (pool.slots as u128 * total).div_ceil(members(pool).max(1)) as u64;
+        self.pools.iter().map(budget_for).max().unwrap_or(0)
+    }
+
     /// The size of the largest slot; 0 if there is none.
     pub(crate) fn largest_slot(&self) -> u64 {
         self.pools.iter().map(|pool| pool.slot_bytes).max().unwrap_or(0)

@@ -8,6 +8,8 @@
 //! union of their experts: see [`Cache::begin_step`]. A *verifying* step is a joint step in which some tokens are
 //! drafts: see [`Cache::begin_verifying_step`].
 //!
+//! Where the host's experts do not fit in RAM, a [`RamCache`] below the device's decides which of them stay there.
+//!
 //! ```
 //! use hotseat_cache_policies::{Access, Cache, CacheSize, Geometry, ModelShape, Registry};
 //!
@@ -37,6 +39,7 @@ mod pacing;
 mod per_layer;
 mod policies;
 mod policy;
+mod ram;
 mod ranking;
 mod registry;
 pub mod replay;
@@ -56,6 +59,7 @@ pub use lists::Lists;
 pub use on_miss::OnMiss;
 pub use pacing::Pacing;
 pub use policy::{DecodeToken, Event, Policy, PrefillToken};
+pub use ram::{RamCache, RamCounts};
 pub use ranking::Ranking;
 pub use registry::{Input, Parameter, PolicyChoice, PolicyKind, Registry, Setup};
 pub use slots::{Admission, Refusal, Slots};

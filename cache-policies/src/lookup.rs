@@ -12,6 +12,10 @@ pub(crate) struct Lookup {
     /// The misses in listed order.
     unsorted: Vec<Key>,
     misses: Vec<Key>,
+    /// How many of `hits` are the latest event's.
+    hit_count: usize,
+    /// The same for `misses`.
+    miss_count: usize,
 }
 
 /// An event's experts, by whether they are resident.
@@ -23,14 +27,14 @@ pub(crate) struct Split<'a> {
 }
 
 impl Lookup {
-    /// The `count` hits of the latest [`split`](Self::split).
-    pub(crate) fn latest_hits(&self, count: usize) -> &[Key] {
-        &self.hits[..count]
+    /// The hits of the latest [`split`](Self::split).
+    pub(crate) fn latest_hits(&self) -> &[Key] {
+        &self.hits[..self.hit_count]
     }
 
-    /// Its `count` misses.
-    pub(crate) fn latest_misses(&self, count: usize) -> &[Key] {
-        &self.misses[..count]
+    /// Its misses.
+    pub(crate) fn latest_misses(&self) -> &[Key] {
+        &self.misses[..self.miss_count]
     }
 
     /// Looks distinct keys up.
@@ -54,6 +58,8 @@ impl Lookup {
             hit_count += usize::from(is_resident(key));
         }
 
+        self.hit_count = hit_count;
+        self.miss_count = keys.len() - hit_count;
         let unsorted = &unsorted[..keys.len() - hit_count];
         let misses = &mut self.misses[..unsorted.len()];
         if unsorted.len() <= MOST_COUNTED {

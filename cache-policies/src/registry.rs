@@ -301,9 +301,18 @@ impl Registry {
 
     /// Parses `NAME[:key=value...]`. The name `default` stands for the policy used when none is named.
     pub fn resolve(&self, specification: &str) -> Result<PolicyChoice, Error> {
+        self.resolve_with_default(specification, policies::DEFAULT)
+    }
+
+    /// The same for a [`RamCache`](crate::RamCache), which has a `default` of its own.
+    pub fn resolve_for_ram(&self, specification: &str) -> Result<PolicyChoice, Error> {
+        self.resolve_with_default(specification, policies::RAM_DEFAULT)
+    }
+
+    fn resolve_with_default(&self, specification: &str, default: &str) -> Result<PolicyChoice, Error> {
         let mut parts = specification.split(':');
         let name = parts.next().unwrap_or_default().trim();
-        let wanted = if name.eq_ignore_ascii_case("default") { policies::DEFAULT } else { name };
+        let wanted = if name.eq_ignore_ascii_case("default") { default } else { name };
         let kind = self.kinds.iter().find(|kind| kind.name.eq_ignore_ascii_case(wanted)).ok_or_else(|| {
             let known: Vec<_> = self.kinds.iter().map(PolicyKind::name).collect();
             Error::UnknownPolicy { name: name.to_owned(), known: known.join(", ") }

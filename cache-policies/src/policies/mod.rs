@@ -27,6 +27,8 @@ mod slru;
 use crate::PolicyKind;
 
 pub(crate) const DEFAULT: &str = "foresight";
+/// The default of a [`RamCache`](crate::RamCache).
+pub(crate) const RAM_DEFAULT: &str = "decayed";
 
 pub(crate) fn builtin() -> Vec<PolicyKind> {
     vec![

@@ -90,7 +90,7 @@ impl<'a> Run<'a> {
     }
 
     fn played(&self, layer: usize, counts: Counts) -> Played<'_> {
-        Played { layer, hits: self.cache.latest_hits(&counts), counts, cache: &self.cache }
+        Played { layer, hits: self.cache.latest_hits(), counts, cache: &self.cache }
     }
 
     /// Plays a decode step of one token. Shows each event to `on_event`, and returns their sum.

@@ -26,7 +26,7 @@ impl Clocks {
         let lookups = Lookups {
             layer: event.layer,
             hits: event.hits,
-            misses: event.cache.latest_misses(&event.counts),
+            misses: event.cache.latest_misses(),
             has_prefetches: event.counts.prefetches > 0,
         };
         for clock in &mut self.0 {

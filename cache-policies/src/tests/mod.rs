@@ -4,6 +4,7 @@ mod foresight;
 mod joint_steps;
 mod joint_traces;
 mod pacing;
+mod ram;
 mod reads;
 mod replays;
 mod signals;

@@ -73,7 +73,7 @@ impl Clock {
             is_outside_cache: bytes > 0 && pool.is_none(),
         };
         let cached_layers = shape.cached_layers().count().max(1);
-        let overlapped = machine.overlapped.min(machine.rest);
+        let overlapped = machine.overlapped_seconds();
         Self {
             machine,
             contention: machine.contention(),

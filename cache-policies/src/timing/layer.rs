@@ -1,5 +1,6 @@
 //! How long one layer's experts take. Every prediction but [`Machine::seconds`] is made of this rule.
 
+use super::disk::{PIECES, idle_seconds};
 use super::{Machine, Spent};
 
 /// The most bytes that the runner copies at once.
@@ -16,6 +17,8 @@ pub(super) struct ExpertCost {
     pub(super) pieces: u32,
     /// For each of them.
     pub(super) piece: f64,
+    /// For the bytes of each of the pieces in which it is read from disk.
+    pub(super) read_piece: f64,
 }
 
 /// How many of a layer's experts go each way.
@@ -42,6 +45,21 @@ pub(super) struct Work {
     pub(super) background_uploads: f64,
     /// The GPU's awaited experts.
     pub(super) awaited: f64,
+    /// What the disk adds to the CPU's: asking for reads, and waiting for them.
+    pub(super) cpu_on_disk: f64,
+    /// What waiting for reads adds to the link's, up to the last awaited miss.
+    pub(super) link_on_disk: f64,
+}
+
+/// When a layer's experts are in RAM, in seconds after its router.
+#[derive(Default)]
+pub(super) struct Arrivals {
+    /// Of those that the CPU computes.
+    pub(super) on_cpu: Vec<f64>,
+    /// Of those that are uploaded while the layer waits.
+    pub(super) awaited: Vec<f64>,
+    /// The pieces that the CPU has to ask the disk for first.
+    pub(super) pieces: u32,
 }
 
 /// How a layer's [`Work`] went.
@@ -57,7 +75,14 @@ impl Machine {
     pub(super) fn expert_cost(&self, bytes: f64) -> ExpertCost {
         let pieces = (bytes / LARGEST_PIECE).ceil().max(1.0);
         let link = bytes / self.link + pieces * self.upload_overhead;
-        ExpertCost { cpu: bytes / self.cpu, gpu: bytes / self.gpu, link, pieces: pieces as u32, piece: link / pieces }
+        ExpertCost {
+            cpu: bytes / self.cpu,
+            gpu: bytes / self.gpu,
+            link,
+            pieces: pieces as u32,
+            piece: link / pieces,
+            read_piece: bytes / f64::from(PIECES) / self.disk,
+        }
     }
 
     /// The share of its own rate that each of CPU and link keeps while both read RAM.
@@ -81,7 +106,21 @@ impl Machine {
             awaited_uploads: expert.link * shares.awaited as f64,
             background_uploads: 0.0,
             awaited: batch(shares.awaited, expert.gpu, self.gpu_overhead),
+            cpu_on_disk: 0.0,
+            link_on_disk: 0.0,
         }
+    }
+
+    /// Adds the disk's part to a layer's work. CPU and link each take the experts in the order in which they arrive.
+    pub(super) fn wait_for_disk(&self, work: &mut Work, expert: &ExpertCost, arrivals: &mut Arrivals) {
+        let asking = f64::from(arrivals.pieces) * self.read_overhead;
+        work.cpu_on_disk = asking + idle_seconds(&mut arrivals.on_cpu, asking + self.cpu_overhead, expert.cpu);
+        work.link_on_disk = idle_seconds(&mut arrivals.awaited, 0.0, expert.link);
+    }
+
+    /// The seconds of `rest` that pass beside the CPU's experts.
+    pub(super) fn overlapped_seconds(&self) -> f64 {
+        if self.has_gpu { self.overlapped.min(self.rest) } else { 0.0 }
     }
 }
 
@@ -91,24 +130,26 @@ impl Work {
     pub(super) fn course(&self, contention: f64, shares_queue: bool) -> Course {
         let uploads = self.awaited_uploads + self.background_uploads;
         let lost = contention * uploads.min(self.cpu);
-        let cpu_end = self.cpu + lost;
+        let cpu_end = self.cpu + lost + self.cpu_on_disk;
         let gpu_end = self.overlapped + self.cached;
 
         let waited_for = if shares_queue { uploads } else { self.awaited_uploads };
         let lost_while_waiting = contention * waited_for.min(self.cpu);
         // On a shared queue the uploads stand behind the GPU's own work.
         let behind_gpu = shares_queue && uploads > 0.0;
-        let link_end = waited_for + lost_while_waiting + if behind_gpu { gpu_end } else { 0.0 };
+        let link_start = if behind_gpu { gpu_end } else { 0.0 };
+        let link_on_disk = (self.link_on_disk - link_start).max(0.0);
+        let link_end = waited_for + lost_while_waiting + link_start + link_on_disk;
 
         let end = cpu_end.max(gpu_end).max(link_end);
         let on_gpu = Spent { rest: self.overlapped, gpu: self.cached, ..Spent::default() };
         let mut spent = if cpu_end == end {
-            Spent { cpu: self.cpu, contention: lost, ..Spent::default() }
+            Spent { cpu: self.cpu, contention: lost, disk: self.cpu_on_disk, ..Spent::default() }
         } else if gpu_end == end {
             on_gpu
         } else {
             let before_link = if behind_gpu { on_gpu } else { Spent::default() };
-            Spent { link: waited_for, contention: lost_while_waiting, ..before_link }
+            Spent { link: waited_for, contention: lost_while_waiting, disk: link_on_disk, ..before_link }
         };
         // The thread that would queue the awaited experts computes the CPU's, so they start only when all are done.
         spent.gpu += self.awaited;

@@ -8,6 +8,9 @@
 //!    to the CPU too. The link carries the misses that the layer waits for, and then the policy's other uploads.
 //! 3. When both sides are done and the awaited misses have arrived, the GPU computes those.
 //!
+//! With a [`RamCache`](crate::RamCache), the experts that RAM lacks are read from the disk from the router on. The CPU
+//! computes those that it has, and then each as it arrives, and no upload starts before its read has ended.
+//!
 //! Without a trace, a [`Workload`] stands in for one, and its layers go by the same rule.
 //!
 //! ```
@@ -32,6 +35,8 @@
 //! ```
 
 mod clock;
+#[allow(dead_code)]
+mod disk;
 mod layer;
 mod link;
 mod results;
@@ -74,6 +79,16 @@ pub struct Machine {
     /// Whether uploads go through the queue that the GPU computes from, as with wgpu. Background uploads then move only
     /// while the CPU computes, and a layer waits for the piece that is under way.
     pub shares_queue: bool,
+    /// Bytes a second from the disk to RAM, while several reads are under way. It matters only where there is a
+    /// [`RamCache`](crate::RamCache).
+    pub disk: f64,
+    /// The seconds from asking the disk for a piece of an expert, which is one of its three matrices, to its first byte.
+    /// Four pieces are under way at once, so in a long queue only the first one's latency shows.
+    pub disk_latency: f64,
+    /// The seconds that the CPU spends on asking for such a piece.
+    pub read_overhead: f64,
+    /// Whether there is a GPU. Otherwise the CPU does `rest` too, and the figures of link and GPU mean nothing.
+    pub has_gpu: bool,
 }
 
 /// What an average token asks for, in bytes.
@@ -110,7 +125,8 @@ impl Traffic {
 }
 
 impl Machine {
-    /// Rates in bytes a second, and the rest of a token in seconds. It has no overheads, and RAM is no limit.
+    /// Rates in bytes a second, and the rest of a token in seconds. It has no overheads, and neither RAM nor the disk is
+    /// a limit.
     pub fn new(link: f64, cpu: f64, gpu: f64, rest: f64) -> Self {
         Self {
             link,
@@ -125,7 +141,17 @@ impl Machine {
             gpu_overhead: 0.0,
             upload_overhead: 0.0,
             shares_queue: false,
+            disk: f64::INFINITY,
+            disk_latency: 0.0,
+            read_overhead: 0.0,
+            has_gpu: true,
         }
+    }
+
+    /// The same with only a CPU, which computes experts at `cpu` bytes a second and the rest of a token in `rest`.
+    pub fn without_gpu(cpu: f64, rest: f64) -> Self {
+        // Experts that a trace had on its GPU are then timed at the CPU's rate.
+        Self { has_gpu: false, ..Self::new(cpu, cpu, cpu, rest) }
     }
 
     /// The seconds for a token, by a formula over its averages that reads only the four figures of [`new`](Self::new).

@@ -40,6 +40,8 @@ pub struct Spent {
     pub link: f64,
     /// What the CPU or the link lost because the other was reading RAM too.
     pub contention: f64,
+    /// Waiting for reads from disk, and the CPU's time to ask for them.
+    pub disk: f64,
 }
 
 /// Percentiles of a step's time, in seconds. Each is the time of an actual step, by the nearest rank.
@@ -87,7 +89,7 @@ impl Timing {
 impl Spent {
     /// The sum of the parts.
     pub fn total(&self) -> f64 {
-        self.rest + self.cpu + self.gpu + self.link + self.contention
+        self.rest + self.cpu + self.gpu + self.link + self.contention + self.disk
     }
 }
 
@@ -99,6 +101,7 @@ impl AddAssign for Spent {
         self.gpu += other.gpu;
         self.link += other.link;
         self.contention += other.contention;
+        self.disk += other.disk;
     }
 }
 

@@ -1,7 +1,8 @@
 //! The clock without a trace: what it gives on average for a hit rate, and the allowance that it chooses.
 
 use super::Machine;
-use super::layer::{ExpertCost, Shares};
+use super::disk::{PIECES, Readers};
+use super::layer::{Arrivals, ExpertCost, Shares, Work};
 use crate::{Geometry, OnMiss};
 
 /// The highest hit rate that an automatic allowance is chosen for. It matters most while a cache fills, or follows a
@@ -49,50 +50,91 @@ impl Workload {
         let held = cache.bytes() as f64 / shape.total_bytes().max(1) as f64;
         Self::new(layers, shape.top_k, expert_bytes, held.min(1.0).sqrt())
     }
+}
 
-    /// For 0 to `top_k` hits in a layer, the chance of so many.
-    fn chances_of_hits(&self) -> Vec<f64> {
-        // In logarithms, since with many experts the ways to choose the hits overflow.
-        let ln_power = |chance: f64, count: usize| if count == 0 { 0.0 } else { count as f64 * chance.ln() };
-        let mut ln_ways = 0.0;
-        let mut chances = Vec::new();
-        for hits in 0..=self.top_k {
-            let misses = self.top_k - hits;
-            chances.push((ln_ways + ln_power(self.hit_rate, hits) + ln_power(1.0 - self.hit_rate, misses)).exp());
-            ln_ways += (misses as f64 / (hits + 1) as f64).ln();
-        }
-        chances
+/// For 0 to `count` hits among so many experts, the chance of so many.
+fn chances_of_hits(count: usize, hit_rate: f64) -> Vec<f64> {
+    // In logarithms, since with many experts the ways to choose the hits overflow.
+    let ln_power = |chance: f64, count: usize| if count == 0 { 0.0 } else { count as f64 * chance.ln() };
+    let mut ln_ways = 0.0;
+    let mut chances = Vec::new();
+    for hits in 0..=count {
+        let misses = count - hits;
+        chances.push((ln_ways + ln_power(hit_rate, hits) + ln_power(1.0 - hit_rate, misses)).exp());
+        ln_ways += (misses as f64 / (hits + 1) as f64).ln();
     }
+    chances
 }
 
 impl Machine {
     /// The mean seconds for a token of a workload, by the clock's rule for a layer.
     pub fn mean_seconds(&self, workload: &Workload, on_miss: OnMiss) -> f64 {
+        self.mean_seconds_from_disk(workload, on_miss, 1.0)
+    }
+
+    /// The same where the experts are on the [disk](Self::disk), and RAM holds each of the workload's misses with the
+    /// chance `ram_hit_rate`. Nothing is prefetched. Without a device cache, give the workload a hit rate of 0.
+    ///
+    /// ```
+    /// use hotseat_cache_policies::OnMiss;
+    /// use hotseat_cache_policies::timing::{Machine, Workload};
+    ///
+    /// // A token has one expert of 30 MB, which takes the CPU 1 ms and the disk 10 ms. RAM holds it half of the time.
+    /// let mut machine = Machine::without_gpu(30e9, 4e-3);
+    /// machine.disk = 3e9;
+    /// let seconds = machine.mean_seconds_from_disk(&Workload::new(1, 1, 30e6, 0.0), OnMiss::Cpu, 0.5);
+    /// assert!((seconds - (4e-3 + 1e-3 + 0.5 * 10e-3)).abs() < 1e-9);
+    /// ```
+    pub fn mean_seconds_from_disk(&self, workload: &Workload, on_miss: OnMiss, ram_hit_rate: f64) -> f64 {
         if workload.layers == 0 || workload.expert_bytes <= 0.0 {
             return self.rest;
         }
         let layers = workload.layers as f64;
         let expert = self.expert_cost(workload.expert_bytes);
-        let overlapped = self.overlapped.min(self.rest);
+        let overlapped = self.overlapped_seconds();
         let uploads = workload.upload_bytes / workload.expert_bytes / layers * expert.link;
         let mut layer_seconds = 0.0;
-        for (cached, chance) in workload.chances_of_hits().into_iter().enumerate() {
+        for (cached, chance) in chances_of_hits(workload.top_k, workload.hit_rate).into_iter().enumerate() {
             let misses = workload.top_k - cached;
             let awaited = on_miss.awaited(misses);
             let shares = Shares { cached, on_cpu: misses - awaited, awaited };
-            layer_seconds += chance * self.seconds_after_router(&expert, shares, overlapped / layers, uploads);
+            let mut work = self.work(&expert, shares, overlapped / layers);
+            work.background_uploads = uploads;
+            if ram_hit_rate >= 1.0 {
+                layer_seconds += chance * self.seconds_after_router(&work);
+                continue;
+            }
+            for (in_ram, ram_chance) in chances_of_hits(misses, ram_hit_rate).into_iter().enumerate() {
+                self.wait_for_disk(&mut work, &expert, &mut self.arrivals(&expert, shares, misses - in_ram));
+                layer_seconds += chance * ram_chance * self.seconds_after_router(&work);
+            }
         }
         self.rest - overlapped + layers * layer_seconds
     }
 
     /// The seconds for one layer's experts, where the GPU has `cached` of them and the CPU computes `on_cpu`.
     pub fn layer_seconds(&self, expert_bytes: f64, cached: usize, on_cpu: usize) -> f64 {
-        self.seconds_after_router(&self.expert_cost(expert_bytes), Shares { cached, on_cpu, awaited: 0 }, 0.0, 0.0)
+        let shares = Shares { cached, on_cpu, awaited: 0 };
+        self.seconds_after_router(&self.work(&self.expert_cost(expert_bytes), shares, 0.0))
     }
 
-    fn seconds_after_router(&self, expert: &ExpertCost, shares: Shares, overlapped: f64, uploads: f64) -> f64 {
-        let mut work = self.work(expert, shares, overlapped);
-        work.background_uploads = uploads;
+    /// When a layer's misses are in RAM, if an idle disk reads so many of them. Link and CPU get their shares of those.
+    fn arrivals(&self, expert: &ExpertCost, shares: Shares, reads: usize) -> Arrivals {
+        let awaited_reads = reads * shares.awaited / (shares.awaited + shares.on_cpu).max(1);
+        let mut readers = Readers::new(self);
+        let mut arrive = |count: usize, reads: usize| -> Vec<f64> {
+            let mut times = vec![0.0; count];
+            for time in &mut times[..reads] {
+                *time = readers.read(PIECES, expert.read_piece, 0.0);
+            }
+            times
+        };
+        let awaited = arrive(shares.awaited, awaited_reads);
+        let on_cpu = arrive(shares.on_cpu, reads - awaited_reads);
+        Arrivals { on_cpu, awaited, pieces: reads as u32 * PIECES }
+    }
+
+    fn seconds_after_router(&self, work: &Work) -> f64 {
         work.course(self.contention(), self.shares_queue).spent.total()
     }
 

@@ -6,6 +6,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::cursor::Cursor;
+use super::ram_setup::RamField;
 use super::source::Lines;
 use super::verdict::check_verdicts;
 use super::{Builder, Control, Header, Phase, Trace, VERSION, Verdict, check_size};
@@ -39,6 +40,8 @@ pub(super) struct HeaderLine {
     may_interleave: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     batch: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ram: Option<RamField>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,6 +82,7 @@ impl From<&Header> for HeaderLine {
             profile: header.profile.as_deref().map(<[_]>::to_vec),
             may_interleave: header.may_interleave,
             batch: header.batch,
+            ram: header.ram.as_ref().map(RamField::from),
         }
     }
 }
@@ -136,6 +140,7 @@ pub(super) fn read_header(text: &[u8]) -> Result<Header, String> {
     shape.pools.iter_mut().zip(&shape.expert_bytes).for_each(|(pool, &bytes)| *pool = pool.filter(|_| bytes > 0));
     let on_miss =
         line.on_miss.map(|text| OnMiss::parse(&text).ok_or(format!("`on_miss` cannot be `{text}`"))).transpose()?;
+    let ram = line.ram.map(|ram| ram.into_setup(&shape)).transpose()?;
     Ok(Header {
         model: line.model,
         shape,
@@ -146,6 +151,7 @@ pub(super) fn read_header(text: &[u8]) -> Result<Header, String> {
         on_miss: on_miss.unwrap_or_default(),
         may_interleave: line.may_interleave,
         batch: line.batch,
+        ram,
     })
 }
 

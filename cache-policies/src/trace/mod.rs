@@ -9,6 +9,7 @@ mod jsonl;
 mod mct;
 mod numbering;
 mod numpy;
+mod ram_setup;
 mod read;
 mod save;
 mod signal;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 pub use arrays::Arrays;
 use builder::{Builder, check_size};
 pub(crate) use numbering::Numbering;
+pub use ram_setup::RamSetup;
 use signal::Signal;
 pub use stated::Stated;
 pub use verdict::Verdict;
@@ -81,6 +83,8 @@ pub struct Header {
     pub may_interleave: bool,
     /// The number of requests at a time, if the steps were put together by [`Trace::batched`] and not run that way.
     pub batch: Option<usize>,
+    /// The run's RAM cache, if it read experts from disk.
+    pub ram: Option<RamSetup>,
 }
 
 impl Header {
@@ -96,7 +100,26 @@ impl Header {
             on_miss: OnMiss::Cpu,
             may_interleave: false,
             batch: None,
+            ram: None,
         }
+    }
+
+    /// The shape to lay a [`RamCache`](crate::RamCache) out for. It has the layers that the run read from disk, or if
+    /// there were none, those that may be cached on a device, since they are the host's.
+    pub fn ram_shape(&self) -> ModelShape {
+        let ModelShape { experts, top_k, expert_bytes, pools } = &self.shape;
+        let mut shape = ModelShape::new(*experts, *top_k, expert_bytes.clone());
+        if let Some(ram) = &self.ram {
+            shape.pools.clone_from(&ram.pools);
+            return shape;
+        }
+        // Devices keep their pools apart, but share one RAM.
+        for (ram_pool, device_pool) in shape.pools.iter_mut().zip(pools) {
+            if device_pool.is_none() {
+                *ram_pool = None;
+            }
+        }
+        shape
     }
 
     /// Whether the experts' sizes are known.
