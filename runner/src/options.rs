@@ -8,7 +8,7 @@ use hotseat_backend_api::{DType, Numa};
 use hotseat_cache_policies::trace::Trace;
 use hotseat_cache_policies::{Input, OnMiss, PolicyChoice, Registry};
 
-use crate::{Calibration, Drafts, Error, Signals, Timeline};
+use crate::{Calibration, DiskReads, Drafts, Error, Signals, Timeline};
 
 /// Device memory for cached experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,13 +20,27 @@ pub enum CacheBudget {
     Bytes(u64),
 }
 
+/// RAM for the host's experts. Those that it does not hold are read from the model's files as they are needed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RamCacheSize {
+    /// There is no such cache: the experts are held as the [`LoadMode`] says.
+    #[default]
+    Off,
+    /// What RAM can spare, and only where the experts do not all fit and the load mode is [`LoadMode::Auto`].
+    Auto,
+    /// This much, even if all would fit. With 0 every expert is read at every use. [`LoadMode::Mapped`] is refused.
+    Bytes(u64),
+}
+
 /// RAM for conversations that are not running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CacheRam {
-    /// Half of what the model leaves free, and at most 8 GiB.
+    /// Half of what the model leaves free, or a sixteenth of an [automatic RAM cache](RamCacheSize::Auto), and at most
+    /// 8 GiB.
     Auto,
-    /// All that the model leaves free.
+    /// All that the model leaves free. An automatic RAM cache leaves as much as for `Auto`.
     Unlimited,
     /// This much; 0 keeps none.
     Bytes(u64),
@@ -49,7 +63,7 @@ pub enum Uploads {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LoadMode {
-    /// Copied if they fit in RAM, and otherwise mapped.
+    /// Copied if they fit in RAM. Otherwise they are mapped, unless [`Options::ram_cache`] leaves the experts on disk.
     #[default]
     Auto,
     /// Copied into the tiled layout, which is the fastest.
@@ -144,7 +158,7 @@ pub struct Options {
     pub parallel: usize,
     /// The RAM in which a scheduler keeps conversations that are not running; by default none.
     pub cache_ram: CacheRam,
-    /// The most tokens in one step; by default 512, or what suits the link and the memory.
+    /// The most tokens in one step; by default 512, or what suits the link, the disk and the memory.
     pub micro_batch: Option<usize>,
     /// Busy CPU threads; by default as many as its plugin sees fit, which for `CpuPlugin` is one for each core that
     /// the process may use.
@@ -160,6 +174,12 @@ pub struct Options {
     pub swa_full: bool,
     /// How the CPU's weights are held.
     pub load_mode: LoadMode,
+    /// The RAM that caches the host's experts, which then stay in their files. By default there is no such cache.
+    pub ram_cache: RamCacheSize,
+    /// Who stays in the RAM cache; by default that cache's own default, with the profile of [`policy`](Self::policy).
+    pub ram_policy: Option<PolicyChoice>,
+    /// How experts are read into the RAM cache.
+    pub disk_reads: DiskReads,
     /// Whether the CPU's codebook weights are widened. Mapped ones never are.
     pub widen: Widen,
     /// Keep the CPU's weights from being swapped out. Where the system does not allow it, the plan has a warning.
@@ -183,6 +203,10 @@ pub struct Options {
 impl Options {
     pub(crate) fn check(&self) -> crate::Result<()> {
         self.drafts.check()?;
+        if self.load_mode == LoadMode::Mapped && matches!(self.ram_cache, RamCacheSize::Bytes(_)) {
+            let problem = "--load-mode mmap leaves it to the system which experts are in RAM, so --ram-cache-mib cannot limit them; leave one of the two out";
+            return Err(Error::Options(problem.into()));
+        }
         let share = if let Some(OnMiss::Split(share)) = self.on_miss { Some(share) } else { None };
         let count = |count: Option<usize>| count.map(|count| count as f64);
         let limits = [
@@ -206,6 +230,18 @@ impl Options {
         let policy = self.policy.clone().map_or_else(|| Registry::builtin().resolve("default"), Ok)?;
         policy.check_without(Input::Future)?;
         Ok(policy)
+    }
+
+    pub(crate) fn live_ram_policy(&self) -> crate::Result<PolicyChoice> {
+        if let Some(policy) = &self.ram_policy {
+            policy.check_without(Input::Future)?;
+            return Ok(policy.clone());
+        }
+        let default = Registry::builtin().resolve("default")?;
+        Ok(match self.policy.as_ref().and_then(PolicyChoice::profile) {
+            Some(uses) => default.with_profile(uses.into()),
+            None => default,
+        })
     }
 }
 
@@ -240,6 +276,9 @@ impl Default for Options {
             value_type: DType::F16,
             swa_full: true,
             load_mode: LoadMode::Auto,
+            ram_cache: RamCacheSize::Off,
+            ram_policy: None,
+            disk_reads: DiskReads::Auto,
             widen: Widen::Off,
             lock_memory: false,
             drafts: Drafts::default(),

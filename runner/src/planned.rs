@@ -8,7 +8,7 @@ use hotseat_backend_api::op::{Experts, KvCache, State};
 use hotseat_backend_api::{Backend, DeviceInfo, Op, OpenOptions};
 use hotseat_checkpoint::Checkpoint;
 
-use crate::calibration::TypeSpeeds;
+use crate::calibration::{Disk, TypeSpeeds};
 use crate::device::can_copy;
 use crate::drafts::find_sources;
 use crate::model::Model;
@@ -44,6 +44,15 @@ impl Planned {
         let mut outline = Outline::new(checkpoint.name(), &model);
         outline.drafts = DraftOutline::new(&model, &found, &options.drafts);
         let (mut plan, backends) = plan(outline, plugins, options, purpose)?;
+        if plan.ram_cache().is_some() {
+            // Only a plan tells whether the RAM cache's policy runs at all, and its signals are part of the model.
+            let computed = options.needed_signals()?;
+            let signals = computed.with_needs_of(&options.live_ram_policy()?);
+            if signals != computed {
+                drop(backends);
+                return Self::new(checkpoint, plugins, &Options { signals, ..options.clone() }, purpose);
+            }
+        }
         plan.warnings.extend(found.warnings);
         Ok(Self { model, plan, backends })
     }
@@ -184,6 +193,8 @@ impl Opener<'_> {
             cannot_save: wants_rings && declines_saving(&mut *backend)?,
             cannot_copy: self.outline.copies_states() && !can_copy(&mut *backend)?,
             lock_limit: if gpu.is_none() { lock_limit() } else { None },
+            disk: Disk::nominal(self.options.disk_reads),
+            ram_for_requests: 0,
         };
         Ok(Opened { described, backend })
     }

@@ -9,13 +9,15 @@ use hotseat_backend_api::{DType, Numa};
 use hotseat_backend_paced::PacedPlugin;
 use hotseat_cache_policies::{Input, OnMiss, PolicyChoice};
 use hotseat_checkpoint::{Checkpoint, Need, Quantization};
-use hotseat_runner::{CacheBudget, Calibration, Drafts, LoadMode, Options, Timeline, Uploads, Widen};
+use hotseat_runner::{
+    CacheBudget, Calibration, DiskReads, Drafts, LoadMode, Options, RamCacheSize, Timeline, Uploads, Widen,
+};
 
 use super::devices::{GpuChoice, own_id};
 use super::drafts::{DraftArgs, DraftUse};
 use super::values::{
     Automatic, Overrides, Shares, cache_budget, gigabytes_per_second, gpu_layers, mebibytes, on_miss, overrides,
-    shares, uploads, within,
+    ram_cache_size, shares, uploads, within,
 };
 use super::{ModelArgs, WrongUsage};
 use crate::traces::TraceFile;
@@ -63,7 +65,7 @@ enum KvType {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Load {
-    /// `none` if the weights fit in RAM, else `mmap`
+    /// `none` if the weights fit in RAM, else experts stay on disk behind a RAM cache, else `mmap`
     Auto,
     /// Copy the weights into the layout that is fastest
     #[value(alias = "dio")]
@@ -84,6 +86,16 @@ enum WidenMode {
     On,
     /// Keep them as the file stores them
     Off,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Reads {
+    /// Direct, unless the file system refuses that or it measures slower
+    Auto,
+    /// Past the system's page cache
+    Direct,
+    /// Through the page cache, whose pages are dropped before and after
+    Ordinary,
 }
 
 #[derive(clap::Args, Clone)]
@@ -122,7 +134,7 @@ pub(crate) struct EngineArgs {
     /// [-ot] Place tensors by their GGUF names, as in 'blk\.[0-9]\..*exps=CPU'. It may be repeated
     #[arg(long, help_heading = "Placement", value_name = "REGEX=DEVICE", value_parser = overrides)]
     override_tensor: Vec<Overrides>,
-    /// Measure the devices again, as after a change of hardware or a busy first run
+    /// Measure the devices and the disk again, as after a change of hardware or a busy first run
     #[arg(long, help_heading = "Placement")]
     recalibrate: bool,
     /// [-ngl] Layers on the GPU: a number, all or auto
@@ -166,13 +178,23 @@ pub(crate) struct EngineArgs {
     #[arg(long, help_heading = "Expert cache", value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
     link_limit: Option<f64>,
 
+    /// Keep only this much of the CPU's experts in RAM, and read the rest from disk; auto does so where they do not fit
+    #[arg(long, help_heading = "Experts on disk", value_name = "MIB", default_value = "auto", value_parser = ram_cache_size)]
+    ram_cache_mib: RamCacheSize,
+    /// Who stays in RAM: a policy as for --cache-policy [default: the RAM cache's own]
+    #[arg(long, help_heading = "Experts on disk", value_name = "POLICY")]
+    pub(crate) ram_cache_policy: Option<String>,
+    /// How experts are read from disk
+    #[arg(long, help_heading = "Experts on disk", value_name = "MODE", ignore_case = true, default_value = "auto")]
+    disk_reads: Reads,
+
     /// Positions in the KV cache; 0 for all that the model was trained on [default: at most 32768, less to fit]
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(0, 1 << 24))]
     ctx_size: Option<usize>,
     /// A bound on the micro-batch
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 24))]
     batch_size: Option<usize>,
-    /// [-ub] The most tokens in one step [default: 512, or what suits link and memory]
+    /// [-ub] The most tokens in one step [default: 512, or what suits link, disk and memory]
     #[arg(long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 15))]
     ubatch_size: Option<usize>,
     /// Busy CPU threads [default: one a core, with efficiency cores and SMT siblings only if they time faster]
@@ -293,6 +315,30 @@ impl EngineArgs {
         Ok(policies.into_iter().map(|policy| policy.with_profile(uses.clone())).collect())
     }
 
+    /// The policy that `--ram-cache-policy` names, with the profile if there is one.
+    pub(crate) fn ram_policy(&self, app: &App) -> Result<Option<PolicyChoice>> {
+        let Some(name) = &self.ram_cache_policy else { return Ok(None) };
+        let policy = app.policies.resolve(name).map_err(WrongUsage::from)?;
+        Ok(Some(match self.read_profile()? {
+            Some(uses) => policy.with_profile(uses),
+            None => policy,
+        }))
+    }
+
+    fn choose_ram_cache(&self, app: &App, options: &mut Options) -> Result<()> {
+        options.ram_cache = self.ram_cache_mib;
+        options.ram_policy = self.ram_policy(app)?;
+        if let Some(policy) = &options.ram_policy {
+            policy.check_without(Input::Future).map_err(WrongUsage::from)?;
+        }
+        options.disk_reads = match self.disk_reads {
+            Reads::Auto => DiskReads::Auto,
+            Reads::Direct => DiskReads::Direct,
+            Reads::Ordinary => DiskReads::Ordinary,
+        };
+        Ok(())
+    }
+
     /// Each expert's uses in the trace that `--profile` names.
     pub(crate) fn read_profile(&self) -> Result<Option<Arc<[u64]>>> {
         let Some(path) = &self.profile else { return Ok(None) };
@@ -378,6 +424,7 @@ impl EngineArgs {
             Load::None | Load::Mlock => LoadMode::Copied,
             Load::Mmap | Load::MmapMlock => LoadMode::Mapped,
         };
+        self.choose_ram_cache(app, &mut options)?;
         options.lock_memory = self.mlock || matches!(self.load_mode, Load::Mlock | Load::MmapMlock);
         options.widen = match self.widen {
             WidenMode::Auto => Widen::Auto,

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use clap::builder::RangedU64ValueParser;
 use hotseat_cache_policies::{MIB, OnMiss};
-use hotseat_runner::{CacheBudget, Uploads};
+use hotseat_runner::{CacheBudget, RamCacheSize, Uploads};
 
 /// `None` leaves the choice to the engine.
 #[derive(Clone, Copy)]
@@ -50,6 +50,13 @@ pub(crate) fn mebibytes(text: &str) -> Result<u64, &'static str> {
 
 pub(super) fn cache_budget(text: &str) -> Result<CacheBudget, &'static str> {
     if text.eq_ignore_ascii_case("auto") { Ok(CacheBudget::Auto) } else { mebibytes(text).map(CacheBudget::Bytes) }
+}
+
+pub(super) fn ram_cache_size(text: &str) -> Result<RamCacheSize, &'static str> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(RamCacheSize::Auto);
+    }
+    mebibytes(text).map(RamCacheSize::Bytes).or(Err("give a number of MiB, such as 16384 or 0.5, or auto"))
 }
 
 pub(super) fn uploads(text: &str) -> Result<Uploads, &'static str> {

@@ -1,6 +1,7 @@
 //! What a device can do in a second: measured once for each device and driver, and kept in the user's cache folder.
 
 mod by_type;
+mod disk;
 mod measure;
 mod measure_types;
 
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 #[cfg(test)]
 pub(crate) use by_type::Rates;
 pub(crate) use by_type::{Form, TypeSpeeds, Wanted, type_speeds};
+pub(crate) use disk::Disk;
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind};
 pub(crate) use measure_types::shape_factor;
 use serde::{Deserialize, Serialize};

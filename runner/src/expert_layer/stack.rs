@@ -178,6 +178,7 @@ fn outline(weights: &[ExpertWeights], top_k: usize) -> Result<Outline> {
         ngram_table_bytes: 0,
         is_tied: false,
         is_in_ram: true,
+        has_expert_files: false,
         experts_are_reordered: false,
         trained_context: usize::MAX,
         drafts: Default::default(),

@@ -33,7 +33,7 @@ impl Planner<'_> {
         }
     }
 
-    /// The fastest to decode of the candidates that fit in RAM, or of all if none does. Of equals it is the first.
+    /// The fastest to decode of the candidates that fit in RAM the best. Of equals it is the first.
     pub(super) fn fastest<'a>(
         &self,
         candidates: impl Iterator<Item = &'a (Strategy, Layout)>,
@@ -42,7 +42,7 @@ impl Planner<'_> {
         let allowed = candidates.filter(|(strategy, _)| may_cache || *strategy != Strategy::Cache);
         // The better layout sorts first, because `min_by` keeps the first of equals where `max_by` keeps the last.
         allowed.min_by(|(_, a), (_, b)| {
-            let by_fit = self.fits_ram(b).cmp(&self.fits_ram(a));
+            let by_fit = self.ram_fit(b).cmp(&self.ram_fit(a));
             let by_speed = self.paged_speed(b).total_cmp(&self.paged_speed(a));
             by_fit.then(by_speed)
         })

@@ -11,6 +11,8 @@ use crate::{Options, Result};
 /// A default context goes below this only to avoid a refusal, or to keep every layer on the GPU.
 pub(crate) const MODEST_CONTEXT: usize = 4096;
 const SHORTEST_CONTEXT: usize = 1024;
+/// The share of an automatic RAM cache that a longer default context must leave.
+const LEAST_RAM_CACHE: f64 = 0.9;
 
 /// Why the context has its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +104,14 @@ impl Plan {
     }
 
     fn leaves_enough_ram(&self, modest: &Self) -> bool {
+        if self.layout.has_automatic_ram_cache() {
+            let least_bytes = LEAST_RAM_CACHE * modest.layout.ram_cache_bytes() as f64;
+            let keeps_cache = self.layout.ram_cache_bytes() as f64 > least_bytes;
+            return modest.layout.has_automatic_ram_cache() && keeps_cache;
+        }
+        if modest.layout.has_automatic_ram_cache() {
+            return false;
+        }
         let available = self.budgets[HOST].usable;
         let kv = self.layout.footprints[HOST].kv;
         if modest.layout.ram_to_start(&self.outline) <= available {

@@ -5,7 +5,7 @@ use hotseat_backend_api::wide::WideForm;
 
 use super::outline::{Load, Outline};
 use crate::calibration::{Form, TypeSpeeds, Wanted, shape_factor};
-use crate::{LoadMode, Options, Speeds, Widen};
+use crate::{LoadMode, Options, RamCacheSize, Speeds, Widen};
 
 /// A type of which a model has less is not worth timing, unless it may be widened.
 const LEAST_TIMED_BYTES: u64 = 16 << 20;
@@ -55,10 +55,13 @@ impl Outline {
     pub(crate) fn rates_to_predict(&self, options: &Options, available_ram: Option<u64>) -> Vec<Wanted> {
         // Scratch memory and the embeddings need some of the RAM too.
         let may_not_fit = available_ram.is_some_and(|available| self.bytes_of(|_| true) > available / 10 * 8);
+        let has_ram_cache = matches!(options.ram_cache, RamCacheSize::Bytes(_));
         let mut wanted = Vec::new();
         for &dtype in DType::ALL {
             let mut forms = match options.load_mode {
                 LoadMode::Mapped => vec![Form::Mapped],
+                // A RAM cache holds experts as the file does.
+                _ if has_ram_cache => vec![Form::Mapped, Form::Tiled],
                 LoadMode::Auto if may_not_fit => vec![Form::Mapped, Form::Tiled],
                 LoadMode::Auto | LoadMode::Copied => vec![Form::Tiled],
             };

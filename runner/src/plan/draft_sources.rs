@@ -85,6 +85,7 @@ impl Plan {
             (offloads(self) && !offloads(other), "move the model's experts off the GPU"),
             (!self.fits_gpus() && other.fits_gpus(), "exceed the memory that the GPU is assumed to have"),
             (!self.repack && other.repack, "leave too little RAM to copy the weights into"),
+            (self.ram_cache().is_some() && other.ram_cache().is_none(), "leave too little RAM for the experts"),
             (self.locking != other.locking, "keep --mlock from working"),
             (!self.ngram_table_in_ram && other.ngram_table_in_ram, "push the n-gram table out of RAM"),
         ];

@@ -12,13 +12,10 @@ use super::{HOST, Planner};
 use crate::calibration::{Form, TypeSpeeds};
 use crate::{LoadMode, Widen};
 
-/// `auto` leaves a tenth of the available RAM to other programs, and at least this much.
-const LEAST_MARGIN: u64 = 1 << 30;
-
 /// What RAM holds of a part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Held {
-    /// The file's own pages.
+    /// The file's rows: its own pages, or for experts that stay on disk the buffers that they are read into.
     Mapped,
     Tiled,
     /// The wide form of the matrices that have one, and tiles of the others.
@@ -44,6 +41,7 @@ pub(super) enum Obstacle {
     NoCodebookWeights,
     Off,
     Mapped,
+    OnDisk,
     NoRoom,
     NoGain,
     Unmeasured,
@@ -130,6 +128,8 @@ impl Offer {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Holding {
     is_mapped: bool,
+    /// The experts that stay on disk.
+    on_disk: BTreeSet<Part>,
     /// The size of all the codebook matrices that the CPU multiplies, as the file stores them.
     pub(super) widenable_bytes: u64,
     pub(super) widened: BTreeMap<Part, Offer>,
@@ -143,7 +143,7 @@ impl Holding {
     pub(crate) fn of(&self, part: Part) -> Held {
         match self.widened.get(&self.owner(part)) {
             Some(offer) => offer.held,
-            None if self.is_mapped => Held::Mapped,
+            None if self.is_mapped || self.on_disk.contains(&part) => Held::Mapped,
             None => Held::Tiled,
         }
     }
@@ -176,8 +176,10 @@ impl Holding {
 impl Planner<'_> {
     /// For a layout whose footprints do not count any widening yet.
     pub(super) fn holding(&self, layout: &Layout) -> Holding {
+        let layers_on_disk = (0..self.outline.layers.len()).filter(|&layer| layout.is_on_disk(layer));
         let mut holding = Holding {
             is_mapped: !self.copies_weights(layout),
+            on_disk: layers_on_disk.map(Part::Experts).collect(),
             lenders: self.lenders(&layout.placement),
             ..Holding::default()
         };
@@ -206,6 +208,7 @@ impl Planner<'_> {
         match self.options.widen {
             Widen::Off => Some(Obstacle::Off),
             _ if self.options.load_mode == LoadMode::Mapped => Some(Obstacle::Mapped),
+            _ if holding.on_disk.contains(&candidate.part) => Some(Obstacle::OnDisk),
             // They are mapped because not even the narrow weights fit.
             _ if holding.is_mapped => Some(Obstacle::NoRoom),
             Widen::Auto => candidate.objection(),
@@ -222,8 +225,11 @@ impl Planner<'_> {
         }
     }
 
-    /// The RAM that is left with the context full.
+    /// The RAM that is left with the context full. What an automatic RAM cache leaves is not to spare.
     fn spare_ram(&self, layout: &Layout) -> u64 {
+        if layout.has_automatic_ram_cache() {
+            return 0;
+        }
         self.available_ram().saturating_sub(layout.ram_when_full(self.outline))
     }
 
@@ -233,7 +239,7 @@ impl Planner<'_> {
 
     /// What may be taken of the spare RAM without being asked for.
     pub(super) fn room_for_extras(&self, layout: &Layout) -> u64 {
-        let room = self.spare_ram(layout).saturating_sub(LEAST_MARGIN.max(self.available_ram() / 10));
+        let room = self.spare_ram(layout).saturating_sub(self.ram_margin());
         // Weights that can be locked stay so.
         let lock_limit = self.devices[HOST].lock_limit.filter(|_| self.options.lock_memory);
         let lockable = lock_limit.and_then(|limit| limit.checked_sub(layout.footprints[HOST].weights));

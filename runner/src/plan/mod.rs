@@ -20,6 +20,7 @@ mod placement;
 mod predict;
 mod prices;
 mod ram;
+mod ram_cache;
 mod report;
 mod sharing;
 mod sizes;
@@ -39,7 +40,7 @@ use holding::Candidate;
 pub(crate) use holding::Held;
 use hotseat_backend_api::DeviceInfo;
 use hotseat_cache_policies::timing::Machine;
-use hotseat_cache_policies::{Geometry, MIB, OnMiss};
+use hotseat_cache_policies::{Geometry, MIB, OnMiss, PolicyChoice};
 use layout::{Budget, Layout};
 pub(crate) use layout::{DevicePool, LEAST_STREAMED_BATCH, StreamBuffer};
 pub(crate) use outline::{LayerOutline, Outline, Part};
@@ -48,6 +49,7 @@ use placement::Cut;
 pub(crate) use placement::{HOST, Place};
 pub(crate) use prices::{NEW_EXPERT_SHARE, Prices};
 pub(crate) use ram::Locking;
+pub use ram_cache::DiskTier;
 pub use report::{Alternative, MemoryBudget};
 pub(crate) use sharing::FEWEST_SNAPSHOTS;
 use sharing::SharedMemory;
@@ -55,7 +57,8 @@ pub use sharing::Sharing;
 pub use widening::Widening;
 
 use crate::buffers::BufferSizes;
-use crate::calibration::{Form, TypeSpeeds};
+use crate::calibration::{Disk, Form, TypeSpeeds};
+use crate::disk::ReadMode;
 use crate::{Error, Options, Result, Speeds};
 
 /// A device, as far as planning goes.
@@ -73,6 +76,10 @@ pub(crate) struct Described {
     pub(crate) cannot_copy: bool,
     /// For the host, the bytes that the process may lock in RAM, if there is a limit.
     pub(crate) lock_limit: Option<u64>,
+    /// For the host, the disk that holds the model.
+    pub(crate) disk: Disk,
+    /// For the host, the bytes that an automatic RAM cache leaves to a server's further requests and kept conversations.
+    pub(crate) ram_for_requests: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,8 +108,12 @@ pub struct Plan {
     context: usize,
     context_origin: ContextOrigin,
     pub(crate) buffers: BufferSizes,
-    /// Whether the host's weights are copied, tiled or wide, so that the file is never read again.
+    /// Whether the host's weights are copied, tiled or wide, so that the file is never read again but to fill a RAM cache.
     pub(crate) repack: bool,
+    /// How a RAM cache is filled.
+    pub(crate) disk_reads: ReadMode,
+    disk: Disk,
+    ram_policy: PolicyChoice,
     pub(crate) locking: Locking,
     /// Whether an n-gram table is copied into RAM, where it counts among the host's weights.
     pub(crate) ngram_table_in_ram: bool,
@@ -199,11 +210,11 @@ impl<'a> Planner<'a> {
                 Ok((cpu.clone(), Some(format!("the GPU is not used: {refusal}"))))
             };
         };
-        if !is_named && self.fits_ram(&cpu.1) && !self.fits_ram(&best.1) {
+        if !is_named && self.ram_fit(&cpu.1) > self.ram_fit(&best.1) {
             let remark = format!("{gpu} is not used, since the model fits in RAM only without it; -dev {gpu} uses it");
             return Ok((cpu.clone(), Some(remark)));
         }
-        let needs_gpu_to_fit = self.fits_ram(&best.1) && !self.fits_ram(&cpu.1);
+        let needs_gpu_to_fit = self.ram_fit(&best.1) > self.ram_fit(&cpu.1);
         if gain(self, best) <= 1.0 || needs_gpu_to_fit {
             return Ok((best.clone(), None));
         } else if !is_named {
@@ -259,10 +270,17 @@ impl Plan {
         let ngram_table_in_ram = planner.place_ngram_table(&mut layout);
         let outline_as_placed = planner.outline_as_placed(&layout.placement)?;
         let host_expert_cost = |layer| planner.cost(&layout, Part::Experts(layer), HOST);
+        let mut budgets = planner.budgets.clone();
+        if layout.has_automatic_ram_cache() {
+            budgets[HOST].keep_free(planner.ram_cache_margin());
+        }
         Ok(Self {
             host_expert_costs: (0..outline.layers.len()).map(host_expert_cost).collect(),
             cache_machine: planner.cache_machine(&layout),
             repack: planner.copies_weights(&layout),
+            disk_reads: devices[HOST].disk.mode,
+            disk: devices[HOST].disk.clone(),
+            ram_policy: options.live_ram_policy()?,
             prices: planner.prices(&layout),
             locking: planner.locking(&layout),
             ngram_table_in_ram,
@@ -273,7 +291,7 @@ impl Plan {
             context: planner.context,
             context_origin: ContextOrigin::Given,
             speeds: planner.speeds,
-            budgets: planner.budgets,
+            budgets,
             outline: outline_as_placed,
             shared: SharedMemory::default(),
             layout,

@@ -122,7 +122,9 @@ pub(crate) struct Outline {
     pub(crate) is_tied: bool,
     /// Whether the weights are in RAM already, so that they take no more of it wherever they are placed.
     pub(crate) is_in_ram: bool,
-    /// Whether the experts are copied whatever the load mode, since the file has them in another order.
+    /// Whether the experts are in files, or will be once the model is fetched, so that they can stay on disk.
+    pub(crate) has_expert_files: bool,
+    /// Whether the experts cannot be mapped, since the file has them in another order.
     pub(crate) experts_are_reordered: bool,
     pub(crate) experts: usize,
     pub(crate) top_k: usize,
@@ -164,6 +166,7 @@ impl Outline {
             ngram_table_bytes: model.ngrams.as_ref().map_or(0, NgramWeights::bytes),
             is_tied: model.output.is_none(),
             is_in_ram: false,
+            has_expert_files: true,
             experts_are_reordered: model.experts_are_reordered,
             experts: model.config.experts,
             top_k: model.config.top_k,

@@ -89,12 +89,14 @@ impl Planner<'_> {
         for (index, &Place { device, experts }) in layout.placement.layers.iter().enumerate() {
             seconds += self.dense(layout, index, device, 1, DEPTH.min(self.context));
             let expert_bytes = self.outline.layers[index].expert.bytes as f64;
+            let is_cached_on_gpu = device != HOST && layout.geometry.pool_of_layer(index).is_some();
+            seconds += self.decode_wait(layout, index, if is_cached_on_gpu { hit_rate } else { 0.0 });
             if device == experts || expert_bytes == 0.0 {
                 seconds += top_k as f64 * self.cost(layout, Part::Experts(index), experts).seconds(1.0);
                 continue;
             }
             let mut workload = Workload::new(1, top_k, expert_bytes, 0.0);
-            if layout.geometry.pool_of_layer(index).is_some() {
+            if is_cached_on_gpu {
                 workload.hit_rate = hit_rate;
                 workload.upload_bytes = background_share * top_k as f64 * expert_bytes;
             }
@@ -111,8 +113,10 @@ impl Planner<'_> {
         let layer_time = |(index, (layer, &Place { device, experts })): (usize, (&LayerOutline, _))| {
             let tokens_each = (tokens * self.outline.top_k) as f64 / used.max(1.0);
             let on = |device| used * self.cost(layout, Part::Experts(index), device).seconds(tokens_each);
-            let experts = if index + 1 == self.outline.layers.len() && self.outline.drafts.head.is_none() {
-                // Only the last token's logits are wanted, so no other goes through the last layer's experts.
+            // Only the last token's logits are wanted, so no other goes through the last layer's experts.
+            let is_for_one_token = index + 1 == self.outline.layers.len() && self.outline.drafts.head.is_none();
+            let needed = if is_for_one_token { self.outline.top_k as f64 } else { used };
+            let experts = if is_for_one_token {
                 self.outline.top_k as f64 * self.cost(layout, Part::Experts(index), experts).seconds(1.0)
             } else if device == experts || layer.expert.bytes == 0 {
                 on(experts)
@@ -133,7 +137,8 @@ impl Planner<'_> {
                     + handed_over * activation_bytes * HAND_OVER_SECONDS_PER_BYTE
                     + speeds.round_trip
             };
-            self.dense(layout, index, device, tokens, tokens / 2) + experts
+            self.dense(layout, index, device, tokens, tokens / 2)
+                + experts.max(self.prefill_reading(layout, index, needed))
         };
         tokens as f64
             / (self.outline.layers.iter().zip(&layout.placement.layers).enumerate().map(layer_time).sum::<f64>()

@@ -20,7 +20,7 @@ pub(crate) struct Prices {
     pub(crate) token: f64,
     /// Each further [group](crate::groups) of them.
     pub(crate) further_group: f64,
-    /// One uncached expert.
+    /// One expert that no GPU has, with the chance that it has to come from disk.
     pub(crate) expert: f64,
     /// How many of those a step of one token has.
     pub(crate) uncached: f64,
@@ -55,7 +55,9 @@ impl Planner<'_> {
         }
         let mut uncached_seconds = 0.0;
         for (index, place) in placement.layers.iter().enumerate() {
-            let expert = self.cost(layout, Part::Experts(index), place.experts);
+            let mut expert = self.cost(layout, Part::Experts(index), place.experts);
+            // An expert that a draft adds may have to be read first, and the CPU works meanwhile.
+            expert.decode = expert.decode.max(self.disk_seconds_per_expert(layout, index));
             let dense = self.cost(layout, Part::Dense(index), place.device);
             prices.token += dense.per_token;
             if place.device != HOST {

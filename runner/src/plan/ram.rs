@@ -1,6 +1,7 @@
 //! What a layout asks of the host's RAM, and what follows where there is too little.
 //!
-//! Experts that live on a discrete GPU take no RAM. Cached ones do, since the cache is filled from the host's copy.
+//! Experts that live on a discrete GPU take no RAM. Cached ones do, since the cache is filled from the host's copy,
+//! unless the experts stay on disk: see `ram_cache`.
 
 use hotseat_backend_api::DeviceKind;
 
@@ -10,6 +11,20 @@ use crate::{Error, LoadMode, Result};
 
 /// What a fast SSD gives in small reads, in bytes a second.
 const DISK: f64 = 1e9;
+
+/// What is taken without being asked for leaves a tenth of the available RAM to other programs, and at least this much.
+const LEAST_MARGIN: u64 = 1 << 30;
+
+/// How well a layout fits in RAM, from the worst to the best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum RamFit {
+    /// It needs more than there is, so the system pages.
+    Paged,
+    /// It fits only because the planner has left the host's experts on disk.
+    ExpertsOnDisk,
+    /// It fits as the options describe it.
+    Whole,
+}
 
 /// Whether the host's weights are locked in RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +36,7 @@ pub(crate) enum Locking {
 }
 
 impl Layout {
-    /// The bytes of RAM that loading takes at its peak.
+    /// The bytes of RAM that loading takes at its peak, and a RAM cache once it is full.
     pub(super) fn ram_to_start(&self, outline: &Outline) -> u64 {
         let host = self.footprints[HOST];
         if outline.is_in_ram {
@@ -31,7 +46,7 @@ impl Layout {
         let layers = outline.layers.iter().zip(&self.placement.layers);
         let on_gpus = layers.filter(|(_, place)| place.experts != HOST);
         let passing = on_gpus.map(|(layer, _)| layer.expert.bytes * outline.experts as u64).max().unwrap_or(0);
-        (host.weights + host.scratch + passing).saturating_add(self.ram_for_gpus)
+        (host.weights + host.scratch + host.cache + passing).saturating_add(self.ram_for_gpus)
     }
 
     fn host_expert_bytes(&self, outline: &Outline) -> u64 {
@@ -70,9 +85,25 @@ impl Planner<'_> {
         layout.ram_to_start(self.outline) <= self.available_ram()
     }
 
+    pub(super) fn ram_fit(&self, layout: &Layout) -> RamFit {
+        if !self.fits_ram(layout) {
+            RamFit::Paged
+        } else if layout.has_automatic_ram_cache() {
+            RamFit::ExpertsOnDisk
+        } else {
+            RamFit::Whole
+        }
+    }
+
+    /// The available RAM that is left alone by whatever the options do not ask for.
+    pub(super) fn ram_margin(&self) -> u64 {
+        LEAST_MARGIN.max(self.available_ram() / 10)
+    }
+
+    /// Experts that stay on disk are not among the weights that this is about.
     pub(super) fn copies_weights(&self, layout: &Layout) -> bool {
         match self.options.load_mode {
-            LoadMode::Auto => self.fits_ram(layout),
+            LoadMode::Auto => self.fits_ram(layout) || layout.ram_cache.is_some(),
             LoadMode::Copied => true,
             LoadMode::Mapped => false,
         }
@@ -111,17 +142,20 @@ impl Planner<'_> {
                 mib(total)
             )));
         }
+        self.check_ram_cache(layout, total)?;
         let expert_bytes = layout.host_expert_bytes(self.outline);
-        if self.outline.experts_are_reordered && expert_bytes > total {
+        let can_read_experts = expert_bytes > 0 && self.outline.has_expert_files;
+        let from_disk = if can_read_experts { "give --ram-cache-mib N to read experts from disk, or " } else { "" };
+        if self.outline.experts_are_reordered && layout.ram_cache.is_none() && expert_bytes > total {
             return Err(Error::Options(format!(
-                "the CPU's experts take {}, and there is {} of RAM; they cannot stay mapped, since this file has them in another order, so use a GGUF file, or --quantize if they are floats",
+                "the CPU's experts take {}, and there is {} of RAM; they cannot stay mapped, since this file has them in another order, so {from_disk}use a GGUF file, or --quantize if they are floats",
                 mib(expert_bytes),
                 mib(total)
             )));
         }
         if self.options.load_mode == LoadMode::Copied && needed.weights > total {
             return Err(Error::Options(format!(
-                "the CPU's weights take {}, and there is {} of RAM; use --load-mode mmap, or a smaller file",
+                "the CPU's weights take {}, and there is {} of RAM; {from_disk}use --load-mode mmap, or a smaller file",
                 mib(needed.weights),
                 mib(total)
             )));
@@ -144,6 +178,9 @@ impl Planner<'_> {
         if self.fits_ram(layout) {
             return None;
         }
+        if layout.ram_cache.is_some() {
+            return Some(self.ram_cache_beyond_ram(layout));
+        }
         if layout.ram_for_gpus > 0 {
             return Some(format!(
                 "the CPU and the integrated GPU need {} between them and only {} of RAM is free, so the system may swap or run out; use a smaller file or -dev cpu, or name memory that is the GPU's alone with --vram-mib",
@@ -152,7 +189,7 @@ impl Planner<'_> {
             ));
         }
         let source = if self.copies_weights(layout) || self.outline.experts_are_reordered { "swap" } else { "disk" };
-        let remedy = match self.most_experts(usize::MAX).filter(|other| self.fits_ram(other)) {
+        let remedy = match self.most_experts(usize::MAX).filter(|other| self.ram_fit(other) == RamFit::Whole) {
             Some(other) => format!("-ngl 99 -ncmoe {} without a cache would fit", other.cut.cpu_expert_layers),
             None => "free some RAM, or use a smaller file".into(),
         };

@@ -18,10 +18,14 @@ pub struct Alternative {
     pub device_mib: f64,
     /// Tokens a second, after a few hundred others, with the wait for any weights that RAM cannot hold.
     pub predicted_decode_ts: f64,
-    /// Tokens a second, for a prompt of one micro-batch.
+    /// Tokens a second, for a prompt of one micro-batch. A RAM cache is taken to be empty then.
     pub predicted_prefill_ts: f64,
     /// The hit rate that is assumed, if it has a cache.
     pub assumed_hit_rate: Option<f64>,
+    /// The size of its RAM cache, if the host's experts stay on disk.
+    pub ram_cache_mib: Option<f64>,
+    /// Of the experts that no GPU has, the share that is then assumed to be in RAM.
+    pub assumed_ram_hit_rate: Option<f64>,
     /// Whether it is the plan.
     pub chosen: bool,
 }
@@ -44,7 +48,7 @@ pub struct MemoryBudget {
     pub total_mib: f64,
     /// What it may use, if that is known.
     pub usable_mib: Option<f64>,
-    /// What is left to the driver and the desktop besides.
+    /// What is left besides: to the driver and the desktop, or beside an automatic RAM cache to other programs.
     pub margin_mib: f64,
 }
 
@@ -85,6 +89,8 @@ impl Planner<'_> {
             predicted_decode_ts: self.paged_speed(layout),
             predicted_prefill_ts: self.prefill_speed(layout),
             assumed_hit_rate: (on_gpus && cache > 0).then(|| layout.hit_rate()),
+            ram_cache_mib: layout.ram_cache.is_some().then(|| layout.ram_cache_bytes() as f64 / MIB),
+            assumed_ram_hit_rate: layout.ram_hit_rate(),
             chosen,
         }
     }

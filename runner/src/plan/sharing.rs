@@ -22,6 +22,8 @@ const LEAST_SPEED: f64 = 0.99;
 pub(crate) const FEWEST_SNAPSHOTS: u64 = 5;
 /// The most that [`CacheRam::Auto`] takes. It is llama.cpp's default.
 const MOST_AUTO_RAM: u64 = 8 << 30;
+/// The share of an automatic RAM cache that [`CacheRam::Auto`] takes. It saves reading a prompt again, from disk.
+const SHARE_OF_RAM_CACHE: f64 = 1.0 / 16.0;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct SharedMemory {
@@ -51,6 +53,28 @@ pub(super) fn planned_bytes(options: &Options, context: usize, of_one: impl Fn(u
 }
 
 pub(super) fn plan(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {
+    let plan = plan_in_free_ram(outline, devices, options)?;
+    let is_for_scheduler = options.parallel > 1 || options.cache_ram != CacheRam::Bytes(0);
+    if !is_for_scheduler || !plan.layout.has_automatic_ram_cache() {
+        return Ok(plan);
+    }
+    // That cache has left no RAM free, so it is planned again around what the scheduler needs.
+    let kept_bytes = match options.cache_ram {
+        CacheRam::Auto | CacheRam::Unlimited => {
+            MOST_AUTO_RAM.min((SHARE_OF_RAM_CACHE * plan.layout.ram_cache_bytes() as f64) as u64)
+        }
+        CacheRam::Bytes(bytes) => bytes,
+    };
+    let short_sequence_bytes = plan.sequence_bytes(HOST, plan.context.min(SHORT_CONTEXT));
+    let further_bytes = (options.parallel as u64 - 1) * short_sequence_bytes;
+    let mut devices = devices.to_vec();
+    devices[HOST].ram_for_requests =
+        kept_bytes.max(plan.fewest_snapshots_bytes(options.parallel)).saturating_add(further_bytes);
+    plan_in_free_ram(outline, &devices, &Options { cache_ram: CacheRam::Bytes(kept_bytes), ..options.clone() })
+}
+
+/// Further requests and kept conversations get what the plan for a lone request leaves.
+fn plan_in_free_ram(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {
     let mut planned_for = Options { parallel: 1, ..options.clone() };
     let mut plan = draft_sources::plan(outline, devices, &planned_for)?;
     let mut further = options.parallel - 1;
@@ -96,7 +120,7 @@ impl Plan {
             ));
         }
 
-        let fewest_snapshots_bytes = parallel as u64 * FEWEST_SNAPSHOTS * self.snapshot_bytes();
+        let fewest_snapshots_bytes = self.fewest_snapshots_bytes(parallel);
         let room_on = |device: usize| {
             let planned = planned_bytes(options, self.context, |context| self.sequence_bytes(device, context));
             let unplanned = match device {
@@ -107,6 +131,10 @@ impl Plan {
         };
         let room = (0..self.devices.len()).map(room_on).collect();
         self.shared = SharedMemory { parallel, room, cache_ram_bytes };
+    }
+
+    fn fewest_snapshots_bytes(&self, parallel: usize) -> u64 {
+        parallel as u64 * FEWEST_SNAPSHOTS * self.snapshot_bytes()
     }
 
     /// What a sequence with room for `context` tokens takes on a device.

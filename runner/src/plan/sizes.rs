@@ -7,7 +7,8 @@
 use super::choose::{ALL_LAYERS, DEFAULT_MICRO_BATCH, WORTHWHILE};
 use super::layout::Layout;
 use super::placement::Cut;
-use super::{MODEST_CONTEXT, Planner};
+use super::ram::RamFit;
+use super::{HOST, MODEST_CONTEXT, Planner};
 use crate::CacheBudget;
 
 /// In tokens.
@@ -25,13 +26,16 @@ const SMALLER_SIZES: [Sizes; 4] = [
 ];
 /// What is tried, in order, where some layers stay on the CPU whatever the sizes.
 const SMALLER_MICRO_BATCHES: [usize; 3] = [DEFAULT_MICRO_BATCH, 128, 32];
-/// What is tried where prefill streams experts.
+/// What is tried where prefill streams experts, to a GPU or from disk.
 const LARGER_MICRO_BATCHES: [usize; 3] = [1024, 2048, 4096];
+/// Beside a RAM cache, a larger micro-batch may take a sixteenth as much RAM as the cache, and at least this much.
+const CHEAP_SCRATCH_BYTES: u64 = 64 << 20;
 
 impl Planner<'_> {
     /// Changes `context` and `micro_batch` from what is wanted to what suits the devices.
     pub(super) fn settle_sizes(&mut self) {
         match self.dense_on_gpus() {
+            Some(usual) if self.will_read_from_disk(&usual) => self.grow_micro_batch_for_disk(&usual),
             Some(usual) => self.grow_micro_batch(&usual),
             None => self.shrink_sizes(),
         }
@@ -89,9 +93,7 @@ impl Planner<'_> {
         if !streams_experts || self.gpus_may_hold_whole_model() {
             return;
         }
-        // More scratch memory means a smaller cache, so it may have only a sixteenth of each GPU.
-        let extra_bytes: u64 = self.gpu_budgets().map(|usable| usable / 16).sum();
-        let most_device_bytes = usual.device_bytes() + extra_bytes;
+        let most_device_bytes = self.most_device_bytes(usual);
         // Where RAM is short anyway, more scratch is still worth having, unless the GPU's comes out of RAM too.
         let may_exceed_ram = !self.can_fit_ram(usual) && usual.ram_for_gpus == 0;
 
@@ -113,6 +115,38 @@ impl Planner<'_> {
         self.propose_micro_batch(best_micro_batch);
     }
 
+    /// Each micro-batch reads nearly all the experts that RAM does not hold, so it is as large as is cheap.
+    fn grow_micro_batch_for_disk(&mut self, usual: &Layout) {
+        let ram_beside_cache = |layout: &Layout| layout.ram_when_full(self.outline) - layout.footprints[HOST].cache;
+        let most_ram_bytes = ram_beside_cache(usual) + CHEAP_SCRATCH_BYTES.max(usual.ram_cache_bytes() / 16);
+        let most_device_bytes = self.most_device_bytes(usual);
+
+        let mut best_micro_batch = self.micro_batch;
+        for micro_batch in LARGER_MICRO_BATCHES {
+            self.propose_micro_batch(micro_batch);
+            let Some(larger) = self.dense_on_gpus() else { break };
+            let is_cheap = ram_beside_cache(&larger) <= most_ram_bytes && larger.device_bytes() <= most_device_bytes;
+            if is_cheap && larger.ram_cache.is_some() && self.fits_ram(&larger) {
+                best_micro_batch = micro_batch;
+            }
+        }
+        self.propose_micro_batch(best_micro_batch);
+    }
+
+    /// More scratch memory means a smaller cache, so a larger micro-batch may have only a sixteenth of each GPU.
+    fn most_device_bytes(&self, usual: &Layout) -> u64 {
+        usual.device_bytes() + self.gpu_budgets().map(|usable| usable / 16).sum::<u64>()
+    }
+
+    /// Whether a layout leaves experts on disk, and the plan will not get round that by moving them to the GPUs.
+    fn will_read_from_disk(&self, layout: &Layout) -> bool {
+        if layout.has_automatic_ram_cache() {
+            !self.can_fit_ram(layout)
+        } else {
+            layout.ram_cache.is_some() && !self.gpus_may_hold_whole_model()
+        }
+    }
+
     /// Whether the placement is open and all weights fit the GPUs. Nothing is streamed then, and a larger micro-batch
     /// would only take their room.
     fn gpus_may_hold_whole_model(&self) -> bool {
@@ -123,11 +157,12 @@ impl Planner<'_> {
     /// Whether a layout fits in RAM, or would with as many experts moved to the GPUs as the options and their room
     /// allow.
     fn can_fit_ram(&self, layout: &Layout) -> bool {
-        if self.fits_ram(layout) {
+        let fits = |layout: &Layout| self.ram_fit(layout) == RamFit::Whole;
+        if fits(layout) {
             return true;
         }
         let may_move_experts = self.given_cut().is_none();
-        may_move_experts && self.most_experts(ALL_LAYERS).is_some_and(|filled| self.fits_ram(&filled))
+        may_move_experts && self.most_experts(ALL_LAYERS).is_some_and(|filled| fits(&filled))
     }
 
     /// The bytes that each GPU may use. The host's budget comes before theirs.

@@ -11,9 +11,10 @@ impl Plan {
         let layers = || self.layout.placement.layers.iter().zip(&self.layout.geometry.shape().expert_bytes);
         let attention = layers().filter(|(place, _)| place.device == device).count();
         let experts = layers().filter(|&(place, &bytes)| place.experts == device && bytes > 0).count();
+        let are_on_disk = device == HOST && self.ram_cache().is_some();
         let parts = [
             (attention > 0).then(|| format!("attention of {attention} layers")),
-            (experts > 0).then(|| format!("experts of {experts} layers")),
+            (experts > 0 && !are_on_disk).then(|| format!("experts of {experts} layers")),
             (self.layout.placement.output == device).then(|| "output".into()),
             (device == HOST).then(|| "embeddings".into()),
         ];
@@ -47,6 +48,9 @@ impl fmt::Display for Plan {
                 mib(footprint.weights),
                 mib(footprint.kv)
             )?;
+        }
+        if let Some(tier) = self.disk_tier() {
+            write!(f, "\n{tier}")?;
         }
         if let Some(table) = self.describe_ngram_table() {
             write!(f, "\nn-grams {table}")?;

@@ -40,6 +40,7 @@ fn outline(layers: usize, dense_mib: u64, [experts, top_k]: [usize; 2], expert_k
         ngram_table_bytes: 0,
         is_tied: false,
         is_in_ram: false,
+        has_expert_files: true,
         experts_are_reordered: false,
         experts,
         top_k,
@@ -71,6 +72,8 @@ fn machine(free_mib: u64, read: f64, link: f64) -> Vec<Described> {
             cannot_save: false,
             cannot_copy: false,
             lock_limit: None,
+            disk: Disk::nominal(Default::default()),
+            ram_for_requests: 0,
         }
     };
     let gpu = Speeds { read, link, contended_link: 0.9 * link, ..Speeds::GPU };

@@ -7,7 +7,7 @@ use super::placement::{Cut, HOST};
 use super::{Planner, mib};
 
 /// Policies that evict each expert just before its next use, if a token's do not all fit.
-const RECENCY_POLICIES: [&str; 6] = ["lru", "slru", "fifo", "s3-fifo", "arc", "sieve"];
+pub(super) const RECENCY_POLICIES: [&str; 6] = ["lru", "slru", "fifo", "s3-fifo", "arc", "sieve"];
 
 impl Planner<'_> {
     pub(super) fn warnings(&self, layout: &Layout) -> Vec<String> {
@@ -28,6 +28,7 @@ impl Planner<'_> {
         of_gpus
             .chain(warnings.into_iter().flatten())
             .chain(self.of_cache(layout))
+            .chain(self.of_ram_cache(layout))
             .chain(self.overrides.warnings.clone())
             .collect()
     }

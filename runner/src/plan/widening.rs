@@ -54,6 +54,7 @@ impl Obstacle {
             Self::NoCodebookWeights => "the CPU multiplies no IQ1, IQ2 or IQ3 weights",
             Self::Off => "--widen is off",
             Self::Mapped => "--load-mode mmap leaves the weights in the file",
+            Self::OnDisk => "experts that stay on disk are cached as the file stores them",
             Self::NoRoom => "RAM has no room to spare (free some, or lower -c)",
             Self::NoGain => "the wide form was measured to be no faster here",
             Self::Unmeasured => "no speeds are measured (--widen on needs none)",

@@ -10,6 +10,7 @@ pub(crate) use stream_buffer::{LEAST_STREAMED_BATCH, StreamBuffer};
 use super::Planner;
 use super::holding::Holding;
 use super::placement::{Cut, HOST, Placement};
+use super::ram_cache::RamCacheLayout;
 
 /// Left free on a GPU for its driver and the desktop. A driver that runs out spills to RAM without a word.
 const MARGIN: u64 = 768 << 20;
@@ -42,6 +43,12 @@ impl Budget {
                 is_assumed: true,
             },
         }
+    }
+
+    /// Turns some of the usable memory into margin.
+    pub(super) fn keep_free(&mut self, bytes: u64) {
+        self.usable -= bytes;
+        self.margin += bytes;
     }
 }
 
@@ -80,6 +87,8 @@ pub(crate) struct Layout {
     pub(super) footprints: Vec<Footprint>,
     /// The bytes of the host's RAM that integrated GPUs take for their footprints.
     pub(super) ram_for_gpus: u64,
+    /// Present if the host's experts stay on disk. The host's footprint then has this cache in their place.
+    pub(super) ram_cache: Option<RamCacheLayout>,
     /// The host's footprint includes what it widens.
     pub(crate) holding: Holding,
 }
@@ -145,6 +154,7 @@ impl Planner<'_> {
             streams: Vec::new(),
             footprints: Vec::new(),
             ram_for_gpus: 0,
+            ram_cache: None,
             holding: Holding::default(),
         };
         for ring in [Ring::Roomy, Ring::Least] {
@@ -155,6 +165,7 @@ impl Planner<'_> {
             }
         }
         layout.ram_for_gpus = self.ram_for_gpus(&layout);
+        self.add_ram_cache(&mut layout);
         layout.holding = self.holding(&layout);
         layout.footprints[HOST].weights += layout.holding.extra_bytes();
         layout
