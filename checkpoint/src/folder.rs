@@ -9,6 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
 
+use crate::location::Place;
 use crate::reorder::NIBBLE_BYTES;
 use crate::tensor::{Storage, WeightFile, map_weights, unsupported_type};
 use crate::{Error, Result, Tensor, Weights, config, files};
@@ -78,8 +79,14 @@ pub(crate) fn header_end(start: &[u8]) -> Option<usize> {
     usize::try_from(u64::from_le_bytes(*start.first_chunk()?)).ok()?.checked_add(size_of::<u64>())
 }
 
-/// Tensors of plain bytes, with their shapes.
-type RawTensors = BTreeMap<String, (Vec<usize>, HostBytes)>;
+/// A tensor of plain bytes.
+struct RawTensor {
+    shape: Vec<usize>,
+    bytes: HostBytes,
+    place: Option<Place>,
+}
+
+type RawTensors = BTreeMap<String, RawTensor>;
 
 /// The tensors of fused experts that have a row for each input. gpt-oss's are known by their biases. Qwen3-VL's are known
 /// by their shapes, `[experts, hidden, 2 × width]` and `[experts, width, hidden]`, which fit no other reading.
@@ -110,19 +117,21 @@ fn normalise(mut weights: Weights, raw: &RawTensors) -> Result<Weights, String> 
             tensor.storage = Storage::Transposed;
         }
     }
-    for (name, (shape, nibbles)) in raw {
+    for (name, RawTensor { shape, bytes: nibbles, place }) in raw {
         if name.strip_suffix("_scales").is_some_and(|stem| raw.contains_key(&format!("{stem}_blocks"))) {
             continue;
         }
         let paired = name.strip_suffix("_blocks").and_then(|stem| Some((stem, raw.get(&format!("{stem}_scales"))?)));
-        let (stem, (blocks, exponents)) = paired.ok_or_else(|| unsupported_type(name, "U8"))?;
+        let (stem, scales) = paired.ok_or_else(|| unsupported_type(name, "U8"))?;
+        let blocks = &scales.shape;
         let Some((count, outer)) = blocks.split_last().filter(|_| *shape == [blocks, &[NIBBLE_BYTES][..]].concat())
         else {
             return Err(format!("tensor {name} of {shape:?} does not fit its scales of {blocks:?}"));
         };
         let shape = [outer, &[count.saturating_mul(DType::MXFP4.block_weights())]].concat();
         let tensor = Tensor::new(stem.into(), shape, DType::MXFP4, nibbles.clone());
-        weights.insert(Tensor { storage: Storage::Nibbles { exponents: exponents.clone() }, ..tensor });
+        let storage = Storage::Nibbles { exponents: scales.bytes.clone(), exponents_place: scales.place.clone() };
+        weights.insert(Tensor { storage, place: place.clone(), ..tensor });
     }
     Ok(weights)
 }
@@ -143,12 +152,13 @@ fn read_safetensors(path: &Path, file: &WeightFile, weights: &mut Weights, raw: 
     }
     for (name, info) in header.tensors() {
         let bytes = file.part(data + info.data_offsets.0..data + info.data_offsets.1).ok_or_else(truncated)?;
+        let place = file.place(data + info.data_offsets.0);
         let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
             Dtype::U8 => {
-                raw.insert(name, (info.shape.clone(), bytes));
+                raw.insert(name, RawTensor { shape: info.shape.clone(), bytes, place });
                 continue;
             }
             Dtype::I64 if name.contains(".ple_embedding.") => {
@@ -157,7 +167,7 @@ fn read_safetensors(path: &Path, file: &WeightFile, weights: &mut Weights, raw: 
             }
             other => return Err(Error::invalid(path, unsupported_type(&name, &other.to_string()))),
         };
-        weights.insert(Tensor::new(name, info.shape.clone(), dtype, bytes));
+        weights.insert(Tensor { place, ..Tensor::new(name, info.shape.clone(), dtype, bytes) });
     }
     Ok(())
 }

@@ -21,6 +21,8 @@ mod folder;
 mod gguf;
 mod hub;
 #[doc(hidden)]
+pub mod location;
+#[doc(hidden)]
 pub mod media;
 mod progress;
 mod quantize;

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use crate::Result;
 
 /// The bytes that hold one MXFP4 block's 32 weights.
-pub(crate) const NIBBLE_BYTES: usize = 16;
+pub const NIBBLE_BYTES: usize = 16;
 
 /// Transposes each of a stack of float matrices.
 pub(crate) fn transpose(bytes: &HostBytes, dtype: DType, [rows, cols]: [usize; 2]) -> Result<HostBytes> {
@@ -22,15 +22,32 @@ pub(crate) fn transpose(bytes: &HostBytes, dtype: DType, [rows, cols]: [usize; 2
     Ok(memory.freeze()?)
 }
 
-/// GGUF's block is the exponent, and then bytes that each hold weights `i` and `i + 16`.
+/// Makes GGUF's MXFP4 blocks of a whole tensor.
 pub(crate) fn join_mxfp4(nibbles: &HostBytes, exponents: &HostBytes) -> Result<HostBytes> {
+    const BLOCKS_PER_TASK: usize = 1 << 12;
     let mut memory = HostMemory::for_weights(nibbles.len() + exponents.len())?;
-    let blocks = memory.par_chunks_mut(1 + NIBBLE_BYTES).zip(nibbles.par_chunks(NIBBLE_BYTES)).zip(&exponents[..]);
-    blocks.with_min_len(1 << 12).for_each(|((out, pairs), &exponent)| {
-        let weight = |at: usize| pairs[at / 2] >> (at % 2 * 4) & 15;
-        out[0] = exponent;
-        out[1..].iter_mut().enumerate().for_each(|(at, out)| *out = weight(at) | weight(at + NIBBLE_BYTES) << 4);
-    });
+    memory
+        .par_chunks_mut(BLOCKS_PER_TASK * (1 + NIBBLE_BYTES))
+        .zip(nibbles.par_chunks(BLOCKS_PER_TASK * NIBBLE_BYTES))
+        .zip(exponents.par_chunks(BLOCKS_PER_TASK))
+        .for_each(|((out, nibbles), exponents)| join_mxfp4_blocks(nibbles, exponents, out));
     nibbles.release();
     Ok(memory.freeze()?)
+}
+
+/// Fills `out` with GGUF's MXFP4 blocks. Such a block is its exponent, and then bytes that each hold weights `i` and
+/// `i + 16`. In `nibbles` each byte holds weights `2i` and `2i + 1`. In both, the first weight is the low half.
+pub fn join_mxfp4_blocks(nibbles: &[u8], exponents: &[u8], out: &mut [u8]) {
+    const HALF: usize = NIBBLE_BYTES / 2;
+    let (blocks, _) = out.as_chunks_mut::<{ 1 + NIBBLE_BYTES }>();
+    let (nibbles, _) = nibbles.as_chunks::<NIBBLE_BYTES>();
+    for ((block, pairs), &exponent) in blocks.iter_mut().zip(nibbles).zip(exponents) {
+        block[0] = exponent;
+        for at in 0..HALF {
+            let early = pairs[at];
+            let late = pairs[HALF + at];
+            block[1 + 2 * at] = early & 0x0f | late << 4;
+            block[2 + 2 * at] = early >> 4 | late & 0xf0;
+        }
+    }
 }

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hotseat_backend_api::{DType, HostBytes, Layout, Matrix};
 
+use crate::location::{Location, Order, Place, SourceFile};
 use crate::{Error, Result, reorder};
 
 /// One tensor of a checkpoint. Cloning copies no weights.
@@ -16,6 +18,8 @@ pub struct Tensor {
     pub(crate) dtype: DType,
     pub(crate) bytes: HostBytes,
     pub(crate) storage: Storage,
+    /// Where `bytes` start, if they are in a file on this machine.
+    pub(crate) place: Option<Place>,
 }
 
 /// How a file's bytes differ from rows of GGUF's blocks.
@@ -27,6 +31,7 @@ pub(crate) enum Storage {
     /// MXFP4 with neighbouring weights in one byte, and each block's exponent kept apart.
     Nibbles {
         exponents: HostBytes,
+        exponents_place: Option<Place>,
     },
     /// Only its header has been read.
     Absent {
@@ -46,7 +51,7 @@ impl Storage {
 
 impl Tensor {
     pub(crate) fn new(name: String, shape: Vec<usize>, dtype: DType, bytes: HostBytes) -> Self {
-        Self { name, shape, dtype, bytes, storage: Storage::Rows }
+        Self { name, shape, dtype, bytes, storage: Storage::Rows, place: None }
     }
 
     /// Its name.
@@ -82,10 +87,26 @@ impl Tensor {
         Ok(values)
     }
 
+    /// Where and how its file has it. A tensor of an outline or of a synthetic model is in no file.
+    #[doc(hidden)]
+    pub fn location(&self) -> Option<Location> {
+        let mut name = self.name.clone();
+        let order = match &self.storage {
+            Storage::Rows => Order::Rows,
+            Storage::Transposed => Order::Transposed,
+            Storage::Nibbles { exponents_place, .. } => {
+                name.push_str("_blocks");
+                Order::Nibbles { exponents_name: format!("{}_scales", self.name), exponents: exponents_place.clone()? }
+            }
+            Storage::Absent { .. } => return None,
+        };
+        Some(Location { name, start: self.place.clone()?, order })
+    }
+
     pub(crate) fn rows(&self) -> Result<HostBytes> {
         match (&self.storage, &self.shape[..]) {
             (Storage::Transposed, &[.., rows, cols]) => reorder::transpose(&self.bytes, self.dtype, [cols, rows]),
-            (Storage::Nibbles { exponents }, _) => reorder::join_mxfp4(&self.bytes, exponents),
+            (Storage::Nibbles { exponents, .. }, _) => reorder::join_mxfp4(&self.bytes, exponents),
             (Storage::Absent { .. }, _) => {
                 Err(self.error("this is only an outline of the model, which cannot be run".into()))
             }
@@ -162,11 +183,17 @@ impl Weights {
 pub(crate) struct WeightFile {
     pub(crate) bytes: HostBytes,
     pub(crate) len: usize,
+    /// Present if `bytes` map a file on this machine.
+    pub(crate) source: Option<Arc<SourceFile>>,
 }
 
 impl WeightFile {
     pub(crate) fn whole(bytes: HostBytes) -> Self {
-        Self { len: bytes.len(), bytes }
+        Self { len: bytes.len(), bytes, source: None }
+    }
+
+    pub(crate) fn place(&self, offset: usize) -> Option<Place> {
+        Some(Place { file: self.source.clone()?, offset: offset as u64 })
     }
 
     /// The bytes of a tensor, which are none where only the start was read, unless they lie beyond the file's end.
@@ -182,7 +209,9 @@ pub(crate) fn unsupported_type(tensor: &str, stored_as: &str) -> String {
 
 /// Maps a file of weights, and recognises what a failed download leaves in its place.
 pub(crate) fn map_weights(path: &Path) -> Result<WeightFile> {
-    let bytes = File::open(path).and_then(|file| HostBytes::map(&file)).map_err(Error::io(path))?;
+    let file = File::open(path).map_err(Error::io(path))?;
+    let source = SourceFile::new(path, &file.metadata().map_err(Error::io(path))?);
+    let bytes = HostBytes::map(&file).map_err(Error::io(path))?;
     let start = bytes[..bytes.len().min(64)].trim_ascii_start().to_ascii_lowercase();
     let problem = if bytes.is_empty() {
         "the file is empty; download it again"
@@ -191,7 +220,7 @@ pub(crate) fn map_weights(path: &Path) -> Result<WeightFile> {
     } else if start.starts_with(b"version https://git-lfs") {
         "this is a Git LFS pointer, not a model; run `git lfs pull`"
     } else {
-        return Ok(WeightFile::whole(bytes));
+        return Ok(WeightFile { source: Some(Arc::new(source)), ..WeightFile::whole(bytes) });
     };
     Err(Error::invalid(path, problem))
 }

@@ -93,4 +93,7 @@ pub enum Error {
     /// A schema or a grammar is invalid or too large, or a reply could not be kept to it. The text has the cause.
     #[error("{0}")]
     Constraint(String),
+    /// An expert could not be read from its file.
+    #[error(transparent)]
+    Disk(#[from] crate::DiskError),
 }

@@ -56,7 +56,7 @@ mod timeline;
 pub use calibration::{Calibration, Speeds};
 /// The version of candle whose tensors this crate takes and gives.
 pub use candle_core;
-pub use disk::DiskReads;
+pub use disk::{DiskError, DiskFault, DiskReads};
 pub use drafts::{DraftKind, DraftRequest, DraftSource, DraftSources, Drafts, Guess};
 pub use engine::Engine;
 pub use error::{Error, Result};

@@ -107,7 +107,7 @@ impl Entry {
         let len = len.ok_or_else(|| format!("the header is damaged: tensor {name} cannot be {shape:?} of {dtype}"))?;
         let start = usize::try_from(data.saturating_add(offset)).unwrap_or(usize::MAX);
         let bytes = file.part(start..start.saturating_add(len)).ok_or_else(|| truncated(&name))?;
-        Ok(Tensor::new(name, shape, dtype, bytes))
+        Ok(Tensor { place: file.place(start), ..Tensor::new(name, shape, dtype, bytes) })
     }
 }
 

@@ -70,7 +70,7 @@ fn start_of(remote: &Remote, name: &str, is_enough: impl Fn(&WeightFile) -> bool
         let end = (4 * len).clamp(FIRST_READ, LONGEST_HEADER).min(size);
         start.extend(remote.read(name, len..end)?);
         let bytes = HostBytes::copy_of(&start).map_err(|error| error.to_string())?;
-        let file = WeightFile { bytes, len: size as usize };
+        let file = WeightFile { bytes, len: size as usize, source: None };
         if is_enough(&file) || end == size.min(LONGEST_HEADER) {
             return Ok(file);
         }

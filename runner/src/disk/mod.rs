@@ -1,7 +1,28 @@
-//! Reading experts from a model's files, past the system's page cache.
+//! Reading experts from a model's files, past the system's page cache. `docs/disk-reads.md` is the manual.
+//!
+//! Nothing here keeps an expert or owns a reader thread. A [`DiskLayer`] says which reads some experts take, does one
+//! when asked, and makes matrices of the filled buffers.
 #![allow(dead_code, unused_imports)]
 
+mod fault;
+mod file;
+mod files;
+mod layer;
+mod measure;
 mod mode;
+mod part;
+mod reorder;
+mod stored;
+mod system;
 
+pub use fault::{DiskError, DiskFault};
+pub(crate) use files::Files;
+pub(crate) use layer::{DiskLayer, Piece};
+pub(crate) use measure::{DiskSpeed, identity, measure};
 pub use mode::DiskReads;
 pub(crate) use mode::ReadMode;
+pub(crate) use reorder::Scratch;
+pub(crate) use stored::{Role, StoredExperts, StoredPart, not_in_files};
+
+/// The threads that read at once. A few large reads at a time are enough to keep a disk busy.
+pub(crate) const READERS: usize = 4;

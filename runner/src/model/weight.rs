@@ -6,6 +6,7 @@ use std::rc::Rc;
 use hotseat_backend_api::{DType, ExpertShape, ExpertStore, HostBytes, HostMemory, Layout, Matrix, tiling};
 use hotseat_checkpoint::Tensor;
 
+use crate::disk::{DiskLayer, Files, StoredExperts};
 use crate::{Error, Result};
 
 #[derive(Clone)]
@@ -24,11 +25,25 @@ pub(crate) struct Weight {
 pub(crate) struct Experts {
     pub(crate) shape: ExpertShape,
     pub(super) make: Box<dyn Fn() -> Result<ExpertStore>>,
+    /// Absent in an outline and in a synthetic model.
+    pub(super) stored: Option<StoredExperts>,
 }
 
 impl Experts {
     pub(crate) fn read(&self) -> Result<ExpertStore> {
         (self.make)()
+    }
+
+    /// Whether they are in files on this machine, which [`on_disk`](Self::on_disk) needs.
+    #[allow(dead_code)]
+    pub(crate) fn is_in_files(&self) -> bool {
+        self.stored.is_some()
+    }
+
+    /// Opens their files, so that they can be read one by one. None is read yet.
+    pub(crate) fn on_disk(&self, files: &mut Files) -> Result<DiskLayer> {
+        let stored = self.stored.as_ref().ok_or_else(crate::disk::not_in_files)?;
+        DiskLayer::open(self.shape, stored, files)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Taking a layer's tensors, under either format's names.
 
 use hotseat_checkpoint::Tensor;
+use hotseat_checkpoint::location::Location;
 
 use super::{Projection, Scope};
 use crate::Result;
@@ -50,6 +51,11 @@ impl Scope<'_> {
     /// A size that only a tensor's shape tells. It is 0 if the tensor is absent, which reading it will then report.
     pub(in crate::model) fn dimension(&self, names: Names, axis: usize) -> usize {
         self.peek(names).and_then(|tensor| tensor.shape().get(axis).copied()).unwrap_or(0)
+    }
+
+    /// Where a file has a tensor that has not been taken yet.
+    pub(in crate::model) fn location(&self, names: Names) -> Option<Location> {
+        self.peek(names)?.location()
     }
 
     /// A matrix that every token reads.

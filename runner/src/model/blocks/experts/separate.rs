@@ -2,6 +2,7 @@
 
 use hotseat_backend_api::ExpertStore;
 
+use crate::disk::{Role, StoredExperts, StoredPart};
 use crate::model::scope::Scope;
 use crate::model::{Experts, Weight};
 use crate::{Error, Result};
@@ -50,6 +51,7 @@ impl Scope<'_> {
         let hidden = self.config().hidden;
         let first_gate = names_of(0).gate;
         let width = self.dimension((&first_gate, &first_gate), 0);
+        let stored = self.locate_separate_experts(&names_of);
         let mut experts = Vec::new();
         for expert in 0..self.config().experts {
             let Expert { gate, up, down } = names_of(expert);
@@ -70,7 +72,19 @@ impl Scope<'_> {
             }
             Ok(ExpertStore::new(matrices)?.with_activation(shape.activation))
         };
-        Ok(Experts { shape, make: Box::new(read) })
+        Ok(Experts { shape, make: Box::new(read), stored })
+    }
+
+    fn locate_separate_experts(&self, names_of: impl Fn(usize) -> Expert<String>) -> Option<StoredExperts> {
+        let experts = self.config().experts;
+        let mut parts = [Role::Gate, Role::Up, Role::Down].map(|role| StoredPart::new(role, Vec::new()));
+        for expert in 0..experts {
+            let Expert { gate, up, down } = names_of(expert);
+            for (part, name) in parts.iter_mut().zip([gate, up, down]) {
+                part.tensors.push(self.location((&name, &name))?);
+            }
+        }
+        Some(StoredExperts { experts, parts: parts.into(), scales: Vec::new() })
     }
 
     /// A layer's experts share slots and kernels, so they must all be stored as the first is.

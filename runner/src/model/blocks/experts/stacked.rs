@@ -5,10 +5,14 @@
 //! fused     gate_up: | gate 0   up 0 | gate 1   up 1 | …                      down: | down 0 | down 1 | …
 //! ```
 
+use std::sync::Arc;
+
 use hotseat_backend_api::{ExpertShape, ExpertStore, Matrix};
+use hotseat_checkpoint::location::Location;
 
 use super::Mixture;
 use crate::Result;
+use crate::disk::{Role, StoredExperts, StoredPart};
 use crate::model::scope::{Names, Scope};
 use crate::model::{Experts, Weight};
 
@@ -25,9 +29,13 @@ const DOWN_IN_GGUF: &str = "ffn_down_exps";
 /// The same rows of every expert, one expert after another.
 struct Stack {
     weight: Weight,
+    /// Absent if the tensor is in no file.
+    location: Option<Location>,
+    /// Whether the file has the rows of gate and up in turns, which `weight` and `biases` no longer do.
+    is_interleaved: bool,
     rows_per_expert: usize,
     /// One for each row.
-    biases: Option<Vec<f32>>,
+    biases: Option<Arc<[f32]>>,
     /// For each expert a factor on its product.
     scales: Option<Vec<f32>>,
 }
@@ -51,6 +59,11 @@ impl Stack {
         self.scales.as_ref().map_or(1.0, |scales| scales[expert])
     }
 
+    fn stored_as(&self, role: Role) -> Option<StoredPart> {
+        let part = StoredPart::new(role, vec![self.location.clone()?]);
+        Some(StoredPart { is_interleaved: self.is_interleaved, biases: self.biases.clone(), ..part })
+    }
+
     /// Reorders each expert's rows from `gate, up, gate, up, …` to all of the gate's and then all of the up's.
     fn separate_gate_from_up(&mut self) {
         let rows_per_expert = self.rows_per_expert;
@@ -60,6 +73,7 @@ impl Stack {
             let is_up = row % rows_per_expert >= width;
             first_of_expert + 2 * (row % width) + usize::from(is_up)
         };
+        self.is_interleaved = true;
         self.weight = self.weight.gather(self.weight.rows, source_of);
         if let Some(biases) = &mut self.biases {
             *biases = (0..biases.len()).map(|row| biases[source_of(row)]).collect();
@@ -127,10 +141,22 @@ impl Stacks {
         Ok(store.with_biases(biases)?)
     }
 
-    fn into_experts(self, mut shape: ExpertShape) -> Experts {
+    /// Returns nothing if a tensor is in no file.
+    fn stored(&self, experts: usize) -> Option<StoredExperts> {
+        let parts = match self {
+            Self::Apart { gate, up, down } => {
+                vec![gate.stored_as(Role::Gate)?, up.stored_as(Role::Up)?, down.stored_as(Role::Down)?]
+            }
+            Self::Fused { gate_up, down } => vec![gate_up.stored_as(Role::GateAndUp)?, down.stored_as(Role::Down)?],
+        };
+        Some(StoredExperts { experts, parts, scales: (0..experts).map(|expert| self.scales_of(expert)).collect() })
+    }
+
+    fn into_experts(self, experts: usize, mut shape: ExpertShape) -> Experts {
         shape.biased = self.in_order().iter().any(|stack| stack.biases.is_some());
         shape.scaled = self.in_order().iter().any(|stack| stack.scales.is_some());
-        Experts { shape, make: Box::new(move || self.read(shape)) }
+        let stored = self.stored(experts);
+        Experts { shape, make: Box::new(move || self.read(shape)), stored }
     }
 }
 
@@ -143,7 +169,7 @@ impl Scope<'_> {
         let up = self.stack(("ffn_up_exps", ""), width, hidden)?;
         let down = self.stack((DOWN_IN_GGUF, ""), hidden, width)?;
         let shape = self.expert_shape(&gate.weight, &up.weight, &down.weight);
-        Ok(Stacks::Apart { gate, up, down }.into_experts(shape))
+        Ok(Stacks::Apart { gate, up, down }.into_experts(self.config().experts, shape))
     }
 
     pub(super) fn has_fused_experts(&self, mixture: &Mixture) -> bool {
@@ -165,14 +191,15 @@ impl Scope<'_> {
             gate_up.separate_gate_from_up();
         }
         let shape = self.expert_shape(&gate_up.weight, &gate_up.weight, &down.weight);
-        Ok(Stacks::Fused { gate_up, down }.into_experts(shape))
+        Ok(Stacks::Fused { gate_up, down }.into_experts(self.config().experts, shape))
     }
 
     fn stack(&mut self, names: Names, rows_per_expert: usize, columns: usize) -> Result<Stack> {
         let experts = self.config().experts;
+        let location = self.location(names);
         let weight = self.weight_apart(names, &[experts, rows_per_expert, columns])?;
-        let biases = self.bias(names, &[experts, rows_per_expert])?;
+        let biases = self.bias(names, &[experts, rows_per_expert])?.map(Arc::from);
         let scales = self.scales(names, experts)?;
-        Ok(Stack { weight, rows_per_expert, biases, scales })
+        Ok(Stack { weight, location, is_interleaved: false, rows_per_expert, biases, scales })
     }
 }
