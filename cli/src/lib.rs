@@ -17,6 +17,7 @@ mod prompts;
 mod session;
 mod speaker;
 mod table;
+mod tiers;
 mod traces;
 mod warnings;
 

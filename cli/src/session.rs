@@ -15,7 +15,7 @@ use crate::args::EngineArgs;
 use crate::console::note;
 use crate::files::{self, Output};
 use crate::traces::OnTraceFailure;
-use crate::{App, traces};
+use crate::{App, tiers, traces};
 
 pub(crate) const INTERRUPTED: u8 = 130;
 
@@ -186,6 +186,9 @@ fn summarise(engine: &Engine) {
         let uploaded = format!("{} uploads of {:.1} MiB in all", decode.uploads, decode.upload_bytes as f64 / MIB);
         note!("cache   {:.1}% hits, {} late, {} misses; {uploaded}{caveat}", 100.0 * rate, decode.late, decode.misses);
     }
+    for line in tiers::summary(engine.plan(), &stats) {
+        note!("{line}");
+    }
     for (policy, counts) in engine.shadows().filter(|(_, counts)| counts.accesses() > 0) {
         note!("shadow  {:.1}% hits and {} uploads under {policy}", 100.0 * (1.0 - counts.miss_rate()), counts.uploads);
     }
@@ -219,6 +222,7 @@ fn save_stats(engine: &Engine, mut file: Output) -> Result<()> {
         "policy": engine.policy().to_string(),
         "simulated": engine.plan().is_simulated() || has_simulated_gpu(engine.plan()) || has_forced_acceptance(engine.plan()),
         "widening": engine.plan().widening(),
+        "disk_tier": engine.plan().disk_tier(),
         "decode": stats.decode,
         "prefill": stats.prefill,
         "timings": stats.timings(),

@@ -237,7 +237,7 @@ impl Options {
             policy.check_without(Input::Future)?;
             return Ok(policy.clone());
         }
-        let default = Registry::builtin().resolve("default")?;
+        let default = Registry::builtin().resolve_for_ram("default")?;
         Ok(match self.policy.as_ref().and_then(PolicyChoice::profile) {
             Some(uses) => default.with_profile(uses.into()),
             None => default,

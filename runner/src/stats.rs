@@ -55,6 +55,12 @@ impl Counters {
         (self.accesses > 0).then(|| self.hits as f64 / self.accesses as f64)
     }
 
+    /// The share of the experts that no GPU had which the RAM cache held, if it was asked for any.
+    pub fn ram_hit_rate(&self) -> Option<f64> {
+        let accesses = self.ram_hits + self.ram_misses;
+        (accesses > 0).then(|| self.ram_hits as f64 / accesses as f64)
+    }
+
     /// What has been counted since an earlier reading.
     #[must_use]
     pub fn since(&self, earlier: &Self) -> Self {

@@ -20,6 +20,7 @@ pub(crate) fn text(shared: &Shared) -> Result<String> {
         scrape.add_speeds(status)?;
         scrape.add_drafts(status)?;
         scrape.add_cache(status)?;
+        scrape.add_disk_tier(status)?;
         scrape.add_shadows(&status.shadows)?;
     }
     scrape.text()
@@ -73,6 +74,26 @@ impl Scrape {
         self.gauge("hotseat_cache_slots", "Experts that the cache can hold.", status.slots as f64)?;
         let help = "1 if the cache is only counted, there being no GPU.";
         self.gauge("hotseat_cache_simulated", help, status.is_simulated.into())
+    }
+
+    /// There are none of these unless experts stay on disk. Reads count in prefill too, and hits in decoding only.
+    fn add_disk_tier(&self, status: &Status) -> Result<()> {
+        let Some(tier) = &status.disk_tier else { return Ok(()) };
+        let decode = status.stats.decode;
+        let mut both = decode;
+        both += status.stats.prefill;
+        for (name, help, total) in [
+            ("hotseat_ram_cache_hits_total", "Experts that a decode step found in RAM.", decode.ram_hits),
+            ("hotseat_ram_cache_misses_total", "Experts that a decode step found only on disk.", decode.ram_misses),
+            ("hotseat_disk_reads_total", "Experts that the disk was asked for.", both.disk_reads),
+            ("hotseat_disk_read_bytes_total", "Bytes of experts read from disk.", both.disk_bytes),
+            ("hotseat_disk_awaited_bytes_total", "Bytes read while a step needed a read.", both.disk_awaited_bytes),
+        ] {
+            self.counter(name, help, total as f64)?;
+        }
+        let awaited_seconds = both.disk_awaited_us as f64 / 1e6;
+        self.counter("hotseat_disk_awaited_seconds_total", "Seconds in which a step needed a read.", awaited_seconds)?;
+        self.gauge("hotseat_ram_cache_slots", "Experts that the RAM cache can hold.", tier.slots as f64)
     }
 
     /// A shadow is a policy that sees the same routing as the cache's own, and is only counted.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hotseat_cache_policies::{Counts, MIB};
-use hotseat_runner::{Engine, Signals, Stats};
+use hotseat_runner::{DiskTier, Engine, Signals, Stats};
 use serde_json::{Value, json};
 
 use crate::Text;
@@ -35,6 +35,8 @@ pub(crate) struct Status {
     /// The cache's totals, counted as those of the shadows are.
     pub(crate) counts: Counts,
     pub(crate) shadows: Vec<(String, Counts)>,
+    /// Present if experts stay on disk, behind a cache in RAM.
+    pub(crate) disk_tier: Option<DiskTier>,
     pub(crate) stats: Stats,
     /// Empty until the status is published.
     pub(crate) recent: Recent,
@@ -63,6 +65,7 @@ impl Status {
             signals: engine.plan().signals(),
             counts: engine.cache_counts(),
             shadows: engine.shadows().map(|(policy, counts)| (policy.to_string(), counts)).collect(),
+            disk_tier: plan.disk_tier(),
             stats: engine.stats(),
             recent: Recent::default(),
         }
@@ -75,6 +78,20 @@ impl Status {
 
     pub(crate) fn resident_count(&self) -> usize {
         self.resident.iter().map(Vec::len).sum()
+    }
+
+    /// What the RAM cache is, and how it has done in decoding since the model was loaded.
+    pub(crate) fn ram_cache(&self) -> Option<Value> {
+        let tier = self.disk_tier.as_ref()?;
+        let decode = &self.stats.decode;
+        Some(json!({
+            "policy": tier.policy,
+            "slots": tier.slots,
+            "experts": tier.experts,
+            "cache_mib": tier.cache_mib,
+            "hit_rate": decode.ram_hit_rate(),
+            "disk_bytes": decode.disk_bytes,
+        }))
     }
 
     /// The counters at the top level are those of decoding since the model was loaded, under whichever policies.
@@ -92,6 +109,7 @@ impl Status {
             "simulated": self.is_simulated,
             "upload_mib": self.allowance.map(|bytes| bytes as f64 / MIB),
             "hit_rate": self.stats.decode.hit_rate(),
+            "ram_cache": self.ram_cache(),
             "decode": self.stats.decode,
             "prefill": self.stats.prefill,
             "shadows": self.shadows.iter().map(shadow).collect::<Vec<_>>(),
@@ -129,6 +147,7 @@ impl Status {
             "chat_template": self.text.template.as_ref().map_or("", |template| template.source()),
             "modalities": {"vision": false, "audio": false},
             "devices": self.devices,
+            "disk_tier": self.disk_tier,
             "build_info": BUILD,
         })
     }
@@ -144,6 +163,7 @@ pub(crate) fn properties_of_no_model() -> Value {
         "chat_template": "",
         "modalities": {"vision": false, "audio": false},
         "devices": [],
+        "disk_tier": null,
         "build_info": BUILD,
     })
 }

@@ -162,7 +162,7 @@ pub(crate) struct EngineArgs {
     /// Who stays in the cache: NAME[:key=value...], as in slru:protected=0.8
     #[arg(long, help_heading = "Expert cache", value_name = "POLICY", default_value = "default")]
     cache_policy: String,
-    /// A trace whose expert frequencies a policy such as `pinned` starts from
+    /// A trace whose expert frequencies a policy such as `pinned` starts from, in either cache
     #[arg(long, help_heading = "Expert cache", value_name = "TRACE")]
     pub(crate) profile: Option<PathBuf>,
     /// Who computes a miss: cpu, upload (the GPU, after waiting for it) or split[:SHARE] [default: by the link]
@@ -318,7 +318,7 @@ impl EngineArgs {
     /// The policy that `--ram-cache-policy` names, with the profile if there is one.
     pub(crate) fn ram_policy(&self, app: &App) -> Result<Option<PolicyChoice>> {
         let Some(name) = &self.ram_cache_policy else { return Ok(None) };
-        let policy = app.policies.resolve(name).map_err(WrongUsage::from)?;
+        let policy = app.policies.resolve_for_ram(name).map_err(WrongUsage::from)?;
         Ok(Some(match self.read_profile()? {
             Some(uses) => policy.with_profile(uses),
             None => policy,

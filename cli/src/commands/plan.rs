@@ -10,6 +10,9 @@ use crate::App;
 use crate::args::{DraftUse, EngineArgs, SharingArgs};
 use crate::table::{self, Format, Row};
 
+const RAM_CACHE_ASSUMPTIONS: &str = "\nDecoding is predicted for a full RAM cache with these assumed hits, \
+    and prefill for an empty one, as at a first prompt.\n";
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The form of the plan; CSV has only the placements
@@ -36,11 +39,14 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     let text = match args.output {
         Format::Md => {
             let memory: Vec<Row> = plan.memory().iter().rev().map(memory_row).collect();
-            let placements: Vec<Row> = plan.alternatives().iter().map(placement_row).collect();
+            let has_ram_cache = plan.alternatives().iter().any(|placement| placement.ram_cache_mib.is_some());
+            let placements: Vec<Row> =
+                plan.alternatives().iter().map(|placement| placement_row(placement, has_ram_cache)).collect();
             let (memory, placements, micro_batch) =
                 (table::markdown(&memory), table::markdown(&placements), plan.micro_batch());
+            let assumptions = if has_ram_cache { RAM_CACHE_ASSUMPTIONS } else { "" };
             format!(
-                "{plan}\n\nMemory, in MiB:\n\n{memory}\nPredicted tok/s, not measured, with -ub {micro_batch}:\n\n{placements}"
+                "{plan}\n\nMemory, in MiB:\n\n{memory}\nPredicted tok/s, not measured, with -ub {micro_batch}:\n\n{placements}{assumptions}"
             )
         }
         Format::Csv => table::csv(&csv_rows(&plan)),
@@ -54,6 +60,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
                 "micro_batch": plan.micro_batch(),
                 "memory": memory,
                 "widening": plan.widening(),
+                "disk_tier": plan.disk_tier(),
                 "drafts": plan.drafts(),
                 "sharing": plan.sharing(),
                 "placements": plan.alternatives(),
@@ -93,14 +100,23 @@ fn memory_row(budget: &MemoryBudget) -> Row {
     }))
 }
 
-fn placement_row(alternative: &Alternative) -> Row {
-    table::row(json!({
+/// The columns for a RAM cache are there only if some placement has one.
+fn placement_row(alternative: &Alternative, has_ram_cache: bool) -> Row {
+    let percentage = |rate: f64| format!("{:.0}%", 100.0 * rate);
+    let mut row = table::row(json!({
         "chosen": if alternative.chosen { "*" } else { "" },
         "placement": alternative.placement,
         "decode": rounded(alternative.predicted_decode_ts),
         "prefill": rounded(alternative.predicted_prefill_ts),
         "GPU MiB": rounded(alternative.device_mib),
-        "hits": alternative.assumed_hit_rate.map(|rate| format!("{:.0}%", 100.0 * rate)),
-        "flags": format!("`{}`", alternative.flags),
-    }))
+        "hits": alternative.assumed_hit_rate.map(percentage),
+    }));
+    if has_ram_cache {
+        row.extend(table::row(json!({
+            "RAM cache MiB": alternative.ram_cache_mib.map(rounded),
+            "RAM hits": alternative.assumed_ram_hit_rate.map(percentage),
+        })));
+    }
+    row.insert("flags".into(), format!("`{}`", alternative.flags).into());
+    row
 }

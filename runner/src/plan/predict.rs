@@ -1,5 +1,6 @@
 //! A layout's speed. Experts that may be cached go by the clock that `compare` uses, over an assumed hit rate.
 
+use hotseat_cache_policies::OnMiss;
 use hotseat_cache_policies::timing::{Machine, Workload};
 
 use super::Planner;
@@ -89,18 +90,24 @@ impl Planner<'_> {
         for (index, &Place { device, experts }) in layout.placement.layers.iter().enumerate() {
             seconds += self.dense(layout, index, device, 1, DEPTH.min(self.context));
             let expert_bytes = self.outline.layers[index].expert.bytes as f64;
-            let is_cached_on_gpu = device != HOST && layout.geometry.pool_of_layer(index).is_some();
-            seconds += self.decode_wait(layout, index, if is_cached_on_gpu { hit_rate } else { 0.0 });
-            if device == experts || expert_bytes == 0.0 {
-                seconds += top_k as f64 * self.cost(layout, Part::Experts(index), experts).seconds(1.0);
+            let expert_seconds = self.cost(layout, Part::Experts(index), experts).seconds(1.0);
+            let mut workload = Workload::new(1, top_k, expert_bytes, 0.0);
+            let ram_hit_rate = layout.ram_hit_rate_of(index);
+            if device == HOST && layout.is_on_disk(index) {
+                let machine = self.with_disk(Machine::without_gpu(expert_bytes / expert_seconds, 0.0));
+                seconds += machine.mean_seconds_from_disk(&workload, OnMiss::Cpu, ram_hit_rate);
                 continue;
             }
-            let mut workload = Workload::new(1, top_k, expert_bytes, 0.0);
-            if is_cached_on_gpu {
+            if device == experts || expert_bytes == 0.0 {
+                seconds += top_k as f64 * expert_seconds;
+                continue;
+            }
+            if layout.geometry.pool_of_layer(index).is_some() {
                 workload.hit_rate = hit_rate;
                 workload.upload_bytes = background_share * top_k as f64 * expert_bytes;
             }
-            seconds += self.machine(layout, device, index).mean_seconds(&workload, layout.on_miss);
+            let machine = self.with_disk(self.machine(layout, device, index));
+            seconds += machine.mean_seconds_from_disk(&workload, layout.on_miss, ram_hit_rate);
             seconds += self.speeds[device].round_trip;
         }
         seconds.recip()

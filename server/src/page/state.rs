@@ -51,6 +51,7 @@ pub(super) async fn cache(State(shared): State<Arc<Shared>>) -> Result<Json<Valu
         "slots": status.slots,
         "resident": status.resident_count(),
         "simulated": status.is_simulated,
+        "ram_cache": status.ram_cache(),
         "tokens": status.stats.decode.tokens,
         "recent": status.recent.comparison(&status),
         "history": status.recent.history(&status),

@@ -64,7 +64,7 @@ pub(super) fn no_mmap(state: &str) -> Verdict {
     if state == ON {
         Verdict::Honoured(settings)
     } else {
-        Verdict::StandIn { settings, what: "--load-mode auto, which maps only what does not fit in RAM" }
+        Verdict::StandIn { settings, what: "--load-mode auto, which leaves in the file only what does not fit in RAM" }
     }
 }
 

@@ -72,6 +72,9 @@ const MODEL: &[Entry] = &[
     switch("--embd-e5-small-en-default --embd-gte-small-default").refused(TEXT_ONLY),
 ];
 
+const DIRECT_READS: &str = "--disk-reads says how experts that do not fit in RAM are read";
+const FROM_DISK: &str = "experts that do not fit in RAM are read from disk, into the cache of --ram-cache-mib";
+
 const PLACEMENT: &[Entry] = &[
     value("-dev --device").honoured().remark("`Vulkan0` and `MTL0` name wgpu's devices."),
     value("-ngl --n-gpu-layers --gpu-layers").honoured(),
@@ -84,10 +87,10 @@ const PLACEMENT: &[Entry] = &[
     value("--moe-cache-mib").honoured(),
     value("--moe-cache-cpu-share").by_value(rules::cpu_share, "As `--on-miss split`, with the rest as its share."),
     switch("--no-op-offload -nopo").off("--op-offload").honoured(),
-    value("--load-mode -lm").by_value(rules::load_mode, "Honoured."),
-    switch("--no-mmap").off("--mmap -mmp").by_value(rules::no_mmap, "`--mmap` maps only what does not fit in RAM."),
+    value("--load-mode -lm").by_value(rules::load_mode, "Honoured. `dio` is `none`."),
+    switch("--no-mmap").off("--mmap -mmp").by_value(rules::no_mmap, "`--mmap` is `--load-mode auto`."),
     switch("--mlock").honoured(),
-    switch("-dio --direct-io").off("-ndio --no-direct-io").variable("DIO"),
+    switch("-dio --direct-io").off("-ndio --no-direct-io").variable("DIO").remark(DIRECT_READS),
     value("-lzm --lazy-mode"),
     switch("-fit --fit").remark("what is not placed by hand is always fitted"),
     value("-fitt --fit-target").remark("--vram-mib bounds a GPU's memory"),
@@ -457,8 +460,8 @@ const IK: &[Entry] = &[
     value("-mea --max-extra-alloc"),
     value("--fit-margin -gfm --gpu-fit-margin"),
     value("-wgt --worst-graph-tokens"),
-    switch("--defer-experts"),
-    switch("--prefetch-experts"),
+    switch("--defer-experts").remark(FROM_DISK),
+    switch("--prefetch-experts").remark(FROM_DISK),
     value("--prefetch-experts-threads"),
     switch("-wb --warmup-batch"),
     switch("-mtp --multi-token-prediction")

@@ -59,6 +59,8 @@ pub(super) struct Samples {
     /// The CPU's read bandwidth after each repetition of a decode test.
     pub(super) bandwidths: Vec<f64>,
     pub(super) paged_in: bool,
+    /// Whether the warm-up left slots of a RAM cache empty, so that the repetitions had misses that a long run has not.
+    pub(super) was_ram_cache_filling: bool,
 }
 
 /// The times that this process has waited for a page from disk, where the system tells.
@@ -102,13 +104,17 @@ impl Test {
             }
             Ok(seconds)
         };
+        let stats_at_reset = engine.stats();
         let _warm_up = repeat(engine, 0)?;
         let stats_before = engine.stats();
+        let ram_slots = engine.plan().ram_cache().map(|cache| cache.slots() as u64);
+        let warming_reads = stats_before.since(&stats_at_reset).decode.disk_reads;
         let faults_before = major_faults();
         let (mut seconds, mut bandwidths) = (Vec::new(), Vec::new());
         for repetition in 1..=repetitions {
             seconds.push(repeat(engine, repetition)?);
-            if self.prompt == 0 {
+            // The bandwidth is measured on the CPU's resident experts, and beside a RAM cache it has none.
+            if self.prompt == 0 && ram_slots.is_none() {
                 bandwidths.extend(engine.measure_read_bandwidth()?);
             }
         }
@@ -122,9 +128,15 @@ impl Test {
                 (1.0 - lost).recip()
             );
         }
+        let unfilled_slots = ram_slots.filter(|&slots| self.steps > 0 && warming_reads < slots);
+        if let Some(slots) = unfilled_slots {
+            tracing::warn!(
+                "{self} was timed while the RAM cache filled: its warm-up read {warming_reads} experts, and there are {slots} slots; for the speed of a long run, raise -n"
+            );
+        }
         let stats = engine.stats().since(&stats_before);
         let counters = if self.steps > 0 { stats.decode } else { stats.prefill };
-        Ok(Samples { seconds, counters, drafted: stats.drafted, accepted: stats.accepted, bandwidths, paged_in })
+        Ok(Samples { seconds, counters, drafted: stats.drafted, accepted: stats.accepted, bandwidths, paged_in, was_ram_cache_filling: unfilled_slots.is_some() })
     }
 }
 

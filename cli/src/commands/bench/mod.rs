@@ -1,4 +1,4 @@
-//! `hotseat bench`. Loading is never timed, every row is warmed up and starts with an empty cache, and no stretch of
+//! `hotseat bench`. Loading is never timed, every row is warmed up and starts with empty caches, and no stretch of
 //! text is run twice while there is more.
 
 mod measure;

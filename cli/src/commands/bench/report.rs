@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::measure::{Samples, Test};
-use crate::session;
 use crate::table::{self, Row};
+use crate::{session, tiers};
 
 /// One test's figures, under llama-bench's names where it has them.
 #[derive(Serialize)]
@@ -38,6 +38,14 @@ pub(super) struct Measured {
     cache_mib: f64,
     policy: Option<String>,
     hit_rate: Option<f64>,
+    /// Present where experts stay on disk, as are the next four.
+    ram_cache_mib: Option<f64>,
+    ram_policy: Option<String>,
+    ram_hit_rate: Option<f64>,
+    /// The disk's rate while a step needed a read that had not ended.
+    disk_awaited_gb_per_s: Option<f64>,
+    /// Its rate when it does nothing else, if that has been measured.
+    disk_gb_per_s: Option<f64>,
     /// Present where drafts are on.
     draft_n: Option<u64>,
     draft_n_accepted: Option<u64>,
@@ -71,10 +79,15 @@ impl Measured {
         // With drafts, tokens share the reading of weights.
         let reads_all = test.prompt == 0 && !has_drafts && plan.devices()[0].kind == DeviceKind::Cpu;
         let cached = plan.cache().slots() > 0;
+        let tier = plan.disk_tier();
+        let has_ram_slots = tier.as_ref().is_some_and(|tier| tier.slots > 0);
         let caveats = [
             plan.devices().iter().any(|device| device.kind == DeviceKind::Software).then_some("software GPU"),
             session::has_simulated_gpu(plan).then_some("simulated GPU"),
             samples.paged_in.then_some("paged in from disk"),
+            // Prefill admits nothing, so without decode steps no expert ever gets a slot.
+            (has_ram_slots && test.steps == 0).then_some("empty RAM cache"),
+            samples.was_ram_cache_filling.then_some("RAM cache still filling"),
             plan.is_simulated().then_some("simulated cache"),
             session::has_forced_acceptance(plan).then_some("forced acceptance"),
         ];
@@ -102,6 +115,11 @@ impl Measured {
             cache_mib: plan.cache().bytes() as f64 / MIB,
             policy: cached.then(|| engine.policy().to_string()),
             hit_rate: samples.counters.hit_rate(),
+            ram_cache_mib: tier.as_ref().map(|tier| tier.cache_mib),
+            ram_policy: tier.as_ref().map(|tier| tier.policy.clone()),
+            ram_hit_rate: samples.counters.ram_hit_rate(),
+            disk_awaited_gb_per_s: tiers::awaited_gb_per_s(&samples.counters),
+            disk_gb_per_s: tier.filter(|tier| tier.is_disk_measured).map(|tier| tier.disk_gb_per_s),
             draft_n: has_drafts.then_some(samples.drafted),
             draft_n_accepted: has_drafts.then_some(samples.accepted),
             counters: samples.counters,
@@ -131,6 +149,11 @@ impl Outcome<'_> {
     pub(super) fn brief(&self) -> Row {
         self.with(|measured| {
             let uploads = measured.counters.upload_bytes as f64 / MIB / measured.counters.tokens as f64;
+            let reads = measured.counters.disk_bytes as f64 / MIB / measured.counters.tokens as f64;
+            let disk_rate = |awaited: f64| match measured.disk_gb_per_s {
+                Some(limit) => format!("{awaited:.2} of {limit:.2} ({:.0}%)", 100.0 * awaited / limit),
+                None => format!("{awaited:.2}"),
+            };
             let mut row = table::row(json!({
                 "model": measured.model,
                 "device": format!("{}: {}", measured.device, measured.device_name),
@@ -142,6 +165,9 @@ impl Outcome<'_> {
                 "hits": measured.hit_rate.filter(|_| measured.policy.is_some() || measured.device != "cpu").map(|rate| format!("{:.1}%", 100.0 * rate)),
                 "drafts accepted": measured.draft_n_accepted.zip(measured.draft_n).map(|(accepted, all)| format!("{accepted} of {all}")),
                 "MiB up/token": (uploads > 0.0).then(|| format!("{uploads:.1}")),
+                "RAM hits": measured.ram_hit_rate.map(|rate| format!("{:.1}%", 100.0 * rate)),
+                "MiB read/token": measured.ram_policy.is_some().then(|| format!("{reads:.1}")),
+                "disk GB/s": measured.disk_awaited_gb_per_s.map(disk_rate),
                 "caveats": Some(&measured.caveats).filter(|caveats| !caveats.is_empty()),
             }));
             row.retain(|_, value| !value.is_null());

@@ -26,6 +26,8 @@ const cachePanel = {
     byId("cache-figures").hidden = !hasExperts;
     byId("simulated").hidden = !cache?.simulated;
     setText(byId("cache-summary"), cache ? summaryOf(cache) : `No figures: ${describeFailure(failure)}.`);
+    byId("ram-summary").hidden = !cache?.ram_cache;
+    if (cache?.ram_cache) setText(byId("ram-summary"), describeRamCache(cache.ram_cache, cache.tokens));
     if (!hasExperts) return;
 
     const { recent, history, tokens, map } = cache;
@@ -44,12 +46,23 @@ const cachePanel = {
   },
 };
 
-function summaryOf({ model, map, slots, resident, simulated }) {
+function summaryOf({ model, map, slots, resident, simulated, ram_cache }) {
   if (map.experts === 0) return `${model} has no experts, so there is nothing to cache.`;
+  if (ram_cache && slots === 0) return `No GPU caches experts of ${model}, so all come from RAM or from disk.`;
   if (map.cached_layers.length === 0) return `No layer of ${model} uses a cache, as its weights are placed now.`;
   if (slots === 0) return `${model} runs without a cache, so every expert is a miss. --moe-cache-mib gives it one.`;
   const summary = `${formatCount(resident)} of ${plural(slots, "slot")} hold experts of ${model}.`;
   return simulated ? `${summary} Without a GPU the cache is only counted, and makes nothing faster.` : summary;
+}
+
+/** The cache of the experts that stay on disk. Its figures run from the loading of the model. */
+function describeRamCache({ policy, slots, experts, hit_rate, disk_bytes }, tokens) {
+  const [name] = policy.split(":");
+  const setUp = `Experts stay on disk, and RAM caches ${formatCount(slots)} of ${formatCount(experts)} under ${name}.`;
+  if (hit_rate === null || tokens === 0) return setUp;
+  const hits = (100 * hit_rate).toFixed(1);
+  const mebibytes = (disk_bytes / 2 ** 20 / tokens).toFixed(1);
+  return `${setUp} Since loading it has hit ${hits}%, and a decoded token has read ${mebibytes} MiB from disk.`;
 }
 
 function describeWindow({ tokens, follows_swap }) {
