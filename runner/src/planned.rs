@@ -8,14 +8,14 @@ use hotseat_backend_api::op::{Experts, KvCache, State};
 use hotseat_backend_api::{Backend, DeviceInfo, Op, OpenOptions};
 use hotseat_checkpoint::Checkpoint;
 
-use crate::calibration::{Disk, TypeSpeeds};
+use crate::calibration::{Disk, TypeSpeeds, has_expert_files};
 use crate::device::can_copy;
 use crate::drafts::find_sources;
 use crate::model::Model;
 use crate::network::extensions::check_experts;
-use crate::plan::{Described, DraftOutline, Outline};
+use crate::plan::{Described, DraftOutline, HOST, Outline};
 use crate::plugins::{Choice, Gpus, best_choice, open_options};
-use crate::{Calibration, Error, Options, Plan, Plugins, Result, calibration};
+use crate::{Calibration, DraftSources, Error, Options, Plan, Plugins, Result, calibration};
 
 /// What a plan is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,17 @@ impl Planned {
         }
         let mut outline = Outline::new(checkpoint.name(), &model);
         outline.drafts = DraftOutline::new(&model, &found, &options.drafts);
-        let (mut plan, backends) = plan(outline, plugins, options, purpose)?;
+        let model_in_files = has_expert_files(&model).then_some(&model);
+        // An outline is planned for as the files that it stands for, on a disk that has to be assumed.
+        outline.has_expert_files = model_in_files.is_some() || purpose == Purpose::Predicting;
+        let has_unnamed_head = outline.drafts.head.is_some() && options.drafts.sources == DraftSources::Auto;
+        let (mut plan, backends) = plan_with_files(outline, model_in_files, plugins, options, purpose)?;
+        let takes_free_ram = plan.disk_tier().is_some_and(|tier| tier.is_automatic);
+        if has_unnamed_head && takes_free_ram && purpose == Purpose::Loading {
+            // The head's RAM would come out of the cache, and whether it is worth that depends on the CPU's speed.
+            drop(backends);
+            return Self::new(checkpoint, plugins, options, Purpose::Predicting);
+        }
         if plan.ram_cache().is_some() {
             // Only a plan tells whether the RAM cache's policy runs at all, and its signals are part of the model.
             let computed = options.needed_signals()?;
@@ -61,6 +71,17 @@ impl Planned {
 /// Makes a plan, and opens its devices.
 pub(crate) fn plan(
     outline: Outline,
+    plugins: &Plugins,
+    options: &Options,
+    purpose: Purpose,
+) -> Result<(Plan, Vec<Box<dyn Backend>>)> {
+    plan_with_files(outline, None, plugins, options, purpose)
+}
+
+/// Given a model whose experts are in files, it measures their disk if the plan turns out to depend on that.
+fn plan_with_files(
+    outline: Outline,
+    model_in_files: Option<&Model>,
     plugins: &Plugins,
     options: &Options,
     purpose: Purpose,
@@ -91,7 +112,14 @@ pub(crate) fn plan(
         devices.push(gpu.described);
         backends.push(gpu.backend);
     }
-    let mut plan = match Plan::choose(outline, &devices, options) {
+    let mut chosen = Plan::choose(outline.clone(), &devices, options);
+    if let Some(model) = model_in_files
+        && chosen.as_ref().is_ok_and(|plan| depends_on_disk(plan, purpose))
+    {
+        devices[HOST].disk = Disk::of(model, options.disk_reads, opener.calibration())?;
+        chosen = Plan::choose(outline, &devices, options);
+    }
+    let mut plan = match chosen {
         Ok(plan) => plan,
         // A refusal has no warnings beside it, yet a GPU that was passed over may be its cause.
         Err(Error::Options(mut refusal)) => {
@@ -107,6 +135,12 @@ pub(crate) fn plan(
     // The plan may have done without the GPUs.
     backends.truncate(plan.devices.len());
     Ok((plan, backends))
+}
+
+/// Whether a plan reads experts from disk, or is to show the speed of a placement that would.
+fn depends_on_disk(plan: &Plan, purpose: Purpose) -> bool {
+    let would_any_read = plan.alternatives().iter().any(|placement| placement.ram_cache_mib.is_some());
+    plan.ram_cache().is_some() || (purpose == Purpose::Predicting && would_any_read)
 }
 
 /// The GPUs that `auto` could not take.

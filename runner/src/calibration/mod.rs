@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 #[cfg(test)]
 pub(crate) use by_type::Rates;
 pub(crate) use by_type::{Form, TypeSpeeds, Wanted, type_speeds};
-pub(crate) use disk::Disk;
+pub(crate) use disk::{Disk, has_expert_files};
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind};
 pub(crate) use measure_types::shape_factor;
 use serde::{Deserialize, Serialize};

@@ -278,7 +278,7 @@ impl Plan {
             host_expert_costs: (0..outline.layers.len()).map(host_expert_cost).collect(),
             cache_machine: planner.cache_machine(&layout),
             repack: planner.copies_weights(&layout),
-            disk_reads: devices[HOST].disk.mode,
+            disk_reads: devices[HOST].disk.speed.mode,
             disk: devices[HOST].disk.clone(),
             ram_policy: options.live_ram_policy()?,
             prices: planner.prices(&layout),

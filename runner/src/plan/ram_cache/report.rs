@@ -77,11 +77,11 @@ impl Plan {
             is_automatic: cache.is_automatic,
             policy: self.ram_policy.to_string(),
             assumed_hit_rate: self.layout.ram_hit_rate()?,
-            disk_gb_per_s: self.disk.bytes_per_second / 1e9,
-            disk_latency_ms: self.disk.latency_seconds * 1e3,
+            disk_gb_per_s: self.disk.speed.bytes_per_second / 1e9,
+            disk_latency_ms: self.disk.speed.latency_seconds * 1e3,
             is_disk_measured: self.disk.is_measured,
             has_direct_reads: self.disk_reads == ReadMode::Direct,
-            why_ordinary: self.disk.why_ordinary.clone(),
+            why_ordinary: self.disk.speed.why_ordinary.clone(),
             locks_dense_weights: self.locking != Locking::Off,
         })
     }

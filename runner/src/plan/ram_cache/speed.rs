@@ -34,7 +34,7 @@ impl Layout {
 impl Planner<'_> {
     /// The same machine with the disk that holds the model.
     pub(in crate::plan) fn with_disk(&self, mut machine: Machine) -> Machine {
-        let disk = &self.devices[HOST].disk;
+        let disk = &self.devices[HOST].disk.speed;
         machine.disk = disk.bytes_per_second;
         machine.disk_latency = disk.latency_seconds;
         machine
@@ -42,7 +42,7 @@ impl Planner<'_> {
 
     /// The seconds that the disk takes over one of a layer's experts, once it is busy.
     fn read_seconds(&self, layer: usize) -> f64 {
-        self.outline.layers[layer].expert.bytes as f64 / self.devices[HOST].disk.bytes_per_second
+        self.outline.layers[layer].expert.bytes as f64 / self.devices[HOST].disk.speed.bytes_per_second
     }
 
     /// The seconds that the disk takes, on average, for each expert of a layer that no GPU has.
@@ -54,7 +54,7 @@ impl Planner<'_> {
     /// decoded the cache is empty, and that is assumed.
     pub(in crate::plan) fn prefill_reading(&self, layout: &Layout, layer: usize, experts: f64) -> f64 {
         if layout.is_on_disk(layer) {
-            self.devices[HOST].disk.latency_seconds + experts * self.read_seconds(layer)
+            self.devices[HOST].disk.speed.latency_seconds + experts * self.read_seconds(layer)
         } else {
             0.0
         }
