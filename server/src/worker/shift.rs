@@ -29,6 +29,7 @@ pub(super) struct Shift<'a> {
     answering: Vec<(Job, Answer<'a>)>,
     published: Instant,
     has_engine_failed: bool,
+    has_file_failed: bool,
 }
 
 /// Whether an error may have left a device or the cache unfit for other requests.
@@ -52,6 +53,7 @@ impl<'a> Shift<'a> {
             answering: Vec::new(),
             published: Instant::now(),
             has_engine_failed: false,
+            has_file_failed: false,
         }
     }
 
@@ -61,6 +63,11 @@ impl<'a> Shift<'a> {
 
     pub(super) fn has_engine_failed(&self) -> bool {
         self.has_engine_failed
+    }
+
+    /// Whether experts could not be read from the model's files. The engine then counts as failed too.
+    pub(super) fn has_file_failed(&self) -> bool {
+        self.has_file_failed
     }
 
     /// Sees to all that has happened since the last step, and takes another.
@@ -140,7 +147,9 @@ impl<'a> Shift<'a> {
             Progress::Token { token, logits, .. } => answer.push(job, token, &logits),
             Progress::Stopped(stop) => answer.stop(stop),
             Progress::Failed(error) => {
-                self.has_engine_failed |= spoils_engine(&error);
+                // A file that has changed stays unreadable to this engine, whose dense weights are the old file's.
+                self.has_file_failed |= matches!(error, Error::Disk(_));
+                self.has_engine_failed |= self.has_file_failed || spoils_engine(&error);
                 Err(error.into())
             }
             _ => return,
