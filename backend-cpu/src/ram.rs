@@ -1,5 +1,8 @@
 //! The RAM that this process can have: the machine's, within the limits of its container, control group or NUMA nodes.
 
+#[cfg(target_os = "linux")]
+use std::path::Path;
+
 use sysinfo::{CGroupLimits, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// In bytes.
@@ -20,9 +23,16 @@ impl Ram {
             return None;
         }
         // A container's limit is on the topmost group that it sees, and a service's is on the process's own group.
-        let groups = [system.cgroup_limits(), own_group(&mut system)];
-        for group in groups.into_iter().flatten() {
-            ram = ram.within(&group);
+        let own_group = own_group(&mut system);
+        for group in system.cgroup_limits().iter().chain(&own_group) {
+            ram = ram.within(group);
+        }
+        #[cfg(target_os = "linux")]
+        if let Ok(membership) = std::fs::read_to_string("/proc/self/cgroup")
+            && let Some(limit) = throttling_limit(Path::new("/sys/fs/cgroup"), &membership)
+        {
+            let taken = own_group.map_or(0, |group| group.rss);
+            ram.available = ram.available.min(limit.saturating_sub(taken));
         }
         #[cfg(target_os = "linux")]
         if let Some(bound) = crate::machine::bound_ram() {
@@ -48,6 +58,17 @@ fn own_group(system: &mut System) -> Option<CGroupLimits> {
     system.process(pid)?.cgroup_limits()
 }
 
+/// The lowest `memory.high` of the process's version 2 control group and those above it, which is what systemd's
+/// `MemoryHigh` sets. Beyond it a process is not ended, but paged out and slowed to a crawl. `membership` is the text of
+/// `/proc/self/cgroup`.
+#[cfg(target_os = "linux")]
+fn throttling_limit(root: &Path, membership: &str) -> Option<u64> {
+    let own_group = membership.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    // A group without a limit has the word `max` there.
+    let limit_of = |group| std::fs::read_to_string(root.join(group).join("memory.high")).ok()?.trim().parse().ok();
+    Path::new(own_group).ancestors().filter_map(limit_of).min()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -61,6 +82,18 @@ mod tests {
         assert_eq!(idle_machine.within(&container), Ram { total: 24 * GIB, available: 23 * GIB });
         let busy_machine = Ram { total: 128 * GIB, available: 10 * GIB };
         assert_eq!(busy_machine.within(&container), Ram { total: 24 * GIB, available: 10 * GIB });
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn the_lowest_throttling_limit_above_a_process_counts() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(root.path().join("user/app/own")).unwrap();
+        for (group, limit) in [("", "max\n"), ("user", "8000\n"), ("user/app", "9000\n"), ("user/app/own", "max\n")] {
+            std::fs::write(root.path().join(group).join("memory.high"), limit).unwrap();
+        }
+        assert_eq!(throttling_limit(root.path(), "4:memory:/other\n0::/user/app/own\n"), Some(8000));
+        assert_eq!(throttling_limit(root.path(), "0::/\n"), None);
     }
 
     #[test]
