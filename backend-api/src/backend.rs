@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use crate::op::State;
-use crate::{BufferId, Error, ExpertStore, Extensions, Matrix, MatrixId, Op, Overlap, PoolId, Result, StateId, View};
+use crate::op::{Experts, State};
+use crate::{BufferId, Error, ExpertFeed, ExpertStore, Extensions, Matrix, MatrixId, Op, Overlap, PoolId, Result, StateId, View};
 
 /// What sort of processor a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -253,6 +253,13 @@ pub trait Backend: Send {
     fn enqueue_beside(&mut self, op: &Op, meanwhile: &mut dyn FnMut()) -> Result<()> {
         meanwhile();
         self.enqueue(op)
+    }
+
+    /// As [`enqueue`](Self::enqueue), with the experts that `feed` delivers in place of the operation's pool and slots.
+    /// Only the host is asked, and only for experts that stay on disk.
+    #[doc(hidden)]
+    fn enqueue_fed(&mut self, _op: &Experts, _feed: &mut dyn ExpertFeed) -> Result<()> {
+        Err(self.device().unsupported("experts that are read from disk"))
     }
 
     /// Starts what is queued, without waiting for it.

@@ -5,9 +5,9 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::{Mmap, MmapMut, MmapRaw};
 
-use crate::{Error, Result};
+use crate::{Error, HostBuffer, Result};
 
 /// Zeroed, page-aligned memory that costs nothing until it is touched.
 pub struct HostMemory(MmapMut);
@@ -29,6 +29,10 @@ impl HostMemory {
     /// Makes the memory read-only and shareable.
     pub fn freeze(self) -> Result<HostBytes> {
         Ok(HostBytes { range: 0..self.len(), map: Arc::new(Mapping::Anonymous(self.0)) })
+    }
+
+    pub(crate) fn into_raw(self) -> MmapRaw {
+        self.0.into()
     }
 }
 
@@ -54,6 +58,7 @@ enum Mapping {
     File(Mmap),
     /// It is never written again. Its pages stay writable because some CUDA drivers cannot pin read-only ones.
     Anonymous(MmapMut),
+    Lent(HostBuffer),
 }
 
 impl Deref for Mapping {
@@ -63,6 +68,7 @@ impl Deref for Mapping {
         match self {
             Self::File(map) => map,
             Self::Anonymous(map) => map,
+            Self::Lent(buffer) => buffer,
         }
     }
 }
@@ -82,6 +88,10 @@ impl HostBytes {
         // maps its weights, we make that the caller's part.
         let map = unsafe { Mmap::map(file)? };
         Ok(Self { range: 0..map.len(), map: Arc::new(Mapping::File(map)) })
+    }
+
+    pub(crate) fn lent(buffer: HostBuffer) -> Self {
+        Self { range: 0..buffer.len(), map: Arc::new(Mapping::Lent(buffer)) }
     }
 
     /// Copies bytes into memory of their own.
@@ -151,6 +161,7 @@ impl HostBytes {
         return match &*self.map {
             Mapping::File(map) => map.lock(),
             Mapping::Anonymous(map) => map.lock(),
+            Mapping::Lent(_) => self.lock_pages(),
         };
         #[cfg(not(unix))]
         Err(io::ErrorKind::Unsupported.into())

@@ -21,7 +21,9 @@ mod dtype;
 mod error;
 mod experts;
 mod extensions;
+mod feed;
 mod host;
+mod host_pool;
 mod matrix;
 pub mod op;
 mod overlap;
@@ -37,7 +39,11 @@ pub use dtype::DType;
 pub use error::{Error, Result};
 pub use experts::{ExpertShape, ExpertStore};
 pub use extensions::Extensions;
+#[doc(hidden)]
+pub use feed::{Delivery, ExpertFeed};
 pub use host::{HostBytes, HostMemory};
+#[doc(hidden)]
+pub use host_pool::{HostBuffer, HostPool};
 pub use matrix::{Layout, Matrix};
 pub use op::Op;
 pub use overlap::Overlap;

@@ -5,9 +5,9 @@ mod tests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use hotseat_backend_api::op::State;
+use hotseat_backend_api::op::{Experts, State};
 use hotseat_backend_api::{
-    Backend, BufferId, DeviceInfo, Error, ExpertStore, IdTable, Matrix, MatrixId, Op, Plugin, PoolId, Result, StateId,
+    Backend, BufferId, DeviceInfo, Error, ExpertFeed, ExpertStore, IdTable, Matrix, MatrixId, Op, Plugin, PoolId, Result, StateId,
     Usage, View,
 };
 
@@ -15,7 +15,7 @@ use crate::activations::Activations;
 use crate::buffers::Buffers;
 use crate::machine::{CallerSeat, Placer, Seating, start_pool};
 use crate::ops::attention::{Choice, KvMemory};
-use crate::ops::experts::ExpertScratch;
+use crate::ops::experts::{ExpertScratch, FedResults};
 use crate::ops::indexer::{self, ChoiceScratch};
 use crate::ops::{Executor, bandwidth, channel_decay, hadamard, handover, matmul, recurrent, rowwise, streams};
 use crate::pool::{Grid, GridMut, Relay};
@@ -36,6 +36,7 @@ pub struct CpuBackend {
     pools: Vec<ExpertStore>,
     activations: Activations,
     experts: ExpertScratch,
+    fed_results: FedResults,
     choice: ChoiceScratch,
     /// Tens of megabytes with many threads, so all layers and sequences share it.
     attention_partials: Vec<f32>,
@@ -72,6 +73,7 @@ impl CpuBackend {
             pools: Vec::new(),
             activations: Activations::default(),
             experts: ExpertScratch::default(),
+            fed_results: FedResults::default(),
             choice: ChoiceScratch::default(),
             attention_partials: Vec::new(),
         })
@@ -296,6 +298,17 @@ impl Backend for CpuBackend {
         let outcome = catch_unwind(AssertUnwindSafe(|| relay.run(|| self.run(op), meanwhile)));
         self.relay = Some(relay);
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    fn enqueue_fed(&mut self, op: &Experts, feed: &mut dyn ExpertFeed) -> Result<()> {
+        self.caller_seat.take(&mut self.warnings);
+        let Self { executor, buffers, .. } = self;
+        let output = Op::Experts(*op).check(|id| buffers.floats(id))?;
+        let mut written = buffers.write(output);
+        let input = buffers.read(op.input);
+        let routing = buffers.read(op.routing);
+        let inputs = [Grid::of(&input, op.input), Grid::of(&routing, op.routing)];
+        self.fed_results.run(&mut self.experts, executor, op, feed, inputs, GridMut::of(&mut written, output))
     }
 
     fn submit(&mut self) -> Result<()> {

@@ -90,7 +90,9 @@ impl Executor {
         is_draft: &[bool],
     ) -> OpenStep {
         if !decoded_ids.is_empty() {
-            self.offload.vram.cache.begin_verifying_step(decoded_ids, is_draft);
+            for cache in self.offload.caches() {
+                cache.begin_verifying_step(decoded_ids, is_draft);
+            }
             self.uncached = vec![0; decoded_ids.len()];
         }
         let decoded_tokens = is_draft.iter().filter(|&&is_draft| !is_draft).count();
@@ -112,6 +114,9 @@ impl Executor {
         stats.decode_time += decode_time;
         stats.prefill_time += time - decode_time;
         let is_decoding = decoded_tokens > 0;
+        if let Some(ram) = &self.offload.ram {
+            ram.disk().count(stats, is_decoding);
+        }
         self.count_usage(if is_decoding { Phase::Decode } else { Phase::Prefill }, usage_before);
         self.timeline.add(Track::Steps, if is_decoding { "decode" } else { "prefill" }, start..end);
 

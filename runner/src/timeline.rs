@@ -15,17 +15,18 @@ pub(crate) enum Track {
     Gpu,
     Cpu,
     Uploads,
+    Disk,
 }
 
 /// What a viewer calls each [`Track`], in their order.
-const TRACK_NAMES: [&str; 5] = ["steps", "waiting", "GPU", "CPU", "uploads"];
+const TRACK_NAMES: [&str; 6] = ["steps", "waiting", "GPU", "CPU", "uploads", "disk"];
 
 /// A stretch of time in which one thing was done.
 #[doc(hidden)]
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TimelineSpan {
-    /// `steps`, `waiting`, `GPU`, `CPU` or `uploads`.
+    /// `steps`, `waiting`, `GPU`, `CPU`, `uploads` or `disk`.
     pub track: &'static str,
     /// What was done, such as `decode`, `for the GPU` or `experts`.
     pub name: &'static str,

@@ -7,6 +7,7 @@ mod waits;
 use std::ops::Range;
 use std::time::Instant;
 
+use hotseat_backend_api::op::Experts;
 use hotseat_backend_api::{Backend, BufferId, DeviceKind, Error, Matrix, MatrixId, Op, View};
 use signals::SignalBuffers;
 use trial::TrialBuffers;
@@ -15,7 +16,7 @@ pub(crate) use trial::can_copy;
 use crate::buffers::BufferSizes;
 use crate::groups::groups;
 use crate::model::Scratch;
-use crate::tier::Link;
+use crate::tier::{Feed, Link};
 use crate::timeline::Track;
 use crate::{Result, Timeline};
 
@@ -176,6 +177,12 @@ impl Device {
     /// Has the CPU's workers start on its experts, calls `meanwhile`, and then helps them.
     pub(crate) fn run_beside(&mut self, experts: Op, meanwhile: &mut dyn FnMut()) -> Result<()> {
         Ok(self.timeline.time(Track::Cpu, "experts", || self.backend.enqueue_beside(&experts, meanwhile))?)
+    }
+
+    /// Has the CPU compute experts as they arrive from disk.
+    pub(crate) fn run_fed(&mut self, experts: &Experts, mut feed: Feed) -> Result<()> {
+        self.timeline.time(Track::Cpu, "experts", || self.backend.enqueue_fed(experts, &mut feed))?;
+        feed.finish()
     }
 
     fn is_host(&self) -> bool {

@@ -8,7 +8,7 @@ use crate::Signals;
 use crate::buffers::{BufferSizes, scratch_widths};
 use crate::executor::{Executor, OpenStep, open_devices};
 use crate::model::Scratch;
-use crate::offload::Job;
+use crate::offload::{Home, Job};
 use crate::plan::{HOST, LayerOutline, Outline, Place};
 use crate::planned::{self, Purpose};
 use crate::tier::HostExperts;
@@ -60,7 +60,7 @@ impl Stack {
             });
             host_stores.push((place.experts == HOST).then(|| experts.clone()));
         }
-        let executor = Executor::new(&plan, devices, HostExperts::new(host_stores), &options.live_policy()?, options)?;
+        let executor = Executor::new(&plan, devices, HostExperts::new(host_stores, None), &options.live_policy()?, options)?;
         let scratch = LayerScratch::new(plan.buffers.hidden, plan.outline.experts);
         Ok(Self { plan, executor, layers, scratch, open_step: None })
     }
@@ -125,7 +125,7 @@ impl Stack {
             is_warm_up: false,
             input: self.scratch.input,
             shape,
-            home_pool,
+            home: Home::Pool(home_pool),
             experts: self.plan.outline.experts,
             scale: 1.0,
         };

@@ -43,7 +43,7 @@ impl Network {
                 is_warm_up: batch.is_warm_up,
                 input: routed.input,
                 shape: routed.shape,
-                home_pool: routed.home_pool,
+                home: routed.home,
                 experts: self.config.experts,
                 scale: routed.scale,
             };

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use hotseat_backend_api::{ExpertShape, MatrixId, Op, PoolId, View, op};
+use hotseat_backend_api::{ExpertShape, MatrixId, Op, View, op};
 
 use super::Batch;
 use crate::Result;
 use crate::device::Device;
 use crate::model::{Activations, Instruction, Scratch, SignalRouters};
+use crate::offload::Home;
 use crate::plan::Place;
 
 pub(super) struct Layer {
@@ -28,8 +29,7 @@ pub(super) struct Layer {
 pub(super) struct Routed {
     pub(super) input: Scratch,
     pub(super) shape: ExpertShape,
-    /// All the experts, on the device where they live.
-    pub(super) home_pool: PoolId,
+    pub(super) home: Home,
     pub(super) scale: f32,
     /// What the layer's device does while the experts are computed: a shared expert, if there is one.
     pub(super) beside: Vec<Instruction>,

@@ -3,19 +3,22 @@
 use std::sync::Arc;
 
 use hotseat_backend_api::{ExpertStore, HostBytes, Matrix, MatrixId};
+use hotseat_cache_policies::Geometry;
 
 use super::{Ending, Layer, Network, NgramTable, Output, PredictionHead, Routed, Stage, extensions, forms};
 use crate::device::Device;
+use crate::disk::{DiskLayer, Files};
+use crate::offload::Home;
 use crate::model::{self, Model, NgramWeights, Weight};
 use crate::plan::{HOST, Held, Locking, Part, Place, Plan};
-use crate::tier::HostExperts;
-use crate::{Error, Interrupt, Result};
+use crate::tier::{HostExperts, OnDisk};
+use crate::{Error, Options, Result};
 
 pub(crate) struct Loaded {
     pub(crate) network: Network,
-    /// The experts that live in RAM, from which a cache is filled.
+    /// The host's experts, from which a cache is filled.
     pub(crate) host_experts: HostExperts,
-    pub(crate) warning: Option<String>,
+    pub(crate) warnings: Vec<String>,
 }
 
 /// What the plan calls a layer's weights.
@@ -29,16 +32,26 @@ struct Loader<'a> {
     plan: &'a Plan,
     /// For each layer so far, its experts if they live in RAM.
     host_stores: Vec<Option<ExpertStore>>,
+    /// The same if they stay on disk.
+    disk_layers: Vec<Option<DiskLayer>>,
+    files: Files,
     /// Why the system refused to lock weights in RAM. After one refusal no more are tried.
     lock_error: Option<std::io::Error>,
 }
 
 impl Network {
-    pub(crate) fn load(model: Model, devices: &mut [Device], plan: &Plan, interrupt: &Interrupt) -> Result<Loaded> {
-        let mut loader = Loader { devices, plan, host_stores: vec![None; model.layers.len()], lock_error: None };
+    pub(crate) fn load(model: Model, devices: &mut [Device], plan: &Plan, options: &Options) -> Result<Loaded> {
+        let mut loader = Loader {
+            devices,
+            plan,
+            host_stores: vec![None; model.layers.len()],
+            disk_layers: model.layers.iter().map(|_| None).collect(),
+            files: Files::new(plan.disk_reads),
+            lock_error: None,
+        };
         let mut layers = Vec::new();
         for (index, layer) in model.layers.iter().enumerate() {
-            if interrupt.is_raised() {
+            if options.interrupt.is_raised() {
                 return Err(Error::Interrupted);
             }
             layers.push(loader.layer(
@@ -74,7 +87,10 @@ impl Network {
         let embedding_scale = model.config.embedding_scale * model.embedding.scale;
         let ngrams = model.ngrams.as_ref().map(|weights| loader.ngram_table(weights)).transpose()?;
 
-        let warning = loader.lock_warning();
+        let mut warnings = loader.files.take_warnings();
+        warnings.extend(loader.lock_warning());
+        let on_disk = plan.ram_cache().map(|cache| OnDisk::new(loader.disk_layers, cache, options.timeline.clone()));
+        let host_experts = HostExperts::new(loader.host_stores, on_disk.transpose()?);
         let network = Self {
             stages: stages(&layers),
             config: model.config,
@@ -87,7 +103,7 @@ impl Network {
             output,
             prediction_head,
         };
-        Ok(Loaded { network, host_experts: HostExperts::new(loader.host_stores), warning })
+        Ok(Loaded { network, host_experts, warnings })
     }
 }
 
@@ -123,26 +139,38 @@ impl Loader<'_> {
         let mut instructions = std::mem::take(&mut loaded.for_needed_rows);
         if let Some(model::Routed { experts, input, scale, instructions_before }) = &layer.routed {
             extensions::check_experts(&experts.shape, self.devices[place.experts].backend.device())?;
-            let lender = self.plan.lenders.get(index).copied().flatten();
-            let borrowed = lender.and_then(|lender| self.host_stores[lender].clone());
-            let store = match borrowed {
-                Some(store) => store,
-                None => self.prepare_experts(parts.experts, experts.read()?)?,
-            };
             loaded.routed = Some(Routed {
                 input: layer.scratch[*input],
-                shape: store.shape(),
-                home_pool: self.devices[place.experts].backend.load_experts(&store)?,
+                shape: experts.shape,
+                home: self.experts(index, parts.experts, experts)?,
                 scale: *scale,
                 beside: instructions.split_off(*instructions_before),
             });
-            // The head's experts are never cached.
-            if place.experts == HOST && parts.experts != Part::HeadExperts {
-                self.host_stores[index] = Some(store);
-            }
         }
         let for_needed_rows = instructions.split_off(layer.mixing_instructions());
         Ok(Layer { place, for_all_rows: instructions, for_needed_rows, ..loaded })
+    }
+
+    /// Puts a layer's routed experts on their device, or finds them in their files if they stay on disk.
+    fn experts(&mut self, index: usize, part: Part, experts: &model::Experts) -> Result<Home> {
+        let stays_on_disk = |cache: &Geometry| matches!(cache.shape().pools.get(index), Some(Some(_)));
+        if self.plan.ram_cache().is_some_and(stays_on_disk) {
+            self.disk_layers[index] = Some(experts.on_disk(&mut self.files)?);
+            return Ok(Home::Disk);
+        }
+        let lender = self.plan.lenders.get(index).copied().flatten();
+        let borrowed = lender.and_then(|lender| self.host_stores[lender].clone());
+        let store = match borrowed {
+            Some(store) => store,
+            None => self.prepare_experts(part, experts.read()?)?,
+        };
+        let device = self.plan.layout.placement.device_of(part);
+        let pool = self.devices[device].backend.load_experts(&store)?;
+        // The head's experts are never cached.
+        if device == HOST && part != Part::HeadExperts {
+            self.host_stores[index] = Some(store);
+        }
+        Ok(Home::Pool(pool))
     }
 
     /// A layer without its routed experts, and with all its instructions for the needed rows.

@@ -46,11 +46,10 @@ impl Observers {
         }
     }
 
-    /// Shows tokens of one request's prompt to the shadows and to the `live` cache, whose policies may learn from them.
-    pub(crate) fn show_prompt(&mut self, tokens: &RoutedTokens, request: u32, ids: &[Option<u32>], live: &mut Cache) {
+    /// Shows tokens of one request's prompt to the shadows of the `live` cache, whose policies may learn from them.
+    pub(crate) fn show_prompt(&mut self, tokens: &RoutedTokens, request: u32, ids: &[Option<u32>], live: &Cache) {
         for shadow in self.shadows.under(live.allowance()) {
             tokens.show_as_prompt(shadow, request, ids);
         }
-        tokens.show_as_prompt(live, request, ids);
     }
 }

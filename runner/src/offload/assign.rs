@@ -25,6 +25,12 @@ pub(super) struct Wave {
     pub(super) in_scratch: Vec<InSlot>,
 }
 
+impl Wave {
+    pub(super) fn experts(&self) -> impl Iterator<Item = u16> {
+        self.admitted.iter().chain(&self.in_scratch).map(|placed| placed.expert)
+    }
+}
+
 /// Every expert that a layer needs is in exactly one of these lists.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Assignment {
@@ -34,7 +40,8 @@ pub(crate) struct Assignment {
     pub(super) on_host: Vec<u16>,
     /// These crossed the link for this one use while the GPU was busy with the layer's dense part.
     pub(super) early: Vec<InSlot>,
-    /// These cross the link for this one use, and the GPU computes each group as it arrives. The busiest are first.
+    /// These cross the link for this one use, and the GPU computes each group as it arrives. The busiest are first,
+    /// unless they come from a disk.
     pub(super) streamed: Vec<u16>,
     /// The GPU computes these last. One token needs one wave at most, and several may need more.
     pub(super) awaited: Vec<Wave>,

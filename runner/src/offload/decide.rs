@@ -35,6 +35,9 @@ impl Offload {
         let pool = self.vram.pool(job.layer);
         let scratch = pool.map(|pool| pool.scratch.clone()).unwrap_or_default();
         let mut assignment = assign(&demands, &Capacity { scratch, streaming, early });
+        if job.is_on_disk() {
+            assignment.streamed.sort_unstable();
+        }
 
         let streamed = early.len() + assignment.streamed.len();
         accounts.stats.prefill.uploads += streamed as u64;
@@ -46,7 +49,7 @@ impl Offload {
         Ok(assignment)
     }
 
-    /// Waits for the layer's routing, lets the cache react, and counts the accesses.
+    /// Waits for the layer's routing, lets the caches react, and counts the accesses.
     pub(super) fn consult_cache(
         &mut self,
         job: &Job,
@@ -58,22 +61,36 @@ impl Offload {
             routing.set_signals_from_device(job.layer, self.hand_over.signals(job, device))?;
         }
         let mut demands = demand::demands(routing, job.layer, &job.rows, &job.decoded);
-        if !self.vram.is_cacheable(job.layer) {
-            return Ok(demands);
+        self.release_uploaded(routing.shape().top_k)?;
+        if self.vram.is_cacheable(job.layer) {
+            self.consult_vram(job, routing, &mut demands, stats, uncached)?;
         }
-        for demand in &mut demands {
+        self.consult_ram(job, routing, &demands, stats);
+        Ok(demands)
+    }
+
+    /// Gives each demand its residence.
+    fn consult_vram(
+        &mut self,
+        job: &Job,
+        routing: &Routing,
+        demands: &mut [Demand],
+        stats: &mut Stats,
+        uncached: &mut [u32],
+    ) -> Result<()> {
+        for demand in &mut *demands {
             let id = ExpertId { layer: job.layer, expert: demand.expert.into() };
             demand.residence = self.vram.look_up(id);
             if demand.residence == Residence::Late {
                 demand.residence = self.handle_late(id)?;
             }
         }
-        demand::count_accesses(&demands, stats);
+        demand::count_accesses(demands, stats);
         if !job.decoded.is_empty() {
-            count_uncached(job, routing, &demands, uncached);
-            self.let_policy_react(job, routing, &mut demands, stats);
+            count_uncached(job, routing, demands, uncached);
+            self.let_policy_react(job, routing, demands, stats);
         }
-        Ok(demands)
+        Ok(())
     }
 
     /// Returns where a late expert is afterwards: still late, unless late experts are waited for.

@@ -3,13 +3,14 @@
 //! A few tokens' input comes back in the same wait as their routing. A step that streams reads only the routing at
 //! first, and afterwards only the rows of those tokens that have an expert on the CPU.
 
-use hotseat_backend_api::op::{Add, Gather, ScatterAdd};
+use hotseat_backend_api::op::{Add, Experts, Gather, ScatterAdd};
 use hotseat_backend_api::{Op, View};
 
 use super::Job;
 use super::assign::InSlot;
 use crate::Result;
 use crate::device::Device;
+use crate::tier::Feed;
 
 /// Seconds for a byte of activations to reach the CPU's experts and come back as their sum. One thread copies it five
 /// times on the way, so it costs far more than its two crossings of the link. This is an estimate, at 10 GB/s a copy.
@@ -127,6 +128,26 @@ impl HandOver {
         host: &mut Device,
         meanwhile: Option<&mut dyn FnMut()>,
     ) -> Result<()> {
+        let operation = self.prepare(job, host)?;
+        // At home, expert i is in slot i.
+        let table = job.slot_table(experts.iter().map(|&expert| InSlot { expert, slot: expert.into() }));
+        let op = Op::Experts(operation.in_slots(&table));
+        match meanwhile {
+            Some(meanwhile) => host.run_beside(op, meanwhile)?,
+            None => host.run(op)?,
+        }
+        host.read(&[operation.output], &mut self.sum)
+    }
+
+    /// The same for experts that arrive from disk.
+    pub(super) fn compute_fed(&mut self, job: &Job, feed: Feed, host: &mut Device) -> Result<()> {
+        let operation = self.prepare(job, host)?;
+        host.run_fed(&operation, feed)?;
+        host.read(&[operation.output], &mut self.sum)
+    }
+
+    /// Gives the CPU what has been fetched, and returns the operation that sums its experts.
+    fn prepare(&mut self, job: &Job, host: &mut Device) -> Result<Experts<'static>> {
         let job = Job { rows: 0..self.tokens(job), decoded: 0..0, ..*job };
         let input = job.input(host);
         host.write(job.routing(host), &self.routing)?;
@@ -134,15 +155,7 @@ impl HandOver {
         // The operation adds to its output, so that starts from zero.
         let sum = host.host_sum(&job.rows);
         self.write_zeros(host, sum)?;
-
-        // At home, expert i is in slot i.
-        let table = job.slot_table(experts.iter().map(|&expert| InSlot { expert, slot: expert.into() }));
-        let op = Op::Experts(job.operation(host, job.home_pool, sum).in_slots(&table));
-        match meanwhile {
-            Some(meanwhile) => host.run_beside(op, meanwhile)?,
-            None => host.run(op)?,
-        }
-        host.read(&[sum], &mut self.sum)
+        Ok(job.operation(host, job.home.pool(), sum))
     }
 
     fn write_zeros(&mut self, device: &mut Device, view: View) -> Result<()> {

@@ -10,6 +10,26 @@ use crate::Result;
 use crate::device::Device;
 use crate::model::Scratch;
 use crate::plan::{HOST, Place};
+use crate::tier::Feed;
+
+/// Where all of a layer's experts are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Home {
+    /// On the device where they live, expert i in slot i.
+    Pool(PoolId),
+    /// In their files. The host computes them, from the RAM cache or as they are read.
+    Disk,
+}
+
+impl Home {
+    /// What an operation names as its pool. One that is fed from disk never looks at that.
+    pub(super) fn pool(self) -> PoolId {
+        match self {
+            Self::Pool(pool) => pool,
+            Self::Disk => PoolId(usize::MAX),
+        }
+    }
+}
 
 pub(crate) struct Job {
     pub(crate) layer: usize,
@@ -25,8 +45,7 @@ pub(crate) struct Job {
     /// Where the experts' input is, on the layer's device. The host keeps its copy in the same place.
     pub(crate) input: Scratch,
     pub(crate) shape: ExpertShape,
-    /// All the layer's experts, on the device where they live.
-    pub(crate) home_pool: PoolId,
+    pub(crate) home: Home,
     /// The number of experts in the layer.
     pub(crate) experts: usize,
     /// A factor on their sum.
@@ -37,6 +56,10 @@ impl Job {
     /// Whether the layer is on a GPU while its experts live in RAM, so that GPU and CPU share them.
     pub(crate) fn is_offloaded(&self) -> bool {
         self.place.device != HOST && self.place.experts == HOST
+    }
+
+    pub(super) fn is_on_disk(&self) -> bool {
+        self.home == Home::Disk
     }
 
     pub(super) fn prompt_tokens(&self) -> usize {
@@ -73,9 +96,14 @@ impl Job {
     /// Adds all the experts to the residual stream, on a device that holds both the layer and its experts.
     pub(super) fn run_at_home(&self, device: &mut Device) -> Result<()> {
         for rows in device.row_groups(&self.rows, &self.decoded) {
-            device.run(Op::Experts(self.operation_on_residual(device, self.home_pool, &rows)))?;
+            device.run(Op::Experts(self.operation_on_residual(device, self.home.pool(), &rows)))?;
         }
         Ok(())
+    }
+
+    /// The same on the host, for experts that are on disk.
+    pub(super) fn run_fed(&self, host: &mut Device, feed: Feed) -> Result<()> {
+        host.run_fed(&self.operation_on_residual(host, self.home.pool(), &self.rows), feed)
     }
 
     /// Starts a GPU on adding some experts to the residual stream. `chosen` has each token's experts.

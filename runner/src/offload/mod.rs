@@ -9,6 +9,7 @@
 //!
 //! `run.rs` has that order, and the one for a large step of a prompt, which also streams experts (`stream.rs`). Where
 //! one device holds both the layer and its experts there is nothing to share, and it computes them all.
+//! Where the host's experts stay on disk, their reads begin between 1 and 2 (`from_disk.rs`).
 
 mod ahead;
 mod assign;
@@ -17,6 +18,7 @@ mod cached;
 mod decide;
 mod demand;
 mod feedback;
+mod from_disk;
 mod governor;
 mod hand_over;
 mod job;
@@ -26,18 +28,19 @@ mod stream;
 mod vram;
 
 pub(crate) use ahead::{NextLayer, RecordNext};
+use from_disk::RamShare;
 use governor::Governor;
 use hand_over::HandOver;
 pub(crate) use hand_over::{Fetch, SECONDS_PER_BYTE as HAND_OVER_SECONDS_PER_BYTE};
 use hotseat_cache_policies::{Allowance, PolicyChoice};
-pub(crate) use job::Job;
+pub(crate) use job::{Home, Job};
 use stream::Streamer;
 use vram::VramTier;
 
 use crate::device::Device;
 use crate::plan::Plan;
 use crate::routing::Routing;
-use crate::tier::{HostExperts, Link, Tier};
+use crate::tier::{HostExperts, Link, RamTier, Tier};
 use crate::{Options, Result, Stats, Timeline};
 
 /// Where a layer notes what its router chose, and what became of that.
@@ -51,6 +54,9 @@ pub(crate) struct Accounts<'a> {
 pub(crate) struct Offload {
     /// VRAM over RAM: the expert cache.
     pub(crate) vram: Tier,
+    /// RAM over disk, if the host's experts stay on disk.
+    pub(crate) ram: Option<RamTier>,
+    ram_share: RamShare,
     /// The bytes of background uploads that are released for each decoded token in each layer.
     release_per_layer: usize,
     /// Absent where the allowance is fixed.
@@ -83,8 +89,14 @@ impl Offload {
             VramTier::new(plan, devices, host_experts.clone(), link, policy, options)?;
         // Last, since on Windows pinned RAM comes out of the same allowance as the device's own memory needs.
         vram::prepare_uploads(plan, devices, &host_experts);
+        let ram = match plan.ram_cache().zip(host_experts.on_disk()) {
+            Some((geometry, disk)) => Some(RamTier::new(geometry, options.live_ram_policy()?, disk.clone())?),
+            None => None,
+        };
         Ok(Self {
             vram: tier,
+            ram,
+            ram_share: RamShare::default(),
             release_per_layer,
             governor,
             streamers,
@@ -103,7 +115,8 @@ impl Offload {
     /// What the host must read of a job before it can run it.
     pub(crate) fn fetch(&self, job: &Job) -> Fetch {
         if !job.is_offloaded() {
-            return if self.vram.is_cacheable(job.layer) { Fetch::Routing } else { Fetch::Nothing };
+            let is_looked_at = self.vram.is_cacheable(job.layer) || job.is_on_disk();
+            return if is_looked_at { Fetch::Routing } else { Fetch::Nothing };
         }
         // A step that streams leaves the CPU few tokens or none, and its whole input costs far more than a second wait.
         if self.streams(job) { Fetch::Routing } else { Fetch::RoutingAndInput }

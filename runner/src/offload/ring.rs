@@ -7,7 +7,7 @@ use hotseat_backend_api::{PoolId, SlotWriter};
 use super::assign::InSlot;
 use crate::device::Device;
 use crate::plan::StreamBuffer;
-use crate::tier::{ExpertId, ExpertSource, HostExperts, Link};
+use crate::tier::{ExpertId, ExpertSource, HostExperts, Link, ReadAhead};
 use crate::timeline::Track;
 use crate::{Result, Timeline};
 
@@ -21,6 +21,8 @@ pub(super) struct Ring {
     pub(super) pool: PoolId,
     pub(super) buffer: StreamBuffer,
     source: HostExperts,
+    /// The experts that are still to cross in this layer, if they come from disk.
+    read_ahead: Option<ReadAhead>,
     writer: Box<dyn SlotWriter>,
     /// The slot that is filled next.
     next_slot: usize,
@@ -39,12 +41,17 @@ impl Ring {
         timeline: Timeline,
     ) -> Result<Self> {
         let (pool, writer) = device.backend.create_slots(buffer.slots, buffer.slot_bytes)?;
-        Ok(Self { pool, buffer, source, writer, next_slot: 0, is_quick: false, link, timeline })
+        Ok(Self { pool, buffer, source, read_ahead: None, writer, next_slot: 0, is_quick: false, link, timeline })
     }
 
     /// The most experts that can cross while the GPU is busy with something else.
     pub(super) fn room_for_early(&self) -> usize {
         if self.writer.shares_compute_queue() { GROUPS_STAGED * self.buffer.group } else { self.buffer.slots }
+    }
+
+    /// Says which experts will cross next, in ascending order.
+    pub(super) fn expect_from_disk(&mut self, layer: usize, experts: &[u16]) {
+        self.read_ahead = self.source.read_ahead(layer, experts);
     }
 
     /// Gives experts the next slots of the ring.
@@ -80,9 +87,13 @@ impl Ring {
             let writes: Vec<_> = group.iter().map(|&InSlot { expert, slot }| (slot, bytes_of(expert))).collect();
             self.writer.write_all(&writes)?;
         } else {
-            // Experts that are mapped from their file are tiled one at a time.
+            // Experts that are in their file's layout are tiled one at a time.
             for &InSlot { expert, slot } in group {
-                self.writer.write(slot, 0, self.source.read(ExpertId { layer, expert: expert.into() })?)?;
+                let bytes = match &mut self.read_ahead {
+                    Some(read_ahead) => read_ahead.read(expert)?,
+                    None => self.source.read(ExpertId { layer, expert: expert.into() })?,
+                };
+                self.writer.write(slot, 0, bytes)?;
             }
         }
         if let Some(link) = &self.link {
@@ -93,6 +104,7 @@ impl Ring {
 
     /// Waits until all that was uploaded has crossed.
     pub(super) fn finish(&mut self) -> Result<()> {
+        self.read_ahead = None;
         Ok(self.writer.finish()?)
     }
 }

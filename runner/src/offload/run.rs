@@ -29,11 +29,16 @@ impl Offload {
     ) -> Result<NextLayer> {
         if !job.is_offloaded() {
             let device = &mut devices[job.place.device];
+            let mut feed = None;
             if self.fetch(job) != Fetch::Nothing {
-                // The cache is simulated: it counts, and the CPU computes every expert all the same.
-                self.consult_cache(job, device, accounts)?;
+                // A device's cache is only simulated here: it counts, and the CPU computes every expert all the same.
+                let demands = self.consult_cache(job, device, accounts)?;
+                feed = self.start_all_reads(job, &demands);
             }
-            job.run_at_home(device)?;
+            match feed {
+                Some(feed) => job.run_fed(device, feed)?,
+                None => job.run_at_home(device)?,
+            }
             return Ok(NextLayer::NotQueued);
         }
         let [host, gpu] = devices.get_disjoint_mut([HOST, job.place.device]).expect("an offloaded layer is on a GPU");
@@ -76,6 +81,7 @@ impl Offload {
         let mut ahead = Ahead::new(job, gpu, next);
         gpu.while_reading(|gpu| ahead.record(gpu, accounts.routing, &self.timeline))?;
         let assignment = self.decide(job, gpu, accounts, &[])?;
+        let feed = self.start_reads(job, &assignment);
         let on_host = &assignment.on_host;
 
         let mut cached = CachedShare {
@@ -97,6 +103,10 @@ impl Offload {
         let start = Instant::now();
         if on_host.is_empty() {
             queue_gpu_work();
+        } else if let Some(feed) = feed {
+            // The reads are under way meanwhile.
+            queue_gpu_work();
+            self.hand_over.compute_fed(job, feed, host)?;
         } else if has_more_to_queue {
             self.hand_over.compute(job, on_host, host, Some(&mut queue_gpu_work))?;
         } else {
@@ -123,8 +133,9 @@ impl Offload {
     /// The link carries experts to the GPU all the time, while the CPU computes those with the fewest tokens.
     fn run_streaming(&mut self, job: &Job, Sides { host, gpu }: Sides, accounts: &mut Accounts) -> Result<()> {
         let start = Instant::now();
-        let early = streamer_of(&mut self.streamers, job).upload_early(job, &self.vram, gpu)?;
+        let early = streamer_of(&mut self.streamers, job).upload_early(job, &self.vram, self.ram.as_ref(), gpu)?;
         let assignment = self.decide(job, gpu, accounts, &early)?;
+        let feed = self.start_reads(job, &assignment);
         let streamer = streamer_of(&mut self.streamers, job);
         streamer.add_wait(job, start.elapsed());
 
@@ -149,7 +160,10 @@ impl Offload {
         } else {
             stream.send_until_read(gpu)?;
             self.hand_over.finish_input(gpu)?;
-            let compute = || self.hand_over.compute(job, on_host, host, None);
+            let compute = || match feed {
+                Some(feed) => self.hand_over.compute_fed(job, feed, host),
+                None => self.hand_over.compute(job, on_host, host, None),
+            };
             let times = compute_while_streaming(compute, stream, gpu, &self.timeline)?;
             self.hand_over.add_sum(job, gpu)?;
             times

@@ -19,7 +19,7 @@ use super::job::Job;
 use super::ring::Ring;
 use crate::device::Device;
 use crate::plan::{LEAST_STREAMED_BATCH, Plan};
-use crate::tier::{ExpertId, HostExperts, Link, Residence, Tier};
+use crate::tier::{ExpertId, HostExperts, Link, RamTier, Residence, Tier};
 use crate::{Options, Result};
 
 /// The busiest experts get about this many times the average number of tokens.
@@ -140,9 +140,13 @@ impl Streamer {
     }
 
     /// Uploads as many absent experts as the link should carry before the job's routing is known.
-    pub(super) fn upload_early(&mut self, job: &Job, cache: &Tier, gpu: &mut Device) -> Result<Vec<InSlot>> {
-        let is_absent = |expert: usize| cache.look_up(ExpertId { layer: job.layer, expert }) == Residence::Miss;
-        let mut experts: Vec<u16> = (0..job.experts).filter(|&expert| is_absent(expert)).map(|id| id as u16).collect();
+    pub(super) fn upload_early(&mut self, job: &Job, vram: &Tier, ram: Option<&RamTier>, gpu: &mut Device) -> Result<Vec<InSlot>> {
+        // A guess is not worth a read from disk.
+        let is_in_ram = |id| !job.is_on_disk() || ram.is_some_and(|ram| ram.holds(id));
+        let may_go = |id| vram.look_up(id) == Residence::Miss && is_in_ram(id);
+        // An earlier step may have failed with experts unread.
+        self.ring.expect_from_disk(job.layer, &[]);
+        let mut experts: Vec<u16> = (0..job.experts).filter(|&expert| may_go(ExpertId { layer: job.layer, expert })).map(|id| id as u16).collect();
         experts.sort_by_key(|&expert| Reverse(self.last_tokens[job.layer][usize::from(expert)]));
         experts.truncate(self.early_experts(job));
 
@@ -162,6 +166,11 @@ impl Streamer {
         }
         early.truncate(uploaded);
         Ok(early)
+    }
+
+    /// Starts to read the experts that are about to be streamed, if they are on disk.
+    pub(super) fn expect_from_disk(&mut self, layer: usize, experts: &[u16]) {
+        self.ring.expect_from_disk(layer, experts);
     }
 
     /// Starts the GPU on the early experts, in the order in which the others will need their slots.

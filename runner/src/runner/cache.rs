@@ -2,19 +2,24 @@
 
 use std::io::Write;
 
-use hotseat_cache_policies::trace::{Control, Header, Trace, Verdict};
+use hotseat_cache_policies::trace::{Control, Header, RamSetup, Trace, Verdict};
 use hotseat_cache_policies::{Allowance, Counts, ModelShape, PolicyChoice};
 
 use super::Runner;
 use crate::observers::History;
 use crate::poison::{Poison, contain};
 use crate::routing::{Routing, is_whole};
-use crate::{Error, Result};
+use crate::{Error, Result, Stats};
 
 impl Runner {
     /// The cache policy in force.
     pub fn policy(&self) -> &PolicyChoice {
         &self.policy
+    }
+
+    /// The RAM cache's policy, if the host's experts stay on disk.
+    pub fn ram_policy(&self) -> Option<&PolicyChoice> {
+        self.executor.offload.ram.as_ref().map(|ram| ram.policy())
     }
 
     /// Swaps the cache policy between two steps. The cache keeps its contents, and on an error its old policy.
@@ -27,10 +32,14 @@ impl Runner {
         self.observers.recorder.control(&Control::Policy(policy.to_string()))
     }
 
-    /// Empties the expert cache, and makes the policy forget what it has learnt. A forced routing starts again.
+    /// Empties the expert cache and any RAM cache, and makes their policies forget what they have learnt. A forced
+    /// routing starts again.
     pub fn reset_cache(&mut self) -> Result<()> {
         contain(|| {
             self.executor.offload.vram.cache.reset(&self.policy)?;
+            if let Some(ram) = &mut self.executor.offload.ram {
+                ram.reset()?;
+            }
             self.observers.shadows.reset()
         })?;
         self.poison = Poison::default();
@@ -80,6 +89,9 @@ impl Runner {
             header.policy = Some(self.policy.to_string());
             header.profile = self.policy.profile().map(Into::into);
         }
+        if let Some(ram) = &self.executor.offload.ram {
+            header.ram = Some(RamSetup::new(ram.cache().slots().geometry(), ram.policy()));
+        }
         header.may_interleave = true;
         self.observers.recorder.start(out, &header)
     }
@@ -107,16 +119,29 @@ impl Runner {
         // Even if that failed part of the way, the policy holds experts, and their slots must not stay empty.
         let restored = self.set_allowance(allowance);
         self.observers.shadows.clear_counts();
-        self.executor.offload.vram.fill_slots()?;
+        self.fill_caches()?;
         let steps = steps?;
         restored?;
         Ok(steps)
     }
 
+    /// Moves in all that the policies hold.
+    fn fill_caches(&mut self) -> Result<()> {
+        let offload = &mut self.executor.offload;
+        // RAM first, so that an expert that both hold is read once.
+        let ram_filled = offload.ram.as_mut().map_or(Ok(()), |ram| ram.fill(&self.interrupt));
+        offload.vram.fill_slots()?;
+        if let Some(ram) = &offload.ram {
+            // These reads belong to no step.
+            ram.disk().count(&mut Stats::default(), true);
+        }
+        ram_filled
+    }
+
     /// Shows a trace's decode steps to the cache and the observers as one request without signals, and returns their number.
     fn show_saved_steps(&mut self, saved: &Trace) -> Result<usize> {
         let shape = self.executor.routing.shape();
-        let live = &mut self.executor.offload.vram.cache;
+        let offload = &mut self.executor.offload;
         let mut request = None;
         let mut shown = 0;
         for step in saved.decode_steps() {
@@ -134,8 +159,8 @@ impl Runner {
 
             let requests = vec![self.observers.requests.number(&mut request); rows.len()];
             self.poison.guard(|| {
-                tokens.show_as_decode_step(live, &requests, &ids, &verdicts);
-                self.observers.show_decode_step(&tokens, &requests, &ids, &verdicts, live);
+                offload.show_saved_step(&tokens, &requests, &ids, &verdicts);
+                self.observers.show_decode_step(&tokens, &requests, &ids, &verdicts, &offload.vram.cache);
                 Ok(())
             })?;
             let requests = vec![self.observers.recorder.number(&mut request); rows.len()];

@@ -21,7 +21,8 @@ const WARM_UP_TOKENS: usize = 8;
 impl Runner {
     /// Plans, opens the devices, and puts the weights on them.
     ///
-    /// Unless weights are [mapped](crate::LoadMode), the runner then has no more need of the checkpoint's files.
+    /// Unless weights are [mapped](crate::LoadMode) or experts [stay on disk](Options::ram_cache), the runner then has no
+    /// more need of the checkpoint's files.
     pub fn load(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
         if options.drafts.sources != DraftSources::None {
             let problem = "a `Runner` makes no drafts; load an `Engine`, or leave `Options::drafts` at its default";
@@ -85,8 +86,8 @@ impl Runner {
         // Before the weights, so that a context that a device refuses is found out without reading them.
         let mut allocator = Allocator::new(&plan);
         let sequence = allocator.new_sequence(plan.context(), &mut devices)?;
-        let Loaded { network, host_experts, warning } = Network::load(model, &mut devices, &plan, &options.interrupt)?;
-        plan.warnings.extend(warning);
+        let Loaded { network, host_experts, warnings } = Network::load(model, &mut devices, &plan, options)?;
+        plan.warnings.extend(warnings);
         let executor = Executor::new(&plan, devices, host_experts, &policy, options)?;
         let shadows = contain(|| Shadows::new(&options.shadows, &plan))?;
 

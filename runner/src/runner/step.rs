@@ -74,7 +74,7 @@ impl Runner {
 
     /// Whether anything looks at the routing of a prompt's tokens: a policy or an observer.
     pub(super) fn is_observed(&self) -> bool {
-        self.plan.cache().slots() > 0 || self.observers.need_every_layer()
+        self.plan.cache().slots() > 0 || self.plan.ram_cache().is_some() || self.observers.need_every_layer()
     }
 
     /// Refuses a step that cannot run, before any sequence is touched.
@@ -112,7 +112,9 @@ impl Runner {
         self.allocator.free_dropped(&mut self.executor.devices)?;
         let is_draft: Vec<bool> = verdicts(schedule, segments).iter().map(|verdict| verdict.is_draft()).collect();
         let requests = self.requests_of_decoded_rows(schedule, segments);
-        self.executor.offload.vram.cache.set_requests(&requests);
+        for cache in self.executor.offload.caches() {
+            cache.set_requests(&requests);
+        }
         let decoded_ids = &ids[schedule.decoded.clone()];
         let open_step = self.executor.begin_step_with_drafts(schedule.prompts.len(), decoded_ids, &is_draft);
         for segment in segments.iter_mut() {
@@ -249,7 +251,7 @@ impl Runner {
         }
     }
 
-    /// The live cache has seen the decoded rows during the run, and sees the prompts only now. So shadows and traces get
+    /// The live caches have seen the decoded rows during the run, and see the prompts only now. So shadows and traces get
     /// them in that order too.
     fn show_routing(
         &mut self,
@@ -260,21 +262,28 @@ impl Runner {
         let requests = self.requests_of_decoded_rows(schedule, segments);
         let Schedule { decoded, prompts, .. } = schedule;
         let routing = &self.executor.routing;
-        let live = &mut self.executor.offload.vram.cache;
+        let offload = &mut self.executor.offload;
         self.poison.guard(|| {
             if !decoded.is_empty() {
-                live.end_verifying_step(verdicts);
+                for cache in offload.caches() {
+                    cache.end_verifying_step(verdicts);
+                }
                 self.observers.show_decode_step(
                     &routing.of_rows(decoded),
                     &requests,
                     &ids[decoded.clone()],
                     verdicts,
-                    live,
+                    &offload.vram.cache,
                 );
             }
             for placed in schedule.segments.iter().filter(|placed| prompts.contains(&placed.rows.start)) {
                 let request = self.observers.requests.number(&mut segments[placed.segment].sequence.request);
-                self.observers.show_prompt(&routing.of_rows(&placed.rows), request, &ids[placed.rows.clone()], live);
+                let tokens = routing.of_rows(&placed.rows);
+                let ids = &ids[placed.rows.clone()];
+                self.observers.show_prompt(&tokens, request, ids, &offload.vram.cache);
+                for cache in offload.caches() {
+                    tokens.show_as_prompt(cache, request, ids);
+                }
             }
             Ok(())
         })

@@ -2,13 +2,15 @@
 //!
 //! It has three parts. The *cache* decides who stays, in logical time. The *slots* are the memory. The *mover* fills
 //! them from the level below, and may fail to read it. A tier knows nothing of GPUs or plans: `offload/vram.rs` makes
-//! the one in which VRAM holds experts from RAM.
+//! the [`Tier`] in which VRAM holds experts from RAM. In the [`RamTier`], RAM holds them from disk, under the same kind
+//! of cache. Its slots are the CPU's own memory, and its mover is several threads.
 
 mod link;
 #[cfg(test)]
 mod model_check;
 mod mover;
 mod mover_thread;
+mod ram;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -23,7 +25,8 @@ use hotseat_cache_policies::{Cache, Counts, Input, Key, PolicyChoice};
 pub(crate) use link::Link;
 pub(crate) use mover::{Mover, MoverSettings, PoolWriter, WaitFor};
 use mover::{SlotId, Urgency};
-pub(crate) use source::{ExpertId, ExpertSource, HostExperts};
+pub(crate) use ram::{Feed, OnDisk, Order, Prefetches, RamTier, Wanted};
+pub(crate) use source::{ExpertId, ExpertSource, HostExperts, ReadAhead};
 
 use crate::Result;
 use crate::poison::contain;
@@ -169,6 +172,11 @@ impl Tier {
             storage.reserve(id, admission.slot, urgency);
         }
         counts
+    }
+
+    /// The experts that [`show_event`](Self::show_event) has last admitted.
+    pub(crate) fn latest_admissions(&self) -> impl Iterator<Item = ExpertId> {
+        self.cache.slots().admissions().iter().map(|admission| self.expert_of(admission.key))
     }
 
     /// What has become of one of the misses that [`show_event`](Self::show_event) was last given.

@@ -119,7 +119,6 @@ impl MoverThread {
             self.end_transfer();
             return Ok(());
         }
-        let start = Instant::now();
         let expert = match self.source.read(transfer.expert) {
             Ok(expert) => expert,
             Err(error) => {
@@ -131,6 +130,8 @@ impl MoverThread {
         };
         let expert_bytes = expert.len();
 
+        // Only now, since a wait for the disk says nothing of the link.
+        let start = Instant::now();
         if let Some(link) = &self.settings.link {
             link.charge(chunk_bytes);
         }

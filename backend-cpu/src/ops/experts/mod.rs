@@ -4,8 +4,11 @@
 //! second is cut by output rows and not by expert: a task adds every expert's share in a fixed order, so the sum does
 //! not depend on which thread ran what. Either way a single expert spreads over every thread.
 
+mod fed;
+
 use std::ops::Range;
 
+pub(crate) use fed::FedResults;
 use hotseat_backend_api::op::Experts;
 use hotseat_backend_api::{Error, ExpertStore, Result};
 
@@ -20,6 +23,8 @@ use crate::pool::{Bands, Cut, Grid, GridMut};
 struct Use {
     slot: u32,
     token: u32,
+    /// The expert's place among the token's.
+    rank: u32,
     weight: f32,
 }
 
@@ -36,9 +41,9 @@ impl Groups {
         self.uses.clear();
         for token in 0..routing.rows {
             let (ids, weights) = routing.row(token).split_at(op.top_k());
-            for (&id, &weight) in ids.iter().zip(weights) {
+            for (rank, (&id, &weight)) in (0..).zip(ids.iter().zip(weights)) {
                 let slot = op.slots.map_or(Some(id as u32), |slots| slots.get(id as usize).copied().flatten());
-                self.uses.extend(slot.map(|slot| Use { slot, token: token as u32, weight: op.scale * weight }));
+                self.uses.extend(slot.map(|slot| Use { slot, token: token as u32, rank, weight: op.scale * weight }));
             }
         }
         self.uses.sort_unstable_by_key(|used| (used.slot, used.token));
@@ -77,13 +82,28 @@ impl ExpertScratch {
         output: GridMut<f32>,
     ) -> Result<()> {
         self.groups.collect(op, routing, store.experts())?;
-        let (uses, width, down) = (self.groups.uses.len(), op.shape.width, op.shape.dtypes[2]);
-        if uses == 0 {
+        if self.groups.uses.is_empty() {
             return Ok(());
         }
-        self.input.prepare(executor, input, op.shape.dtypes[..2].iter().copied())?;
+        self.prepare_input(executor, op, input)?;
+        let (groups, gated) = self.first_phase(executor, store, input)?;
+        groups.down(executor, store, gated, output)
+    }
 
-        let format = Format::for_weights(down);
+    fn prepare_input(&mut self, executor: &mut Executor, op: &Experts, input: Grid<f32>) -> Result<()> {
+        self.input.prepare(executor, input, op.shape.dtypes[..2].iter().copied())
+    }
+
+    /// Returns the uses that were last collected, with a row for each in the format that down reads.
+    fn first_phase(
+        &mut self,
+        executor: &mut Executor,
+        store: &ExpertStore,
+        input: Grid<f32>,
+    ) -> Result<(&Groups, Grid<'_, u32>)> {
+        let uses = self.groups.uses.len();
+        let width = store.shape().width;
+        let format = Format::for_weights(store.shape().dtypes[2]);
         let seats = executor.pool.seats();
         cuts::expert_bands(&self.groups.edges, seats, &mut self.bands);
         let cut = cuts::gate_and_up(width, &self.bands, seats);
@@ -98,8 +118,7 @@ impl ExpertScratch {
             self.round(executor, format, width, band)?;
             &self.rounded
         };
-        let gated = Grid::dense(gated, uses, format.words(width));
-        self.groups.down(executor, store, gated, output)
+        Ok((&self.groups, Grid::dense(gated, uses, format.words(width))))
     }
 
     /// Fills `rounded` from `gated`, with `band` uses in a task.
@@ -169,6 +188,16 @@ fn scale_and_bias(
     }
 }
 
+/// One task of the second phase: some rows of every expert's down, for some tokens.
+struct DownTask<'a> {
+    kernels: &'a dyn Kernels,
+    store: &'a ExpertStore,
+    /// The first phase's result.
+    gated: Grid<'a, u32>,
+    rows: &'a Range<usize>,
+    tokens: &'a Range<usize>,
+}
+
 impl Groups {
     fn down(&self, executor: &mut Executor, store: &ExpertStore, gated: Grid<u32>, output: GridMut<f32>) -> Result<()> {
         let kernels = executor.kernels;
@@ -180,27 +209,41 @@ impl Groups {
             // Summed apart, since the output's rows are often a power of two apart, and then fight for a few cache sets.
             let sums = at_least(sums, tokens.len() * rows.len());
             sums.fill(0.0);
-            for group in self.edges.windows(2) {
-                let uses = self.uses_by(&tokens, group[0]..group[1]);
-                if uses.is_empty() {
-                    continue;
-                }
-                let expert = self.uses[uses.start].slot as usize;
-                let [_, _, down] = store.matrices(expert);
-                let strip = Strip::new(down, &rows, &mut scratch.tiles[0]);
-                for panel in panels(uses) {
-                    let products = strip.multiply(kernels, panel.clone(), |at| gated.row(at), products);
-                    scale_and_bias(kernels, store, expert, 2, &rows, products);
-                    for (used, products) in self.uses[panel].iter().zip(products.chunks_exact(strip.width)) {
-                        let sum = &mut sums[(used.token as usize - tokens.start) * rows.len()..][..rows.len()];
-                        kernels.add_scaled(sum, used.weight, products);
-                    }
-                }
-            }
+            let task = DownTask { kernels, store, gated, rows: &rows, tokens: &tokens };
+            self.for_each_product(task, &mut scratch.tiles[0], products, |used, product| {
+                let sum = &mut sums[(used.token as usize - tokens.start) * rows.len()..][..rows.len()];
+                kernels.add_scaled(sum, used.weight, product);
+            });
             for (token, sum) in tokens.zip(sums.chunks_exact(rows.len())) {
                 kernels.add_scaled(cell.row(token), 1.0, sum);
             }
         })
+    }
+
+    /// Gives `take` the product of each of a task's uses, expert after expert. `tiles` and `products` are scratch.
+    fn for_each_product(
+        &self,
+        DownTask { kernels, store, gated, rows, tokens }: DownTask,
+        tiles: &mut Vec<u8>,
+        products: &mut Vec<f32>,
+        mut take: impl FnMut(&Use, &[f32]),
+    ) {
+        for group in self.edges.windows(2) {
+            let uses = self.uses_by(tokens, group[0]..group[1]);
+            if uses.is_empty() {
+                continue;
+            }
+            let expert = self.uses[uses.start].slot as usize;
+            let [_, _, down] = store.matrices(expert);
+            let strip = Strip::new(down, rows, tiles);
+            for panel in panels(uses) {
+                let products = strip.multiply(kernels, panel.clone(), |at| gated.row(at), products);
+                scale_and_bias(kernels, store, expert, 2, rows, products);
+                for (used, product) in self.uses[panel].iter().zip(products.chunks_exact(strip.width)) {
+                    take(used, &product[..rows.len()]);
+                }
+            }
+        }
     }
 
     /// Those of one expert's uses that are by some tokens.
