@@ -1,6 +1,6 @@
 //! A layer's products on pools of many sizes: the barriers that they take, and that their results are the same.
 
-use hotseat_backend_api::DType;
+use hotseat_backend_api::{DType, Delivery};
 use hotseat_backend_api::op::{
     Attention, ChoosePools, Experts, KvCache, Matmul, PoolKeys, Pooling, RmsNorm, RopePairs, Route, SparseAttention,
 };
@@ -152,5 +152,54 @@ fn a_tokens_experts_give_the_same_bits_on_any_threads_and_beside_any_tokens() {
         }
         // One thread rounds as it goes and takes all tokens through down at once. These do neither.
         assert!(bits(&weights, &[1], 257) == bits(&weights, &[9, 3], 257), "{dtype}, a batch");
+    }
+}
+
+/// Delivers a store's experts in the groups given.
+struct Groups<'a> {
+    store: &'a ExpertStore,
+    groups: std::vec::IntoIter<Vec<u16>>,
+    is_ascending: bool,
+}
+
+impl ExpertFeed for Groups<'_> {
+    fn is_ascending(&self) -> bool {
+        self.is_ascending
+    }
+
+    fn next_delivery(&mut self) -> Option<Delivery> {
+        let ids = self.groups.next()?;
+        let matrices = ids.iter().map(|&id| self.store.matrices(id.into()).clone()).collect();
+        Some(Delivery::new(ids, ExpertStore::new(matrices).unwrap()))
+    }
+}
+
+#[test]
+fn experts_that_arrive_in_any_groups_give_the_bits_that_they_give_together() {
+    let weights = Weights::new(DType::Q4_K);
+    let store = &weights.experts;
+    let ascending: Vec<Vec<u16>> = vec![vec![0], (1..20).collect(), (20..32).collect()];
+    let scattered: Vec<Vec<u16>> = [2, 0, 1].map(|first| (first..32).step_by(3).collect()).into();
+    for (threads, tokens) in [(2, 1), (3, 5), (2, 40), (16, 260)] {
+        let backend = &mut backend(&[threads]);
+        let router = [backend.load_matrix(&weights.router).unwrap()];
+        let pool = backend.load_experts(store).unwrap();
+        let [input, logits, routing] = [HIDDEN, EXPERTS, 2 * TOP_K].map(|width| filled(backend, tokens, width));
+        run(backend, &[Op::Matmul(Matmul::new(input, &router, logits)), Op::Route(Route::new(logits, routing, true))]);
+        let mut result = |feed: Option<Groups>| {
+            let op = Experts::new(pool, store.shape(), input, routing, filled(backend, tokens, HIDDEN), 0.7);
+            match feed {
+                Some(mut feed) => backend.enqueue_fed(&op, &mut feed).unwrap(),
+                None => backend.enqueue(&Op::Experts(op)).unwrap(),
+            }
+            let mut floats = Vec::new();
+            backend.read(&[op.output], &mut floats).unwrap();
+            floats
+        };
+        let together = result(None);
+        for (groups, is_ascending) in [(&ascending, true), (&scattered, false)] {
+            let fed = result(Some(Groups { store, groups: groups.clone().into_iter(), is_ascending }));
+            assert!(fed == together, "{tokens} tokens on {threads} threads, ascending: {is_ascending}");
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod constraints;
+mod disk;
 mod drafts;
 mod expert_layer;
 mod failures;

@@ -11,18 +11,18 @@ use serde_json::json;
 use crate::spy::{Controls, Readiness};
 use crate::*;
 
-fn long_model() -> TinyModel {
+pub(crate) fn long_model() -> TinyModel {
     let mut model = TinyModel::mixtral();
     (model.config["max_position_embeddings"], model.config["sliding_window"]) = (8192.into(), 8192.into());
     model
 }
 
-fn long_text(len: u32) -> Vec<u32> {
+pub(crate) fn long_text(len: u32) -> Vec<u32> {
     (0..len).map(|at| (at * at + 5 * at) % VOCABULARY as u32).collect()
 }
 
 /// Repeats every expert's units, so that the CPU's work outweighs handing it the activations. Answers stay the same.
-fn with_wider_experts(mut model: TinyModel, times: usize) -> TinyModel {
+pub(crate) fn with_wider_experts(mut model: TinyModel, times: usize) -> TinyModel {
     model.config["intermediate_size"] = (times as u64 * model.config["intermediate_size"].as_u64().unwrap()).into();
     for (name, matrix) in model.tensors.iter_mut().filter(|(name, _)| name.contains(".experts.")) {
         let is_down = name.contains(".w2.");
