@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotseat_backend_api::HostPool;
+use hotseat_backend_api::{DType, HostPool};
 use hotseat_cache_policies::trace::Phase;
 use hotseat_checkpoint::Checkpoint;
 use hotseat_test_models::TinyModel;
@@ -14,7 +14,7 @@ use crate::model::Model;
 
 /// A reading for each of the first few experts of a layer. None has been asked for.
 fn readings<const N: usize>(folder: &std::path::Path) -> [Arc<Reading>; N] {
-    let model = Model::read(&Checkpoint::open(folder).unwrap()).unwrap();
+    let model = Model::read(&Checkpoint::open(folder).unwrap(), [DType::F32; 2]).unwrap();
     let experts = &model.layers[0].routed.as_ref().unwrap().experts;
     let files = Arc::new(experts.on_disk(&mut Files::new(ReadMode::Ordinary)).unwrap());
     // Fewer buffers than readings, so that some have to make their own.
