@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::time::Instant;
 
 use crate::op::{Experts, State};
-use crate::{BufferId, Error, ExpertFeed, ExpertStore, Extensions, Matrix, MatrixId, Op, Overlap, PoolId, Result, StateId, View};
+use crate::{
+    BufferId, Error, ExpertFeed, ExpertStore, Extensions, Matrix, MatrixId, Op, Overlap, PoolId, Result, StateId, View,
+};
 
 /// What sort of processor a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,8 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use hotseat_backend_api::op::{Experts, State};
 use hotseat_backend_api::{
-    Backend, BufferId, DeviceInfo, Error, ExpertFeed, ExpertStore, IdTable, Matrix, MatrixId, Op, Plugin, PoolId, Result, StateId,
-    Usage, View,
+    Backend, BufferId, DeviceInfo, Error, ExpertFeed, ExpertStore, IdTable, Matrix, MatrixId, Op, Plugin, PoolId,
+    Result, StateId, Usage, View,
 };
 
 use crate::activations::Activations;

@@ -1,9 +1,9 @@
 //! A layer's products on pools of many sizes: the barriers that they take, and that their results are the same.
 
-use hotseat_backend_api::{DType, Delivery};
 use hotseat_backend_api::op::{
     Attention, ChoosePools, Experts, KvCache, Matmul, PoolKeys, Pooling, RmsNorm, RopePairs, Route, SparseAttention,
 };
+use hotseat_backend_api::{DType, Delivery};
 
 use super::*;
 use crate::pool::{Pool, Seats};

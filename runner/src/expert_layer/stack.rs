@@ -60,7 +60,8 @@ impl Stack {
             });
             host_stores.push((place.experts == HOST).then(|| experts.clone()));
         }
-        let executor = Executor::new(&plan, devices, HostExperts::new(host_stores, None), &options.live_policy()?, options)?;
+        let executor =
+            Executor::new(&plan, devices, HostExperts::new(host_stores, None), &options.live_policy()?, options)?;
         let scratch = LayerScratch::new(plan.buffers.hidden, plan.outline.experts);
         Ok(Self { plan, executor, layers, scratch, open_step: None })
     }

@@ -140,13 +140,22 @@ impl Streamer {
     }
 
     /// Uploads as many absent experts as the link should carry before the job's routing is known.
-    pub(super) fn upload_early(&mut self, job: &Job, vram: &Tier, ram: Option<&RamTier>, gpu: &mut Device) -> Result<Vec<InSlot>> {
+    pub(super) fn upload_early(
+        &mut self,
+        job: &Job,
+        vram: &Tier,
+        ram: Option<&RamTier>,
+        gpu: &mut Device,
+    ) -> Result<Vec<InSlot>> {
         // A guess is not worth a read from disk.
         let is_in_ram = |id| !job.is_on_disk() || ram.is_some_and(|ram| ram.holds(id));
         let may_go = |id| vram.look_up(id) == Residence::Miss && is_in_ram(id);
         // An earlier step may have failed with experts unread.
         self.ring.expect_from_disk(job.layer, &[]);
-        let mut experts: Vec<u16> = (0..job.experts).filter(|&expert| may_go(ExpertId { layer: job.layer, expert })).map(|id| id as u16).collect();
+        let mut experts: Vec<u16> = (0..job.experts)
+            .filter(|&expert| may_go(ExpertId { layer: job.layer, expert }))
+            .map(|id| id as u16)
+            .collect();
         experts.sort_by_key(|&expert| Reverse(self.last_tokens[job.layer][usize::from(expert)]));
         experts.truncate(self.early_experts(job));
 

@@ -134,7 +134,7 @@ fn a_stalled_queue_keeps_one_transfer_a_slot_and_untiled_experts_arrive_whole() 
     let store = ExpertStore::new((0..3).map(matrices).collect()).unwrap();
     let slots = PlainSlots::default();
     let never_released = MoverSettings { is_paced: true, ..MoverSettings::default() };
-    let mut mover = slots.mover(HostExperts::new(vec![Some(store.clone())]), never_released);
+    let mut mover = slots.mover(HostExperts::new(vec![Some(store.clone())], None), never_released);
 
     for nth in 0..1001 {
         mover.reserve(expert(nth % 3), SlotId { pool: 0, slot: nth % SLOTS }, Urgency::AfterMiss);

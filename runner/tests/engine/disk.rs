@@ -170,7 +170,9 @@ fn a_file_that_changes_fails_the_step_by_name_and_the_engine_goes_on_once_it_is_
         options.micro_batch = Some(16);
         let mut engine = open(folder.path(), &options);
         File::options().write(true).open(&path).unwrap().set_len(1000).unwrap();
-        for error in [engine.prefill(&text()).unwrap_err(), engine.decode(5).unwrap_err(), engine.decode(6).unwrap_err()] {
+        for error in
+            [engine.prefill(&text()).unwrap_err(), engine.decode(5).unwrap_err(), engine.decode(6).unwrap_err()]
+        {
             let message = error.to_string();
             assert!(message.contains("model.safetensors") && message.contains(".experts."), "{message}");
         }

@@ -8,9 +8,9 @@ use hotseat_backend_api::{ExpertStore, HostPool};
 use hotseat_cache_policies::Geometry;
 use hotseat_cache_policies::trace::Phase;
 
-use super::{Order, Wanted};
 use super::readers::Readers;
 use super::reading::{Reading, Request};
+use super::{Order, Wanted};
 use crate::disk::DiskLayer;
 use crate::tier::ExpertId;
 use crate::timeline::Track;
@@ -65,7 +65,13 @@ impl OnDisk {
             }));
         }
         let run_buffers = HostPool::new(RUN_BUFFERS, run_bytes)?;
-        Ok(Self(Arc::new(Shared { layers, spare_buffers, run_buffers, readers: Readers::start(timeline.clone())?, timeline })))
+        Ok(Self(Arc::new(Shared {
+            layers,
+            spare_buffers,
+            run_buffers,
+            readers: Readers::start(timeline.clone())?,
+            timeline,
+        })))
     }
 
     /// Whether a layer's experts are on disk.
@@ -165,14 +171,19 @@ impl Layer {
 
 /// The buffers for single experts, by the number that the cache's shape gives each pool. A pool that is too small to be
 /// kept still has the spare ones.
-fn buffers_by_pool(files: &[Option<DiskLayer>], cache: &Geometry, spare: usize) -> Result<BTreeMap<Option<usize>, HostPool>> {
+fn buffers_by_pool(
+    files: &[Option<DiskLayer>],
+    cache: &Geometry,
+    spare: usize,
+) -> Result<BTreeMap<Option<usize>, HostPool>> {
     let shape = cache.shape();
     let mut pools = BTreeMap::new();
     for (layer, pool) in shape.pools.iter().enumerate() {
         if files[layer].is_none() || pools.contains_key(pool) {
             continue;
         }
-        let members = || files.iter().zip(&shape.pools).filter(|(_, other)| *other == pool).flat_map(|(files, _)| files);
+        let members =
+            || files.iter().zip(&shape.pools).filter(|(_, other)| *other == pool).flat_map(|(files, _)| files);
         let alignment = members().map(DiskLayer::alignment).max().unwrap_or(1);
         let buffer_bytes = members().map(|files| files.buffer_bytes(1)).max().unwrap_or(0).next_multiple_of(alignment);
         let slots = cache.pool_of_layer(layer).map_or(0, |pool| cache.pools()[pool].slots);

@@ -11,12 +11,9 @@ use std::time::Instant;
 
 use super::meter::Meter;
 use super::reading::{Reading, Task, TaskResult};
-use crate::disk::Scratch;
+use crate::disk::{READERS, Scratch};
 use crate::timeline::Track;
 use crate::{Result, Stats, Timeline};
-
-/// Enough reads under way to keep a drive busy. More only take cores from the arithmetic.
-const THREADS: usize = 4;
 
 pub(super) struct Readers {
     shared: Arc<Shared>,
@@ -150,7 +147,7 @@ impl Shared {
 impl Readers {
     pub(super) fn start(timeline: Timeline) -> Result<Self> {
         let mut readers = Self { shared: Arc::new(Shared { timeline, ..Shared::default() }), threads: Vec::new() };
-        for _ in 0..THREADS {
+        for _ in 0..READERS {
             let shared = Arc::clone(&readers.shared);
             let spawned = thread::Builder::new().name("hotseat-reader".into()).spawn(move || shared.serve());
             readers.threads.push(spawned.map_err(|error| hotseat_backend_api::Error::Device {

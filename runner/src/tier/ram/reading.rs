@@ -169,6 +169,8 @@ impl Reading {
 fn for_another_waiter(error: &Error) -> Error {
     match error {
         Error::Disk(error) => Error::Disk(error.clone()),
-        other => hotseat_backend_api::Error::Device { device: "the disk's reader".into(), detail: other.to_string() }.into(),
+        other => {
+            hotseat_backend_api::Error::Device { device: "the disk's reader".into(), detail: other.to_string() }.into()
+        }
     }
 }
