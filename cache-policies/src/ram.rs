@@ -141,8 +141,15 @@ impl RamCache {
         counts
     }
 
+    /// [`access_step`](Self::access_step) without a device cache, for a policy that needs the future. `next_uses` is
+    /// indexed by expert.
+    pub(crate) fn access_foreseen(&mut self, layer: usize, choices: &impl Choices, next_uses: &[u32]) -> RamCounts {
+        let counts = self.cache.access_joint(layer, choices, next_uses);
+        self.count_reads(counts)
+    }
+
     /// The reads of the latest event, given its counts. A miss is read once, however often the policy admits it.
-    pub(crate) fn count_reads(&self, counts: Counts) -> RamCounts {
+    fn count_reads(&self, counts: Counts) -> RamCounts {
         let prefetched_bytes: u64 = self.cache.latest_prefetches().map(|key| self.cache.slots().bytes(key)).sum();
         RamCounts {
             hits: counts.hits,

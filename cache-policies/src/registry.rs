@@ -50,6 +50,8 @@ pub struct PolicyKind {
     summary: &'static str,
     parameters: Vec<Parameter>,
     inputs: Vec<Input>,
+    /// Those of `inputs` that a replay may lack.
+    optional_inputs: Vec<Input>,
     is_per_layer_by_default: bool,
     build: Arc<Build>,
 }
@@ -66,6 +68,7 @@ impl PolicyKind {
             summary,
             parameters: Vec::new(),
             inputs: Vec::new(),
+            optional_inputs: Vec::new(),
             is_per_layer_by_default: false,
             build: Arc::new(move |setup| Box::new(build(setup))),
         }
@@ -109,6 +112,18 @@ impl PolicyKind {
     pub fn needing(mut self, input: Input) -> Self {
         self.inputs.push(input);
         self
+    }
+
+    /// Declares an input that a live run computes, but without which the policy can still be replayed.
+    #[must_use]
+    pub(crate) fn preferring(mut self, input: Input) -> Self {
+        self.optional_inputs.push(input);
+        self.needing(input)
+    }
+
+    /// Whether it can replay a trace that lacks an input, if perhaps less well.
+    pub fn can_do_without(&self, input: Input) -> bool {
+        !self.needs(input) || self.optional_inputs.contains(&input)
     }
 
     /// Whether it has declared an input.
@@ -192,10 +207,10 @@ impl PolicyChoice {
         self.profile.as_deref()
     }
 
-    /// Refuses the policy unless every input that it needs `is_provided`.
+    /// Refuses the policy unless every input that it cannot do without `is_provided`.
     pub(crate) fn check_inputs(&self, is_provided: impl Fn(Input) -> bool) -> Result<(), Error> {
         for &input in &self.kind.inputs {
-            if !is_provided(input) {
+            if !is_provided(input) && !self.kind.can_do_without(input) {
                 self.check_without(input)?;
             }
         }

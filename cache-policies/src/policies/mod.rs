@@ -19,6 +19,7 @@ mod moe_infinity;
 mod pinned;
 mod precedent;
 mod random;
+mod read_ahead;
 mod router_score;
 mod s3_fifo;
 mod sieve;
@@ -28,12 +29,13 @@ use crate::PolicyKind;
 
 pub(crate) const DEFAULT: &str = "foresight";
 /// The default of a [`RamCache`](crate::RamCache).
-pub(crate) const RAM_DEFAULT: &str = "decayed";
+pub(crate) const RAM_DEFAULT: &str = "read-ahead";
 
 pub(crate) fn builtin() -> Vec<PolicyKind> {
     vec![
         foresight::kind(),
         precedent::kind(),
+        read_ahead::kind(),
         lru::kind(),
         slru::kind(),
         class_lru::kind(),

@@ -16,6 +16,7 @@
 
 mod future;
 mod interval;
+mod ram;
 mod requests;
 mod run;
 mod shares;
@@ -26,13 +27,14 @@ use std::sync::{Arc, OnceLock};
 
 use future::Future;
 pub(crate) use interval::ratio_interval;
+pub use ram::{RamOutcome, RamSettings};
 use requests::Requests;
 use run::{Played, Run};
 pub use size::Size;
 
 use crate::timing::{Clock, Machine, Timing};
 use crate::trace::{Control, Phase, Trace, Verdict};
-use crate::{Allowance, Counts, Error, Geometry, OnMiss, Pacing, PolicyChoice, Registry};
+use crate::{Allowance, Counts, Error, Geometry, Input, OnMiss, Pacing, PolicyChoice, RamCounts, Registry};
 
 /// The most entries of [`Outcome::by_time`].
 const STRETCHES: usize = 100;
@@ -62,6 +64,9 @@ pub struct Settings {
     /// Further miss modes to time, for [`Outcome::timing_in`]. Each gets the timing that a replay in that mode has. That
     /// takes a replay for each if there is an allowance, or if the policy asks which misses are awaited.
     pub other_modes: Vec<OnMiss>,
+    /// A RAM cache below the device's, for [`Outcome::ram`]. Without one, all of the host's experts are in RAM. It is
+    /// emptied whenever the device cache is, and is shown the same prompts.
+    pub ram: Option<RamSettings>,
 }
 
 /// The counts of one replay, over its decode steps.
@@ -86,6 +91,8 @@ pub struct Outcome {
     pub by_request: Vec<(u32, Counts)>,
     /// In at most a hundred equal stretches, each with its first step.
     pub by_time: Vec<(usize, Counts)>,
+    /// The counts of [`Settings::ram`]. All others here are the device cache's.
+    pub ram: Option<RamOutcome>,
     /// How long the steps would take on [`Settings::machine`].
     pub timing: Option<Timing>,
     /// The same in the other miss modes.
@@ -158,6 +165,20 @@ impl<'a> Replayer<'a> {
         })
     }
 
+    fn check_laid_out(&self, geometry: &Geometry) -> Result<(), Error> {
+        let laid_out_for = geometry.shape();
+        let shape = &self.trace.header().shape;
+        if laid_out_for.layers() != shape.layers() || laid_out_for.experts != shape.experts {
+            return Err(Error::Trace("the cache was laid out for another model than the trace's".into()));
+        }
+        Ok(())
+    }
+
+    /// When each expert is next used, if a policy needs that.
+    fn future_for(&self, policy: &PolicyChoice) -> Option<&Future> {
+        policy.kind().needs(Input::Future).then(|| self.shared.future.get_or_init(|| Future::of(self.trace)))
+    }
+
     fn replay_in_all_modes(
         &self,
         policy: &PolicyChoice,
@@ -184,6 +205,10 @@ impl<'a> Replayer<'a> {
         let mut outcome =
             Outcome { by_layer: vec![Counts::default(); geometry.shape().layers()], ..Outcome::default() };
         let mut uncounted_layers = outcome.by_layer.clone();
+        if self.settings.ram.is_some() {
+            let by_layer = vec![RamCounts::default(); outcome.by_layer.len()];
+            outcome.ram = Some(RamOutcome { by_layer, ..RamOutcome::default() });
+        }
         let mut run = Run::new(self, policy, geometry)?;
         let mut clocks = self.clocks();
         let mut requests = Requests::new(trace);
@@ -209,15 +234,22 @@ impl<'a> Replayer<'a> {
 
             let is_counted = step >= warmup;
             let by_layer = if is_counted { &mut outcome.by_layer } else { &mut uncounted_layers };
+            let mut ram_by_layer = outcome.ram.as_mut().map(|ram| &mut ram.by_layer);
             clocks.each(|clock| clock.begin_step(rows.len()));
             let on_event = |event: Played| {
                 by_layer[event.layer] += event.counts;
+                if is_counted && let (Some(by_layer), Some(ram)) = (&mut ram_by_layer, &event.ram) {
+                    by_layer[event.layer] += ram.counts;
+                }
                 clocks.event(&event);
             };
-            let by_token: &[Counts] = if rows.len() == 1 {
-                &[run.decode_token(first_row, on_event)]
+            let shares;
+            let (by_token, ram_by_token): (&[Counts], &[RamCounts]) = if rows.len() == 1 && self.settings.ram.is_none()
+            {
+                (&[run.decode_token(first_row, on_event)], &[])
             } else {
-                &run.decode_joint(rows.clone(), step, on_event)
+                shares = run.decode_step(rows.clone(), step, on_event);
+                (&shares.by_token, &shares.ram_by_token)
             };
             clocks.each(Clock::end_step);
             if is_counted {
@@ -225,12 +257,15 @@ impl<'a> Replayer<'a> {
                 if outcome.steps.is_multiple_of(stretch) {
                     outcome.by_time.push((step, Counts::default()));
                 }
-                for (row, &counts) in rows.zip(by_token) {
+                for (token, (row, &counts)) in rows.zip(by_token).enumerate() {
                     let row = trace.row(row);
                     let entry = requests.charge(row.request, counts);
                     clocks.each(|clock| clock.count_token(entry, row.verdict.is_kept()));
                     outcome.by_time[outcome.steps / stretch].1 += counts;
                     outcome.total += counts;
+                    if let Some(ram) = &mut outcome.ram {
+                        ram.charge(entry, outcome.steps / stretch, ram_by_token[token]);
+                    }
                     outcome.tokens += usize::from(row.verdict.is_kept());
                     outcome.drafted += usize::from(row.verdict.is_draft());
                     outcome.accepted += usize::from(row.verdict == Verdict::Accepted);

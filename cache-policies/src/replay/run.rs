@@ -4,18 +4,27 @@ use std::ops::Range;
 
 use super::Replayer;
 use super::future::Future;
+use super::ram::RamRun;
 use super::shares::Shares;
+use crate::timing::Tiers;
 use crate::trace::{Choices, Control, Numbering, Row, Trace, Verdict};
-use crate::{Access, Cache, Counts, Error, Geometry, Input, Key, PolicyChoice, Registry};
+use crate::{Access, Cache, Counts, Error, Geometry, Input, PolicyChoice, RamCounts, Registry};
 
-/// An event that the cache has just played.
+/// An event that the caches have just played.
 pub(super) struct Played<'a> {
     pub(super) layer: usize,
-    /// The experts that were resident when it looked them up.
-    pub(super) hits: &'a [Key],
+    /// The device cache's. They are zero if it had no event for the layer.
     pub(super) counts: Counts,
-    /// The cache after the event, whose slots list the event's admissions and awaited misses.
+    /// The device cache, whose slots list the admissions and awaited misses of its latest event.
     pub(super) cache: &'a Cache,
+    /// Only in a replay with a RAM cache.
+    pub(super) ram: Option<RamPlayed<'a>>,
+}
+
+pub(super) struct RamPlayed<'a> {
+    /// They are zero if the layer's experts are not on disk.
+    pub(super) counts: RamCounts,
+    pub(super) tiers: Tiers<'a>,
 }
 
 /// One replay in progress.
@@ -25,6 +34,7 @@ pub(super) struct Run<'a> {
     policy: PolicyChoice,
     /// Only for a policy that needs it.
     future: Option<&'a Future>,
+    ram: Option<RamRun<'a>>,
     numbering: Numbering,
     /// Memory for an event's scores.
     scores: Vec<f32>,
@@ -38,14 +48,13 @@ impl<'a> Run<'a> {
     pub(super) fn new(replayer: &'a Replayer<'a>, policy: PolicyChoice, geometry: Geometry) -> Result<Self, Error> {
         let header = replayer.trace.header();
         let policy = replayer.equip(policy)?;
-        let laid_out_for = geometry.shape();
-        if laid_out_for.layers() != header.shape.layers() || laid_out_for.experts != header.shape.experts {
-            return Err(Error::Trace("the cache was laid out for another model than the trace's".into()));
+        replayer.check_laid_out(&geometry)?;
+        if replayer.settings.machine.is_some_and(|machine| !machine.has_gpu) && geometry.slots() > 0 {
+            let problem = "the machine has no GPU to hold it; replay RAM alone, with `--sizes 0 --ram-sizes LIST`";
+            return Err(Error::Size { size: format!("{} slots", geometry.slots()), problem: problem.to_owned() });
         }
-        let future = policy
-            .kind()
-            .needs(Input::Future)
-            .then(|| replayer.shared.future.get_or_init(|| Future::of(replayer.trace)));
+        let future = replayer.future_for(&policy);
+        let ram = replayer.settings.ram.as_ref().map(|ram| RamRun::new(replayer, ram, &geometry)).transpose()?;
         let mut cache = Cache::new(geometry, &policy)?;
         cache.set_on_miss(replayer.settings.on_miss.unwrap_or(header.on_miss));
         cache.set_pacing(replayer.settings.pacing.unwrap_or(header.pacing));
@@ -54,6 +63,7 @@ impl<'a> Run<'a> {
             cache,
             policy,
             future,
+            ram,
             numbering: Numbering::new(replayer.trace),
             scores: Vec::new(),
             weights: Vec::new(),
@@ -79,21 +89,30 @@ impl<'a> Run<'a> {
                     self.cache.set_policy(&self.policy)?;
                 }
             }
-            Control::Reset => self.cache.reset(&self.policy)?,
+            Control::Reset => {
+                self.cache.reset(&self.policy)?;
+                if let Some(ram) = &mut self.ram {
+                    ram.cache.cache_mut().reset(&ram.policy)?;
+                }
+            }
         }
         Ok(())
     }
 
+    /// The device cache, and then any RAM cache.
+    fn caches(&mut self) -> impl Iterator<Item = &mut Cache> {
+        std::iter::once(&mut self.cache).chain(self.ram.as_mut().map(|ram| ram.cache.cache_mut()))
+    }
+
     pub(super) fn prefill(&mut self, row: Row) {
-        self.cache.set_requests(&[self.numbering.next(row.request)]);
-        self.cache.prefill(row.token, row.experts());
+        let request = self.numbering.next(row.request);
+        for cache in self.caches() {
+            cache.set_requests(&[request]);
+            cache.prefill(row.token, row.experts());
+        }
     }
 
-    fn played(&self, layer: usize, counts: Counts) -> Played<'_> {
-        Played { layer, hits: self.cache.latest_hits(), counts, cache: &self.cache }
-    }
-
-    /// Plays a decode step of one token. Shows each event to `on_event`, and returns their sum.
+    /// A faster [`decode_step`](Self::decode_step) for one token and no RAM cache, which returns the sum of the events.
     pub(super) fn decode_token(&mut self, row: Row, mut on_event: impl FnMut(Played)) -> Counts {
         let trace = self.replayer.trace;
         let mut sum = Counts::default();
@@ -120,56 +139,82 @@ impl<'a> Run<'a> {
             }
             let counts = self.cache.access(&access);
             sum += counts;
-            on_event(self.played(layer, counts));
+            on_event(Played { layer, counts, cache: &self.cache, ram: None });
         }
         sum
     }
 
-    /// Plays the joint step that is the trace's `number`th decode step. Shows each event to `on_event`, and returns
-    /// each token's share of them.
-    pub(super) fn decode_joint(
+    /// Plays the trace's `number`th decode step, of any number of tokens, through both caches. Shows each event to
+    /// `on_event`, and returns each token's share of them.
+    pub(super) fn decode_step(
         &mut self,
         rows: Range<usize>,
         number: usize,
         mut on_event: impl FnMut(Played),
-    ) -> Vec<Counts> {
+    ) -> Shares {
         let trace = self.replayer.trace;
         let shape = &trace.header().shape;
         let ids: Vec<Option<u32>> = rows.clone().map(|row| trace.row(row).token).collect();
         let verdicts: Vec<Verdict> = rows.clone().map(|row| trace.row(row).verdict).collect();
         let is_draft: Vec<bool> = verdicts.iter().map(|verdict| verdict.is_draft()).collect();
         let requests: Vec<u32> = rows.clone().map(|row| self.numbering.next(trace.row(row).request)).collect();
-        let mut step = JointStep::new(trace, rows);
-        if self.policy.kind().needs(Input::Scores) {
+        let mut step = Step::new(trace, rows);
+        let mut policies = std::iter::once(&self.policy).chain(self.ram.as_ref().map(|ram| &ram.policy));
+        if policies.any(|policy| policy.kind().needs(Input::Scores)) {
             step.decode_scores();
         }
         let mut shares = Shares::new(ids.len(), self.cache.slots().geometry());
-        self.cache.set_requests(&requests);
-        self.cache.begin_verifying_step(&ids, &is_draft);
-        for layer in shape.cached_layers() {
-            let accesses = || (0..ids.len()).flat_map(|token| step.place(token, layer));
-            if accesses().next().is_none() {
+        for cache in self.caches() {
+            cache.set_requests(&requests);
+            cache.begin_verifying_step(&ids, &is_draft);
+        }
+        for layer in 0..shape.layers() {
+            let is_cached = shape.pools[layer].is_some();
+            let is_on_disk = self.ram.as_ref().is_some_and(|ram| ram.serves(layer));
+            if !(is_cached || is_on_disk) || step.accesses(layer).next().is_none() {
                 continue;
             }
-            if let Some(future) = self.future {
-                self.next_uses.resize(shape.experts, u32::MAX);
-                for access in accesses() {
-                    self.next_uses[usize::from(trace.accesses()[access])] = future.tokens_to_next_use(access);
-                }
-            }
             let leader = (number + layer) % ids.len();
-            shares.charge_lookups(leader, layer, &step, self.cache.slots());
-            let counts = self.cache.access_joint(layer, &step, &self.next_uses);
-            shares.charge_uploads(leader, counts);
-            on_event(self.played(layer, counts));
+            let mut counts = Counts::default();
+            if is_cached {
+                shares.charge_lookups(leader, layer, &step, self.cache.slots());
+                counts = self.access_device(layer, &step);
+                shares.charge_uploads(leader, counts);
+            }
+            let ram_counts = if is_on_disk { self.access_ram(layer, &step) } else { RamCounts::default() };
+            shares.ram_by_token[leader] += ram_counts;
+
+            let device = is_cached.then_some(&self.cache);
+            let tiers = self.ram.as_ref().map(|ram| Tiers { device, ram: &ram.cache });
+            let ram = tiers.map(|tiers| RamPlayed { counts: ram_counts, tiers });
+            on_event(Played { layer, counts, cache: &self.cache, ram });
         }
-        self.cache.end_verifying_step(&verdicts);
-        shares.into_counts()
+        for cache in self.caches() {
+            cache.end_verifying_step(&verdicts);
+        }
+        shares
+    }
+
+    fn access_device(&mut self, layer: usize, step: &Step) -> Counts {
+        let Some(future) = self.future else { return self.cache.access_step(layer, step) };
+        step.find_next_uses(layer, future, &mut self.next_uses);
+        self.cache.access_joint(layer, step, &self.next_uses)
+    }
+
+    /// It comes after any event of the device cache for the same layer.
+    fn access_ram(&mut self, layer: usize, step: &Step) -> RamCounts {
+        let Some(ram) = &mut self.ram else { return RamCounts::default() };
+        let Some(future) = ram.future else {
+            let is_cached = self.replayer.trace.header().shape.pools[layer].is_some();
+            return ram.cache.access_step(layer, step, is_cached.then_some(&self.cache));
+        };
+        step.find_next_uses(layer, future, &mut self.next_uses);
+        ram.cache.access_foreseen(layer, step, &self.next_uses)
     }
 }
 
-/// The rows of a joint step, in the form that a live run gives the cache.
-struct JointStep<'a> {
+/// The rows of a decode step, in the form that a live run gives the cache.
+struct Step<'a> {
     trace: &'a Trace,
     rows: Range<usize>,
     /// By token and then by layer, where the experts stand in [`Trace::accesses`].
@@ -180,7 +225,7 @@ struct JointStep<'a> {
     scores: Vec<Vec<f32>>,
 }
 
-impl<'a> JointStep<'a> {
+impl<'a> Step<'a> {
     fn new(trace: &'a Trace, rows: Range<usize>) -> Self {
         let places: Vec<Range<usize>> = rows.clone().flat_map(|row| trace.row(row).places()).collect();
         let accesses = places[0].start..places[places.len() - 1].end;
@@ -192,12 +237,25 @@ impl<'a> JointStep<'a> {
         self.scores = layers.map(Iterator::collect).collect();
     }
 
+    /// Where all tokens' experts of a layer stand in [`Trace::accesses`].
+    fn accesses(&self, layer: usize) -> impl Iterator<Item = usize> {
+        (0..self.rows.len()).flat_map(move |token| self.place(token, layer))
+    }
+
+    /// Sets the entries of `by_expert` that belong to the step's experts in a layer.
+    fn find_next_uses(&self, layer: usize, future: &Future, by_expert: &mut Vec<u32>) {
+        by_expert.resize(self.trace.header().shape.experts, u32::MAX);
+        for access in self.accesses(layer) {
+            by_expert[usize::from(self.trace.accesses()[access])] = future.tokens_to_next_use(access);
+        }
+    }
+
     fn place(&self, token: usize, layer: usize) -> Range<usize> {
         self.places[token * self.trace.header().shape.layers() + layer].clone()
     }
 }
 
-impl Choices for JointStep<'_> {
+impl Choices for Step<'_> {
     fn experts(&self, token: usize, layer: usize) -> &[u16] {
         &self.trace.accesses()[self.place(token, layer)]
     }

@@ -5,17 +5,23 @@
 //! it, counting round from the leader, and the event's uploads and prefetches to the leader itself.
 
 use crate::trace::Choices;
-use crate::{Counts, Geometry, Slots};
+use crate::{Counts, Geometry, RamCounts, Slots};
 
 pub(super) struct Shares {
-    by_token: Vec<Counts>,
+    pub(super) by_token: Vec<Counts>,
+    /// The same for a RAM cache, whose whole event is charged to the leader.
+    pub(super) ram_by_token: Vec<RamCounts>,
     /// By expert, whether the current event has charged it to a token.
     charged: Vec<bool>,
 }
 
 impl Shares {
     pub(super) fn new(tokens: usize, geometry: &Geometry) -> Self {
-        Self { by_token: vec![Counts::default(); tokens], charged: vec![false; geometry.shape().experts] }
+        Self {
+            by_token: vec![Counts::default(); tokens],
+            ram_by_token: vec![RamCounts::default(); tokens],
+            charged: vec![false; geometry.shape().experts],
+        }
     }
 
     /// Charges an event's hits and misses. `slots` is the cache as it is before the event.
@@ -45,9 +51,5 @@ impl Shares {
     /// Charges all of an event's counts but its hits and misses.
     pub(super) fn charge_uploads(&mut self, leader: usize, event: Counts) {
         self.by_token[leader] += Counts { hits: 0, misses: 0, hit_bytes: 0, miss_bytes: 0, ..event };
-    }
-
-    pub(super) fn into_counts(self) -> Vec<Counts> {
-        self.by_token
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::trace::Header;
-use crate::{CacheSize, Error, Geometry, MIB};
+use crate::{CacheSize, Error, Geometry, MIB, ModelShape};
 
 /// `192` slots in one pool, or a budget laid out as a live run would: `25%` of all experts, `2200MiB` or `4GiB`.
 /// It displays as it was typed.
@@ -49,7 +49,24 @@ impl fmt::Display for Size {
 impl Size {
     /// The cache of this size for a trace. A size of 0 is no cache, and any other that holds nothing is refused.
     pub fn lay_out(&self, header: &Header) -> Result<Geometry, Error> {
-        let (shape, refuse) = (&header.shape, |problem| Error::Size { size: self.text.clone(), problem });
+        self.lay_out_for(header, &header.shape)
+    }
+
+    /// The same for a RAM cache, over the layers of [`Header::ram_shape`]. A size of 0 reads an expert at every use.
+    pub fn lay_out_ram(&self, header: &Header) -> Result<Geometry, Error> {
+        self.lay_out_for(header, &header.ram_shape())
+    }
+
+    /// The size of the RAM cache of a trace's own run, if it had one. It displays in MiB.
+    pub fn recorded_ram(header: &Header) -> Option<Self> {
+        let bytes = header.ram.as_ref()?.bytes;
+        // Rounded up, so that it gives the same slots if it is typed in.
+        let mib = (bytes as f64 / MIB * 1e3).ceil() / 1e3;
+        Some(Self { text: format!("{mib}MiB"), amount: Amount::Bytes(bytes) })
+    }
+
+    fn lay_out_for(&self, header: &Header, shape: &ModelShape) -> Result<Geometry, Error> {
+        let refuse = |problem| Error::Size { size: self.text.clone(), problem };
         let size = match self.amount {
             Amount::Slots(slots) => CacheSize::Slots(slots),
             Amount::Bytes(_) if !header.has_sizes() => {

@@ -6,9 +6,9 @@
 
 use super::run::Played;
 use super::{Outcome, Replayer, Settings};
-use crate::timing::{Clock, Lookups, Timing, Workload};
+use crate::timing::{Clock, Lookups, Tiers, Timing, Workload};
 use crate::trace::{Phase, Trace};
-use crate::{Allowance, Error, Geometry, OnMiss};
+use crate::{Allowance, Error, Geometry, OnMiss, Slots};
 
 /// The clocks of one replay: none, or that of its own mode and then those that ride along.
 pub(super) struct Clocks(Vec<Clock>);
@@ -25,12 +25,35 @@ impl Clocks {
         }
         let lookups = Lookups {
             layer: event.layer,
-            hits: event.hits,
+            hits: event.cache.latest_hits(),
             misses: event.cache.latest_misses(),
             has_prefetches: event.counts.prefetches > 0,
         };
+        if let Some(ram) = &event.ram {
+            return self.event_over_disk(lookups, slots, ram.tiers);
+        }
         for clock in &mut self.0 {
             clock.event(lookups, slots);
+        }
+    }
+
+    /// `lookups` are those of the device cache's latest event, which may be another layer's.
+    fn event_over_disk(&mut self, lookups: Lookups, slots: &Slots, tiers: Tiers) {
+        let ram = tiers.ram.cache();
+        let is_on_disk = ram.slots().geometry().shape().pools[lookups.layer].is_some();
+        // A layer whose experts are neither on disk nor cached was on the run's GPU. The clock times it in passing.
+        if !is_on_disk && slots.geometry().pool_of_layer(lookups.layer).is_none() {
+            return;
+        }
+        let mut all_experts = Vec::new();
+        let mut lookups = lookups;
+        if tiers.device.is_none() {
+            all_experts.extend(ram.latest_hits().iter().chain(ram.latest_misses()));
+            all_experts.sort_unstable();
+            lookups = Lookups { hits: &[], misses: &all_experts, ..lookups };
+        }
+        for clock in &mut self.0 {
+            clock.event_over_disk(lookups, slots, tiers);
         }
     }
 
@@ -76,9 +99,15 @@ impl Replayer<'_> {
         let (Some(machine), Some(scale)) = (self.settings.machine, self.scale()) else { return Clocks(Vec::new()) };
         let header = self.trace.header();
         let own_mode = self.settings.on_miss.unwrap_or(header.on_miss);
-        let other_modes = self.settings.other_modes.iter().copied().filter(|&mode| mode != own_mode);
+        let other_modes = self.other_modes().iter().copied().filter(|&mode| mode != own_mode);
         let modes = std::iter::once(own_mode).chain(other_modes);
-        Clocks(modes.map(|mode| Clock::new(machine, mode, &header.shape, scale)).collect())
+        let ram = self.settings.ram.as_ref().map(|ram| ram.geometry.shape());
+        Clocks(modes.map(|mode| Clock::new(machine, mode, &header.shape, ram, scale)).collect())
+    }
+
+    /// Without a GPU, only the CPU can compute a miss.
+    fn other_modes(&self) -> &[OnMiss] {
+        if self.settings.machine.is_some_and(|machine| machine.has_gpu) { &self.settings.other_modes } else { &[] }
     }
 
     /// Runs `replay` once more for each of the other modes that a timed outcome still lacks.
@@ -87,7 +116,7 @@ impl Replayer<'_> {
         outcome: &mut Outcome,
         replay: impl Fn(&Replayer) -> Result<Outcome, Error>,
     ) -> Result<(), Error> {
-        for &mode in &self.settings.other_modes {
+        for &mode in self.other_modes() {
             if outcome.timing.is_some() && outcome.timing_in(mode).is_none() {
                 let settings = Settings { on_miss: Some(mode), other_modes: Vec::new(), ..self.settings.clone() };
                 outcome.other_timings.extend(replay(&self.with_settings(settings))?.timing);

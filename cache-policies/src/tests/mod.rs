@@ -11,6 +11,7 @@ mod signals;
 mod tables;
 mod timings;
 mod traces;
+mod two_tiers;
 mod verifying_steps;
 mod verifying_traces;
 

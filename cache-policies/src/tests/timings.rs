@@ -11,19 +11,24 @@ use crate::timing::{Machine, Timing, Workload};
 use crate::trace::Trace;
 use crate::*;
 
-const EXPERT_BYTES: u64 = 1_000_000;
+pub(super) const EXPERT_BYTES: u64 = 1_000_000;
 
 /// An expert takes the link 10, the CPU 2 and the GPU 0.1, and the rest of a token takes 1.
-fn machine() -> Machine {
+pub(super) fn machine() -> Machine {
     Machine::new(1e8, 5e8, 1e10, 1e-3)
 }
 
 /// The rate at which an expert takes so many milliseconds.
-fn rate(milliseconds: f64) -> f64 {
+pub(super) fn rate(milliseconds: f64) -> f64 {
     EXPERT_BYTES as f64 / milliseconds * 1e3
 }
 
-fn read(expert_bytes: &[u64], top_k: usize, more_of_header: Value, lines: impl IntoIterator<Item = Value>) -> Trace {
+pub(super) fn read(
+    expert_bytes: &[u64],
+    top_k: usize,
+    more_of_header: Value,
+    lines: impl IntoIterator<Item = Value>,
+) -> Trace {
     let mut header = json!({
         "format": "hotseat-trace", "version": 1, "layers": expert_bytes.len(), "experts": 8, "top_k": top_k,
         "expert_bytes": expert_bytes,
@@ -33,24 +38,24 @@ fn read(expert_bytes: &[u64], top_k: usize, more_of_header: Value, lines: impl I
     Trace::read(text.as_bytes()).unwrap()
 }
 
-fn step(layers: Value) -> Value {
+pub(super) fn step(layers: Value) -> Value {
     json!({"request": 0, "phase": "decode", "experts": [layers]})
 }
 
 /// A trace of one layer, with each step's experts.
-fn one_layer(steps: &[&[u16]]) -> Trace {
+pub(super) fn one_layer(steps: &[&[u16]]) -> Trace {
     read(&[EXPERT_BYTES], steps[0].len(), json!({}), steps.iter().map(|experts| step(json!([experts]))))
 }
 
-fn on(machine: Machine, on_miss: OnMiss) -> Settings {
+pub(super) fn on(machine: Machine, on_miss: OnMiss) -> Settings {
     Settings { machine: Some(machine), on_miss: Some(on_miss), ..Settings::default() }
 }
 
-fn builtin(name: &str) -> PolicyChoice {
+pub(super) fn builtin(name: &str) -> PolicyChoice {
     Registry::builtin().resolve(name).unwrap()
 }
 
-fn custom(kind: PolicyKind) -> PolicyChoice {
+pub(super) fn custom(kind: PolicyKind) -> PolicyChoice {
     let name = kind.name();
     let mut registry = Registry::builtin();
     registry.register(kind);

@@ -2,6 +2,7 @@
 
 use super::layer::{ExpertCost, Shares, Work};
 use super::link::{Link, Urgency};
+use super::reads::{Reads, Tiers};
 use super::{Machine, RequestTime, Spent, StepTimes, Timing};
 use crate::{Key, ModelShape, OnMiss, Slots};
 
@@ -46,6 +47,8 @@ pub(crate) struct Clock {
     link_free: f64,
     /// The link's seconds that have been released and not used, on a shared queue.
     released: f64,
+    /// Only with a RAM cache.
+    reads: Option<Reads>,
 
     step: Step,
     step_times: Vec<f64>,
@@ -63,21 +66,32 @@ struct Step {
     spent: Spent,
     late: u64,
     cancelled: u64,
+    cancelled_reads: u64,
 }
 
 impl Clock {
-    /// An expert is taken to be `scale` times as large as `shape` says.
-    pub(crate) fn new(machine: Machine, on_miss: OnMiss, shape: &ModelShape, scale: f64) -> Self {
+    /// An expert is taken to be `scale` times as large as `shape` says. `ram` is the RAM cache's shape, if there is one.
+    pub(crate) fn new(
+        machine: Machine,
+        on_miss: OnMiss,
+        shape: &ModelShape,
+        ram: Option<&ModelShape>,
+        scale: f64,
+    ) -> Self {
+        let on_miss = if machine.has_gpu { on_miss } else { OnMiss::Cpu };
         let layer = |(&bytes, pool): (&u64, &Option<usize>)| Layer {
             expert: machine.expert_cost(bytes as f64 * scale),
             is_outside_cache: bytes > 0 && pool.is_none(),
         };
+        let layers: Vec<Layer> = shape.expert_bytes.iter().zip(&ram.unwrap_or(shape).pools).map(layer).collect();
+        let costs = || layers.iter().map(|layer| layer.expert).collect();
+        let reads = ram.map(|ram| Reads::new(&machine, ram, costs()));
         let cached_layers = shape.cached_layers().count().max(1);
         let overlapped = machine.overlapped_seconds();
         Self {
             machine,
             contention: machine.contention(),
-            layers: shape.expert_bytes.iter().zip(&shape.pools).map(layer).collect(),
+            layers,
             experts: shape.experts,
             top_k: shape.top_k,
             released_per_byte: RELEASED_SHARES * scale / cached_layers as f64 / machine.link,
@@ -87,14 +101,19 @@ impl Clock {
             link: Link::new(shape.layers() * shape.experts),
             link_free: 0.0,
             released: 0.0,
+            reads,
             step: Step::default(),
             step_times: Vec::new(),
             timing: Timing { on_miss, ..Timing::default() },
         }
     }
 
-    /// Lets every upload end. A prompt takes long enough for that, and an emptied cache has none to wait for.
+    /// Lets every read and upload end. A prompt takes long enough for that, and an emptied cache has none to wait for.
     pub(crate) fn drain(&mut self) {
+        if let Some(reads) = &mut self.reads {
+            reads.drain();
+            self.link.release(|_| true);
+        }
         self.link.carry(f64::MAX);
         self.link_free = 0.0;
         self.released = 0.0;
@@ -110,28 +129,74 @@ impl Clock {
     /// Times a layer. `slots` are the cache's just after its event.
     #[inline]
     pub(crate) fn event(&mut self, lookups: Lookups, slots: &Slots) {
-        self.pass_layers_before(lookups.layer);
+        self.reach_router(lookups.layer);
+        let shares = self.share_out(lookups, self.awaited[lookups.misses.len()]);
+        self.queue_admissions(lookups, shares.awaited, slots);
+        let work = self.machine.work(&self.layers[lookups.layer].expert, shares, self.overlapped);
+        self.finish_layer(work, shares, slots);
+    }
+
+    /// The same in a replay with a RAM cache. `slots` are the device cache's, even if it had no event for the layer. In
+    /// that case `lookups` has all of the layer's experts as misses.
+    pub(crate) fn event_over_disk(&mut self, lookups: Lookups, slots: &Slots, tiers: Tiers) {
+        self.reach_router(lookups.layer);
+        let awaited = if tiers.device.is_some() { self.awaited[lookups.misses.len()] } else { 0 };
+        let shares = self.share_out(lookups, awaited);
+        let expert = &self.layers[lookups.layer].expert;
+        let mut work = self.machine.work(expert, shares, self.overlapped);
+        if let Some(reads) = &mut self.reads {
+            reads.read_needed(lookups, awaited, &self.link, tiers);
+            self.machine.wait_for_disk(&mut work, expert, &mut reads.arrivals);
+            self.step.cancelled_reads += reads.read_ahead(lookups.layer, &self.link, tiers);
+        }
+        if tiers.device.is_some() {
+            self.queue_admissions(lookups, awaited, slots);
+        }
+        self.finish_layer(work, shares, slots);
+    }
+
+    /// Times all that comes before a layer's router, and lets link and disk work meanwhile.
+    #[inline]
+    fn reach_router(&mut self, layer: usize) {
+        self.pass_layers_before(layer);
         self.step.next_layer += 1;
         self.step.spent.rest += self.step.before_router;
-        if !self.machine.shares_queue {
-            self.link.carry(self.link_free + self.step.before_router);
+        let link_seconds = self.link_free + self.step.before_router;
+        if let Some(reads) = &mut self.reads {
+            reads.catch_up(self.step.spent.total());
+            if !self.machine.has_gpu {
+                // Asking for prefetches took the CPU from the work just done. Beside a GPU it counts in the next layer.
+                self.step.spent.disk += f64::from(reads.take_pieces_begun()) * self.machine.read_overhead;
+                reads.catch_up(self.step.spent.total());
+            }
+            self.link.release(|key| reads.has_arrived(key, link_seconds));
         }
+        if !self.machine.shares_queue {
+            self.link.carry(link_seconds);
+        }
+        if let Some(reads) = &self.reads {
+            self.link.release(|key| reads.has_arrived(key, 0.0));
+        }
+    }
 
+    /// Gives the CPU the misses that are not awaited, and the late hits.
+    #[inline]
+    fn share_out(&mut self, lookups: Lookups, awaited: usize) -> Shares {
         let late = self.link.count_late(lookups.hits);
         self.step.late += late as u64;
-        let awaited = self.awaited[lookups.misses.len()];
-        self.queue_admissions(lookups, awaited, slots);
+        Shares { cached: lookups.hits.len() - late, on_cpu: lookups.misses.len() - awaited + late, awaited }
+    }
 
-        let shares =
-            Shares { cached: lookups.hits.len() - late, on_cpu: lookups.misses.len() - awaited + late, awaited };
-        let mut work = self.machine.work(&self.layers[lookups.layer].expert, shares, self.overlapped);
+    /// Times a layer's work after its router, beside which the link carries background uploads.
+    #[inline]
+    fn finish_layer(&mut self, mut work: Work, shares: Shares, slots: &Slots) {
         if self.machine.shares_queue {
             work.background_uploads = self.carry_on_shared_queue(&work, slots);
         } else {
-            if awaited > 0 {
+            if shares.awaited > 0 {
                 work.awaited_uploads += self.link.finish_piece();
             }
-            work.background_uploads = self.link.carry((work.cpu - work.awaited_uploads).max(0.0));
+            work.background_uploads = self.link.carry((work.cpu + work.cpu_on_disk - work.awaited_uploads).max(0.0));
         }
         let course = work.course(self.contention, self.machine.shares_queue);
         self.step.spent += course.spent;
@@ -155,9 +220,19 @@ impl Clock {
                 if lookups.misses.get(nth) == Some(&key) { Ok(nth) } else { lookups.misses.binary_search(&key) };
             match among_misses {
                 Ok(place) if place < awaited => {}
-                Ok(_) => self.link.send(key, &self.layers[lookups.layer].expert, Urgency::AfterMiss),
-                Err(_) => self.link.send(key, &self.layers[slots.geometry().layer(key)].expert, Urgency::Prefetch),
+                Ok(_) => self.upload(key, lookups.layer, Urgency::AfterMiss),
+                Err(_) => self.upload(key, slots.geometry().layer(key), Urgency::Prefetch),
             }
+        }
+    }
+
+    /// Queues a background upload, or holds it back if its expert has yet to be read.
+    #[inline]
+    fn upload(&mut self, key: Key, layer: usize, urgency: Urgency) {
+        let cost = &self.layers[layer].expert;
+        match &self.reads {
+            Some(reads) if !reads.has_arrived(key, 0.0) => self.link.hold(key, cost, urgency),
+            _ => self.link.send(key, cost, urgency),
         }
     }
 
@@ -165,7 +240,7 @@ impl Clock {
     fn carry_on_shared_queue(&mut self, work: &Work, slots: &Slots) -> f64 {
         let allowance = slots.allowance().bytes_per_token().map_or(f64::INFINITY, |bytes| bytes as f64);
         self.released += allowance * self.step.tokens as f64 * self.released_per_byte;
-        let cpu_left = (work.cpu - work.overlapped - work.cached - work.awaited_uploads).max(0.0);
+        let cpu_left = (work.cpu + work.cpu_on_disk - work.overlapped - work.cached - work.awaited_uploads).max(0.0);
         let mut carried = self.link.carry(cpu_left.min(self.released));
         carried += self.link.carry(self.link.until_end_of_piece().min(self.released - carried).max(0.0));
         self.released = if self.link.is_idle() { 0.0 } else { self.released - carried };
@@ -179,7 +254,12 @@ impl Clock {
             let rest = self.step.before_router + self.overlapped;
             let used = if layer.is_outside_cache { (self.top_k * self.step.tokens).min(self.experts) } else { 0 };
             let gpu = used as f64 * layer.expert.gpu;
-            self.step.spent += Spent { rest, gpu, ..Spent::default() };
+            // Without a GPU, the machine's rate for one is the CPU's.
+            self.step.spent += if self.machine.has_gpu {
+                Spent { rest, gpu, ..Spent::default() }
+            } else {
+                Spent { rest, cpu: gpu, ..Spent::default() }
+            };
             self.link_free += rest + gpu;
         }
         self.step.next_layer = end;
@@ -190,6 +270,9 @@ impl Clock {
         self.pass_layers_before(self.layers.len());
         self.step.spent.rest += self.logits;
         self.link_free += self.logits;
+        if let Some(reads) = &mut self.reads {
+            reads.end_step(self.step.spent.total());
+        }
     }
 
     /// Adds the step that has just ended to the timing.
@@ -198,6 +281,7 @@ impl Clock {
         self.timing.spent += self.step.spent;
         self.timing.late += self.step.late;
         self.timing.cancelled += self.step.cancelled;
+        self.timing.cancelled_reads += self.step.cancelled_reads;
     }
 
     /// Gives one token's share of that step to an entry of [`Timing::by_request`], which may be the next new one.

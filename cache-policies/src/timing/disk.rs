@@ -2,7 +2,7 @@
 //!
 //! It keeps the runner's order. An expert is read in pieces, of which a few are under way at once, and nothing interrupts
 //! a piece. A read that a step waits for goes first. A prefetch starts a piece only while no such read is queued or
-//! under way, the oldest prefetch first. Times are seconds since the disk was last idle for good, as after a prompt.
+//! under way, the oldest prefetch first. Times are seconds since the replay began.
 
 use std::collections::VecDeque;
 

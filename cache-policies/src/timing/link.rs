@@ -38,6 +38,8 @@ pub(super) struct Link {
     on_their_way: usize,
     /// One for each [`Urgency`]. Cancelled uploads stay until they are met or swept out.
     queues: [VecDeque<Upload>; 2],
+    /// Uploads that join their queue only once their expert has been read from disk.
+    held: Vec<(Upload, Urgency)>,
     /// The seconds left of the piece that is under way, which nothing interrupts.
     piece_left: f64,
     /// The upload that ends with that piece.
@@ -51,6 +53,7 @@ impl Link {
             last_ticket: NO_TICKET,
             on_their_way: 0,
             queues: Default::default(),
+            held: Vec::new(),
             piece_left: 0.0,
             ending: None,
         }
@@ -65,17 +68,53 @@ impl Link {
     /// How many of these experts have not arrived.
     #[inline]
     pub(super) fn count_late(&self, keys: &[Key]) -> usize {
-        if self.is_idle() { 0 } else { keys.iter().filter(|key| self.tickets[key.index()] != NO_TICKET).count() }
+        if self.is_idle() { 0 } else { keys.iter().filter(|&&key| self.is_on_its_way(key)).count() }
+    }
+
+    #[inline]
+    pub(super) fn is_on_its_way(&self, key: Key) -> bool {
+        self.tickets[key.index()] != NO_TICKET
     }
 
     /// Queues an expert that is not on its way.
     #[inline]
     pub(super) fn send(&mut self, key: Key, cost: &ExpertCost, urgency: Urgency) {
+        let upload = self.begin_upload(key, cost);
+        self.enqueue(upload, urgency);
+    }
+
+    /// The same for an expert that is not in RAM yet. It waits until it is [released](Self::release).
+    pub(super) fn hold(&mut self, key: Key, cost: &ExpertCost, urgency: Urgency) {
+        let upload = self.begin_upload(key, cost);
+        self.held.push((upload, urgency));
+    }
+
+    /// Queues the held uploads whose expert `has_arrived` in RAM.
+    pub(super) fn release(&mut self, has_arrived: impl Fn(Key) -> bool) {
+        for (upload, urgency) in std::mem::take(&mut self.held) {
+            if !self.is_wanted(&upload) {
+                continue;
+            }
+            if has_arrived(upload.key) {
+                self.enqueue(upload, urgency);
+            } else {
+                self.held.push((upload, urgency));
+            }
+        }
+    }
+
+    #[inline]
+    fn begin_upload(&mut self, key: Key, cost: &ExpertCost) -> Upload {
         self.last_ticket += 1;
         self.tickets[key.index()] = self.last_ticket;
         self.on_their_way += 1;
+        Upload { key, pieces: cost.pieces, piece_seconds: cost.piece, ticket: self.last_ticket }
+    }
+
+    #[inline]
+    fn enqueue(&mut self, upload: Upload, urgency: Urgency) {
         let queue = &mut self.queues[urgency as usize];
-        queue.push_back(Upload { key, pieces: cost.pieces, piece_seconds: cost.piece, ticket: self.last_ticket });
+        queue.push_back(upload);
         // A slow link would never get to the cancelled uploads, and they would pile up for as long as the trace is.
         if queue.len() > 2 * self.tickets.len() {
             queue.retain(|upload| self.tickets[upload.key.index()] == upload.ticket);

@@ -35,14 +35,15 @@
 //! ```
 
 mod clock;
-#[allow(dead_code)]
 mod disk;
 mod layer;
 mod link;
+mod reads;
 mod results;
 mod workload;
 
 pub(crate) use clock::{Clock, Lookups};
+pub(crate) use reads::Tiers;
 pub use results::{RequestTime, Spent, StepTimes, Timing};
 pub use workload::Workload;
 
@@ -87,7 +88,8 @@ pub struct Machine {
     pub disk_latency: f64,
     /// The seconds that the CPU spends on asking for such a piece.
     pub read_overhead: f64,
-    /// Whether there is a GPU. Otherwise the CPU does `rest` too, and the figures of link and GPU mean nothing.
+    /// Whether there is a GPU. Otherwise the CPU does `rest` too, and the figures of link and GPU mean nothing. A replay
+    /// with a device cache is then refused.
     pub has_gpu: bool,
 }
 

@@ -21,6 +21,8 @@ pub struct Timing {
     pub late: u64,
     /// The background uploads whose expert was evicted before they ended.
     pub cancelled: u64,
+    /// The reads from disk that were given up for the same reason, in whole or in part.
+    pub cancelled_reads: u64,
     /// Parallel to [`Outcome::by_request`](crate::replay::Outcome::by_request). The tokens of a joint step share its
     /// time equally, so the seconds add up to the whole.
     pub by_request: Vec<RequestTime>,

@@ -21,12 +21,15 @@ fn compare_records_signals_on_request_and_otherwise_leaves_their_policies_out_in
     let bench = with_three_prompts();
     let plain = bench.run(&format!("{RECORD} --trace plain.jsonl"));
     let left_out: Vec<&str> = plain.err.lines().filter(|line| line.contains("left out")).collect();
-    assert_eq!(left_out, ["left out: hybrimoe, mixtral-offloading; record with `--signals all` to compare them"]);
+    assert_eq!(
+        left_out,
+        ["left out: read-ahead, hybrimoe, mixtral-offloading; record with `--signals all` to compare them"]
+    );
     bench.assert_refused("compare plain.jsonl --policies hybrimoe", 1, "--signals scores");
     bench.assert_refused("compare plain.jsonl --signals all", 2, "leave it out to replay");
 
     let with_scores = bench.run(&format!("{RECORD} --signals scores"));
-    assert!(with_scores.err.contains("left out: mixtral-offloading; record with `--signals look-ahead`"));
+    assert!(with_scores.err.contains("left out: read-ahead, mixtral-offloading; record with `--signals look-ahead`"));
     assert!(policies(&serde_json::from_str(&with_scores.out).unwrap()).contains(&"hybrimoe"));
     // Naming a policy is a request for what it needs.
     assert_eq!(policies(&bench.json(&format!("{RECORD} --policies mixtral-offloading"))), ["mixtral-offloading"]);

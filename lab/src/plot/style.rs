@@ -50,6 +50,7 @@ const SHAPES: [Shape; 7] = [Circle, Square, Up, Diamond, Down, Plus, Right];
 const BUILT_IN: &[(&str, &str, &str, Shape)] = &[
     ("foresight", ORANGE, SOLID, Circle),
     ("precedent", VIOLET, LONG_DASHED, Diamond),
+    ("read-ahead", BLUE, SOLID, Up),
     ("lru", BLUE, DASHED, Square),
     ("class-lru", GREEN, DASH_DOT, Up),
     ("decayed", MAUVE, DOTTED, Down),

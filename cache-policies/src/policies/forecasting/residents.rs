@@ -10,7 +10,7 @@ struct Staged {
     step: u64,
 }
 
-pub(super) struct Residents {
+pub(in crate::policies) struct Residents {
     geometry: Geometry,
     /// The share that a value loses for each layer until its own layer's next event.
     discount_per_layer: f32,
@@ -24,17 +24,17 @@ pub(super) struct Residents {
 }
 
 /// A value and its expert.
-pub(super) type Offer = (f32, Key);
+pub(in crate::policies) type Offer = (f32, Key);
 
 /// Floats that are not negative order as their bits do, which compare without a branch.
-pub(super) fn cheapest_of(offers: impl IntoIterator<Item = Offer>) -> Option<Offer> {
+pub(in crate::policies) fn cheapest_of(offers: impl IntoIterator<Item = Offer>) -> Option<Offer> {
     let packed = offers.into_iter().map(|(value, key)| u64::from(value.to_bits()) << 32 | u64::from(key.0)).min()?;
     Some((f32::from_bits((packed >> 32) as u32), Key(packed as u32)))
 }
 
 impl Residents {
     /// A value loses the share `discount` by being a whole step away.
-    pub(super) fn new(geometry: &Geometry, discount: f32) -> Self {
+    pub(in crate::policies) fn new(geometry: &Geometry, discount: f32) -> Self {
         let layers = geometry.shape().layers();
         Self {
             geometry: geometry.clone(),
@@ -46,11 +46,11 @@ impl Residents {
         }
     }
 
-    pub(super) fn value(&self, key: Key) -> f32 {
+    pub(in crate::policies) fn value(&self, key: Key) -> f32 {
         self.values[key.index()]
     }
 
-    pub(super) fn revalue(&mut self, layer: usize, fill: impl FnOnce(&mut [f32])) {
+    pub(in crate::policies) fn revalue(&mut self, layer: usize, fill: impl FnOnce(&mut [f32])) {
         let experts = self.geometry.shape().experts;
         fill(&mut self.values[layer * experts..][..experts]);
         self.find_cheapest(layer);
@@ -60,24 +60,24 @@ impl Residents {
         self.cheapest[layer] = cheapest_of(self.settled[layer].iter().map(|&key| (self.value(key), key)));
     }
 
-    pub(super) fn settle(&mut self, key: Key) {
+    pub(in crate::policies) fn settle(&mut self, key: Key) {
         let layer = self.geometry.layer(key);
         self.settled[layer].push(key);
         self.cheapest[layer] = cheapest_of(self.cheapest[layer].into_iter().chain([(self.value(key), key)]));
     }
 
-    pub(super) fn stage(&mut self, key: Key, pool: usize, step: u64) {
+    pub(in crate::policies) fn stage(&mut self, key: Key, pool: usize, step: u64) {
         self.staged.push(Staged { key, layer: self.geometry.layer(key), pool, step });
     }
 
     /// Settles what an earlier step staged in this layer, and counts the hits that this step's prefetches made.
-    pub(super) fn arrive(&mut self, event: &Event) -> usize {
+    pub(in crate::policies) fn arrive(&mut self, event: &Event) -> usize {
         let lapsed = self.staged.extract_if(.., |staged| staged.layer == event.layer && staged.step < event.step);
         self.settled[event.layer].extend(lapsed.map(|staged| staged.key));
         self.staged.iter().filter(|staged| staged.layer == event.layer && event.hits.contains(&staged.key)).count()
     }
 
-    pub(super) fn remove(&mut self, key: Key) {
+    pub(in crate::policies) fn remove(&mut self, key: Key) {
         let layer = self.geometry.layer(key);
         self.settled[layer].retain(|&settled| settled != key);
         self.staged.retain(|staged| staged.key != key);
@@ -91,12 +91,12 @@ impl Residents {
         (value * (1.0 - distance as f32 * self.discount_per_layer), key)
     }
 
-    pub(super) fn cheapest_settled(&self, pool: usize, event: &Event) -> Option<Offer> {
+    pub(in crate::policies) fn cheapest_settled(&self, pool: usize, event: &Event) -> Option<Offer> {
         let layers = self.geometry.pools()[pool].layers.iter();
         cheapest_of(layers.filter_map(|&layer| Some(self.discounted(self.cheapest[layer]?, layer, event.layer))))
     }
 
-    pub(super) fn cheapest_spent(&self, pool: usize, event: &Event) -> Option<Offer> {
+    pub(in crate::policies) fn cheapest_spent(&self, pool: usize, event: &Event) -> Option<Offer> {
         let spent = self
             .staged
             .iter()

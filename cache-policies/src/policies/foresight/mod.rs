@@ -1,4 +1,4 @@
-//! Value each expert by how soon it will be used again: its [`soonness`]. At an event, first learn from it. Then offer
+//! Value each expert by how soon it will be used again: its [soonness](Soonness). At an event, first learn from it. Then offer
 //! the misses, the most valuable first, the slot of the least valuable resident: each must beat it by a margin. Then
 //! forecast which experts the step will use `lead` cached layers ahead ([`upcoming`]), revalue that layer by it, and
 //! prefetch its absent experts that are nearly certain. An expert of this event may be a victim.
@@ -10,18 +10,13 @@
 //! takes a read off the token's path. The [`Trader`] limits the uploads, on terms that follow the
 //! allowance ([`scarcity`]).
 
-mod associations;
-mod evidence;
 mod scarcity;
-mod soonness;
 mod upcoming;
 
-use evidence::Evidence;
 use scarcity::Scarcity;
-use soonness::{Soonness, for_step};
 use upcoming::Upcoming;
 
-use super::forecasting::Trader;
+use super::forecasting::{Evidence, Soonness, Trader, for_step};
 use crate::trace::Verdict;
 use crate::{Event, Geometry, Key, Policy, PolicyKind, PrefillToken, Setup, Slots};
 

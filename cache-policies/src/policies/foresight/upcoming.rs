@@ -1,7 +1,6 @@
 //! Which experts the current step will use in a layer that it has yet to reach.
 
-use super::associations::{Associations, Cues, chance};
-use super::evidence::Evidence;
+use crate::policies::forecasting::{Associations, Cues, Evidence, chance};
 use crate::{Event, Geometry};
 
 /// The events whose cues are used: the token's latest two.

@@ -22,7 +22,7 @@ const WEIGHT_UNIT: f32 = 1.0 / 2048.0;
 
 /// The cues of one event.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Cues {
+pub(in crate::policies) struct Cues {
     experts: [u16; CUES_PER_EVENT],
     /// How much each of them counts.
     strengths: [f32; CUES_PER_EVENT],
@@ -31,7 +31,7 @@ pub(super) struct Cues {
 
 impl Cues {
     /// `keys` are one layer's, by descending weight.
-    pub(super) fn new(keys: &[Key], geometry: &Geometry) -> Self {
+    pub(in crate::policies) fn new(keys: &[Key], geometry: &Geometry) -> Self {
         let mut cues = Self { count: keys.len().min(CUES_PER_EVENT), ..Self::default() };
         for rank in 0..cues.count {
             cues.experts[rank] = geometry.expert(keys[rank]) as u16;
@@ -48,7 +48,7 @@ impl Cues {
 
 /// How much the expert of some rank among `chosen` counts: 1.5 for the first, down to 0.5 for the last. Ranks stand in
 /// for the router's weights, which many traces lack.
-pub(super) fn strength(rank: usize, chosen: usize) -> f32 {
+pub(in crate::policies) fn strength(rank: usize, chosen: usize) -> f32 {
     if chosen <= 1 { 1.0 } else { 1.5 - rank as f32 / (chosen - 1) as f32 }
 }
 
@@ -77,7 +77,7 @@ impl Line {
     }
 }
 
-pub(super) struct Associations {
+pub(in crate::policies) struct Associations {
     experts: usize,
     lines_per_row: usize,
     rows_per_layer: usize,
@@ -93,7 +93,7 @@ pub(super) struct Associations {
 
 impl Associations {
     /// A table for forecasts from the cues of so many `events`. The same expert has another row in each of them.
-    pub(super) fn new(geometry: &Geometry, events: usize, rate: f32) -> Self {
+    pub(in crate::policies) fn new(geometry: &Geometry, events: usize, rate: f32) -> Self {
         let shape = geometry.shape();
         let lines_per_row = shape.experts.div_ceil(LINE);
         let affordable_rows = MOST_BYTES / size_of::<Line>() / (shape.layers() * lines_per_row).max(1);
@@ -112,7 +112,7 @@ impl Associations {
 
     /// Reads a little of each line that some cues will need, so that all of them are waited for at once.
     #[inline]
-    pub(super) fn touch(&self, layer: usize, events: &[Cues]) {
+    pub(in crate::policies) fn touch(&self, layer: usize, events: &[Cues]) {
         let mut bits = 0;
         for (nth, cues) in events.iter().enumerate() {
             for &cue in &cues.experts {
@@ -127,7 +127,7 @@ impl Associations {
     }
 
     /// Adds what the cues of some events say to the log-odds of a layer's experts.
-    pub(super) fn add_to(&mut self, log_odds: &mut [f32], layer: usize, events: &[Cues]) {
+    pub(in crate::policies) fn add_to(&mut self, log_odds: &mut [f32], layer: usize, events: &[Cues]) {
         self.scratch.fill(Line::default());
         for (nth, cues) in events.iter().enumerate() {
             for (cue, strength) in cues.each() {
@@ -146,7 +146,7 @@ impl Associations {
     }
 
     /// Learns from the `errors`, outcome less forecast, of a forecast that was made from the same cues.
-    pub(super) fn correct(&mut self, errors: &[f32], layer: usize, events: &[Cues]) {
+    pub(in crate::policies) fn correct(&mut self, errors: &[f32], layer: usize, events: &[Cues]) {
         for (fixed, errors) in self.scratch.iter_mut().zip(errors.chunks(LINE)) {
             for (fixed, &error) in fixed.0.iter_mut().zip(errors) {
                 *fixed = to_factor(error);
@@ -193,6 +193,6 @@ fn quarter_product(number: i16, factor: i16) -> i16 {
 /// An S-shaped curve from log-odds to a chance. Unlike the logistic function it needs only operations that every
 /// machine rounds alike, so a trace replays to the same counts everywhere.
 #[inline]
-pub(super) fn chance(log_odds: f32) -> f32 {
+pub(in crate::policies) fn chance(log_odds: f32) -> f32 {
     0.5 + 0.5 * log_odds / (4.0 + log_odds * log_odds).sqrt()
 }

@@ -21,7 +21,7 @@ fn log_odds_without_cues(short_frequency: f32, long_frequency: f32, votes: f32) 
     -3.2 + 0.6 * short_frequency.sqrt() + 1.8 * long_frequency.sqrt() + 1.6 * votes + 0.9 * votes.sqrt()
 }
 
-pub(super) struct Soonness {
+pub(in crate::policies) struct Soonness {
     experts: usize,
     patience: f32,
     associations: Associations,
@@ -38,7 +38,7 @@ pub(super) struct Soonness {
 }
 
 impl Soonness {
-    pub(super) fn new(geometry: &Geometry, patience: f32) -> Self {
+    pub(in crate::policies) fn new(geometry: &Geometry, patience: f32) -> Self {
         let shape = geometry.shape();
         Self {
             experts: shape.experts,
@@ -53,12 +53,12 @@ impl Soonness {
     }
 
     /// The soonness of a layer's experts for a step of one token, as of the layer's latest event.
-    pub(super) fn of_layer(&self, layer: usize) -> &[f32] {
+    pub(in crate::policies) fn of_layer(&self, layer: usize) -> &[f32] {
         &self.values[layer * self.experts..][..self.experts]
     }
 
     /// Forecasts the event's layer anew, and learns from how the old forecast did. `evidence` has seen the event.
-    pub(super) fn update(&mut self, event: &Event, evidence: &Evidence, geometry: &Geometry) {
+    pub(in crate::policies) fn update(&mut self, event: &Event, evidence: &Evidence, geometry: &Geometry) {
         let layer = event.layer;
         self.latest.rotate_right(1);
         self.latest[0] = Cues::new(event.keys, geometry);
@@ -104,6 +104,6 @@ impl Soonness {
 
 /// The soonness of an expert for steps of so many `tokens`, each of which adds the same odds.
 #[inline]
-pub(super) fn for_step(soonness: f32, tokens: f32) -> f32 {
+pub(in crate::policies) fn for_step(soonness: f32, tokens: f32) -> f32 {
     tokens * soonness / (1.0 + (tokens - 1.0) * soonness)
 }

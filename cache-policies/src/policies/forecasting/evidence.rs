@@ -2,7 +2,7 @@
 //! after earlier occurrences of the current token.
 
 use super::associations::strength;
-use crate::policies::forecasting::{History, NewToken};
+use super::history::{History, NewToken};
 use crate::trace::Verdict;
 use crate::{Event, Geometry, Key};
 
@@ -30,12 +30,12 @@ struct Precedent {
 }
 
 /// Each expert's share of recent tokens, by key.
-pub(super) struct Frequencies<'a> {
-    pub(super) short: &'a [f32],
-    pub(super) long: &'a [f32],
+pub(in crate::policies) struct Frequencies<'a> {
+    pub(in crate::policies) short: &'a [f32],
+    pub(in crate::policies) long: &'a [f32],
 }
 
-pub(super) struct Evidence {
+pub(in crate::policies) struct Evidence {
     experts: usize,
     short_frequencies: Vec<f32>,
     long_frequencies: Vec<f32>,
@@ -52,7 +52,7 @@ pub(super) struct Evidence {
 }
 
 impl Evidence {
-    pub(super) fn new(geometry: &Geometry, most_precedents: usize) -> Self {
+    pub(in crate::policies) fn new(geometry: &Geometry, most_precedents: usize) -> Self {
         let shape = geometry.shape();
         let even_share = shape.top_k as f32 / shape.experts as f32;
         Self {
@@ -68,14 +68,14 @@ impl Evidence {
         }
     }
 
-    pub(super) fn learn_prompt(&mut self, token: Option<u32>, keys: &[Key]) {
+    pub(in crate::policies) fn learn_prompt(&mut self, token: Option<u32>, keys: &[Key]) {
         for (layer, keys) in self.history.add_prompt_token(token, keys) {
             self.count(layer, std::iter::once(keys));
         }
     }
 
     /// Finds the precedents of each of the step's tokens: the occurrences whose context matches longest.
-    pub(super) fn begin_step(&mut self, event: &Event) {
+    pub(in crate::policies) fn begin_step(&mut self, event: &Event) {
         let history = &mut self.history;
         let new_tokens = event.tokens().map(|token| NewToken { id: token.id, is_draft: token.is_draft });
         self.step_start = history.begin_step(new_tokens);
@@ -93,7 +93,7 @@ impl Evidence {
         }
     }
 
-    pub(super) fn learn(&mut self, event: &Event) {
+    pub(in crate::policies) fn learn(&mut self, event: &Event) {
         for (position, token) in (self.step_start..).zip(event.tokens()) {
             self.history.record(position, event.layer, token.keys);
         }
@@ -101,7 +101,7 @@ impl Evidence {
     }
 
     /// Adds the step's accepted drafts to their sequences.
-    pub(super) fn learn_verdicts(&mut self, verdicts: &[Verdict]) {
+    pub(in crate::policies) fn learn_verdicts(&mut self, verdicts: &[Verdict]) {
         for (position, &verdict) in (self.step_start..).zip(verdicts).take(self.precedents.len()) {
             if verdict == Verdict::Accepted {
                 self.history.accept(position);
@@ -126,19 +126,19 @@ impl Evidence {
         }
     }
 
-    pub(super) fn frequencies(&self, layer: usize) -> Frequencies<'_> {
+    pub(in crate::policies) fn frequencies(&self, layer: usize) -> Frequencies<'_> {
         let keys = layer * self.experts..(layer + 1) * self.experts;
         Frequencies { short: &self.short_frequencies[keys.clone()], long: &self.long_frequencies[keys] }
     }
 
     /// Each expert's share of the votes on what the step's `nth` token will use in a layer that it has yet to reach.
-    pub(super) fn vote_on_token(&self, nth: usize, layer: usize, shares: &mut [f32]) {
+    pub(in crate::policies) fn vote_on_token(&self, nth: usize, layer: usize, shares: &mut [f32]) {
         let ballots = self.precedents[nth].iter().map(|precedent| (precedent.position, precedent.votes));
         self.tally(ballots, PRIOR_VOTES_ON_TOKEN, layer, shares);
     }
 
     /// Each expert's share of the votes on what the two tokens after each of the step's will use in a layer.
-    pub(super) fn vote_on_successors(&self, layer: usize, shares: &mut [f32]) {
+    pub(in crate::policies) fn vote_on_successors(&self, layer: usize, shares: &mut [f32]) {
         let ballots = self.precedents.iter().flatten().flat_map(|precedent| {
             let weighted = precedent.successors.into_iter().zip(SUCCESSOR_SHARES);
             weighted.filter_map(|(successor, share)| Some((successor?, share * precedent.votes)))
