@@ -86,12 +86,12 @@ fn defaults_that_do_not_suit_are_left_out_and_every_step_is_told() {
     };
     let study = design(None, None).run(&trace(1 << 20), Source::named("paper"), listen).unwrap();
 
-    // 10% and 15% of four experts are less than one, `router-score` needs weights, and two baselines need signals.
+    // 10% and 15% of four experts are less than one, `router-score` needs weights, and three policies need signals.
     let heard = heard.into_inner().unwrap();
     assert_eq!(heard.left_out.len(), 4, "{:?}", heard.left_out);
     let slots: Vec<usize> = study.layouts().iter().map(|layout| layout.geometry.slots()).collect();
     assert_eq!(slots, [1, 1, 2, 3]);
-    let replays = (Registry::builtin().kinds().len() - 3) * slots.len();
+    let replays = (Registry::builtin().kinds().len() - 4) * slots.len();
     assert_eq!(heard.promised, 6 * replays as u64);
     assert_eq!(heard.replayed, heard.promised);
 }
