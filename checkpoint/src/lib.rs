@@ -153,7 +153,13 @@ impl Checkpoint {
 
     /// Replaces float matrices with quantised ones, which are made once and kept in the user's cache folder.
     pub fn quantize(&mut self, quantization: Quantization, progress: &Progress) -> Result<()> {
-        self.weights = Some(quantize::quantized(&self.weights()?, quantization, &files::cache_folder()?, progress)?);
+        self.quantize_in(&files::cache_folder()?, quantization, progress)
+    }
+
+    /// [`quantize`](Self::quantize) with another cache folder, for tests that share a process and so its environment.
+    #[doc(hidden)]
+    pub fn quantize_in(&mut self, cache: &Path, quantization: Quantization, progress: &Progress) -> Result<()> {
+        self.weights = Some(quantize::quantized(&self.weights()?, quantization, cache, progress)?);
         self.name = format!("{} {quantization}", self.name);
         Ok(())
     }

@@ -14,6 +14,8 @@ mod part;
 mod reorder;
 mod stored;
 mod system;
+#[cfg(test)]
+mod tests;
 
 pub use fault::{DiskError, DiskFault};
 pub(crate) use files::Files;

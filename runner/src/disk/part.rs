@@ -64,12 +64,17 @@ pub(super) struct Part {
 impl Part {
     pub(super) fn open(shape: &ExpertShape, stored: &StoredPart, files: &mut Files) -> Result<Self, DiskError> {
         let [gate_type, up_type, down_type] = shape.dtypes;
-        let (dtype, rows, cols) = match stored.role {
-            Role::Gate => (gate_type, shape.width, shape.hidden),
-            Role::Up => (up_type, shape.width, shape.hidden),
-            Role::GateAndUp => (gate_type, 2 * shape.width, shape.hidden),
-            Role::Down => (down_type, shape.hidden, shape.width),
+        let dtype = match stored.role {
+            Role::Gate | Role::GateAndUp => gate_type,
+            Role::Up => up_type,
+            Role::Down => down_type,
         };
+        let rows = match stored.role {
+            Role::Gate | Role::Up => shape.width,
+            Role::GateAndUp => 2 * shape.width,
+            Role::Down => shape.hidden,
+        };
+        let cols = if stored.role == Role::Down { shape.width } else { shape.hidden };
         let holders = stored.tensors.iter().map(|location| Holder::open(location, files)).collect::<Result<_, _>>()?;
         let StoredPart { role, is_interleaved, .. } = *stored;
         Ok(Self { role, dtype, rows, cols, is_interleaved, holders, biases: stored.biases.clone() })
