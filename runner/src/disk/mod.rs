@@ -2,7 +2,6 @@
 //!
 //! Nothing here keeps an expert or owns a reader thread. A [`DiskLayer`] says which reads some experts take, does one
 //! when asked, and makes matrices of the filled buffers.
-#![allow(dead_code, unused_imports)]
 
 mod fault;
 mod file;

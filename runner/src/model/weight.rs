@@ -35,7 +35,6 @@ impl Experts {
     }
 
     /// Whether they are in files on this machine, which [`on_disk`](Self::on_disk) needs.
-    #[allow(dead_code)]
     pub(crate) fn is_in_files(&self) -> bool {
         self.stored.is_some()
     }

@@ -35,7 +35,7 @@ pub(crate) struct DiskSpeed {
     pub(crate) bytes_per_second: f64,
     /// What a read alone takes beyond its bytes at that rate.
     pub(crate) latency_seconds: f64,
-    /// Why the mode is ordinary, unless that was asked for. It is a clause that can follow "because".
+    /// Why the mode is ordinary, unless that was asked for. It is a clause that can follow "since".
     pub(crate) why_ordinary: Option<String>,
 }
 
