@@ -171,13 +171,19 @@ impl Mover {
 
     /// Lets the reserved transfers go. Every reader of their slots must have been submitted.
     ///
-    /// It fails if a read has failed since the last call, after which the mover still works.
+    /// It fails if an awaited transfer's read has failed since the last call, after which the mover still works. A
+    /// failure in the background only leaves its expert late, so that it fails no step that does not need it.
     pub(crate) fn send_reserved(&mut self) -> Result<()> {
+        self.send()?;
+        self.report_failed_reads(WaitFor::Awaited)
+    }
+
+    fn send(&mut self) -> Result<()> {
         for transfer in std::mem::take(&mut self.reserved) {
             self.shared.pending.fetch_add(1, Relaxed);
             self.request(Request::Transfer(transfer))?;
         }
-        self.report_failed_reads()
+        Ok(())
     }
 
     /// Lets a paced mover send this many more bytes in the background.
@@ -188,12 +194,14 @@ impl Mover {
 
     /// Sends what is reserved, and waits. If it succeeds, the slots of those transfers are ready.
     pub(crate) fn wait(&mut self, transfers: WaitFor) -> Result<()> {
-        self.send_reserved()?;
+        // Failures from before the wait are dealt with first, so that those that remain are its own.
+        self.report_failed_reads(WaitFor::Awaited)?;
+        self.send()?;
         self.request(Request::Wait(transfers))?;
         if self.waits_ended.recv().is_err() {
             return Err(self.stop());
         }
-        self.report_failed_reads()
+        self.report_failed_reads(transfers)
     }
 
     /// Bytes a second while moving, if anything has moved.
@@ -208,14 +216,16 @@ impl Mover {
         Duration::from_nanos(self.shared.background_nanoseconds.load(Relaxed))
     }
 
-    /// Notes the slots that failed reads have left unfilled, and returns the first error. A failure is no error
-    /// if its slot has gone to another expert since.
-    fn report_failed_reads(&mut self) -> Result<()> {
+    /// Notes the slots that failed reads have left unfilled, and returns the first error of these transfers. A failure
+    /// is no error if its slot has gone to another expert since.
+    fn report_failed_reads(&mut self, transfers: WaitFor) -> Result<()> {
         let mut first_error = None;
         for FailedRead { transfer, error } in self.failed_reads.try_iter() {
             if self.shared.tickets(transfer.to).is_latest(transfer.ticket) {
                 self.unfilled.insert(transfer.to);
-                first_error.get_or_insert(error);
+                if transfers == WaitFor::All || transfer.urgency == Urgency::Awaited {
+                    first_error.get_or_insert(error);
+                }
             }
         }
         first_error.map_or(Ok(()), Err)
