@@ -29,6 +29,9 @@ struct State {
     loading: Option<usize>,
     /// For each model, why the last attempt to load it failed.
     failures: Vec<Option<String>>,
+    /// Whether the last model was unloaded because its file could not be read. That file may be half written, or its
+    /// disk gone for a while, so only a request has it loaded again, and a failure to do so is that request's alone.
+    loads_only_on_request: bool,
 }
 
 /// Elsewhere a model is known by its index here.
@@ -79,6 +82,10 @@ impl Catalogue {
 
     pub(crate) fn failure(&self, model: usize) -> Option<String> {
         lock(&self.state).failures[model].clone()
+    }
+
+    pub(crate) fn loads_only_on_request(&self) -> bool {
+        lock(&self.state).loads_only_on_request
     }
 
     pub(crate) fn require_started(&self) -> Result<()> {
@@ -158,6 +165,11 @@ impl Catalogue {
         state.failures[model] = Some(failure);
     }
 
+    /// It lasts until a model has been loaded.
+    pub(crate) fn load_only_on_request(&self) {
+        lock(&self.state).loads_only_on_request = true;
+    }
+
     /// The model that last worked will not come back by itself.
     pub(crate) fn clear_status(&self) {
         lock(&self.state).status = None;
@@ -172,6 +184,7 @@ impl Catalogue {
         }
         state.loading = None;
         state.failures[status.model] = None;
+        state.loads_only_on_request &= !status.is_loaded;
         state.status = Some(Arc::new(status));
     }
 }

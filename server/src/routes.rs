@@ -83,7 +83,9 @@ async fn no_route(uri: Uri) -> Refusal {
 async fn health(State(shared): Context) -> Result<Json<Value>> {
     shared.catalogue.require_started()?;
     let is_loaded = shared.catalogue.status().is_some_and(|status| status.is_loaded);
-    if !is_loaded && !shared.settings.outlives_load_failure {
+    // A server that waits for a request before it loads a model must not tell clients to send none.
+    let awaits_request = shared.settings.outlives_load_failure || shared.catalogue.loads_only_on_request();
+    if !is_loaded && !awaits_request {
         return Err(Refusal::unavailable("no model is loaded"));
     }
     Ok(Json(json!({"status": "ok"})))

@@ -46,13 +46,10 @@ struct Worker<'a> {
     models: &'a mut dyn Models,
     should_stop: &'a dyn Fn() -> bool,
     loaded: Option<Loaded>,
-    /// Whether the last model was unloaded because its file could not be read. That file may be half written, or its
-    /// disk gone for a while, so only a request has it loaded again, and a failure to do so is that request's alone.
-    has_file_failed: bool,
 }
 
 pub(crate) fn work(shared: &Shared, models: &mut dyn Models, should_stop: &dyn Fn() -> bool) -> Result<(), ModelError> {
-    let mut worker = Worker { shared, models, should_stop, loaded: None, has_file_failed: false };
+    let mut worker = Worker { shared, models, should_stop, loaded: None };
     worker.start()?;
     shared.catalogue.set_started();
     while !notice_stop(shared, should_stop) {
@@ -105,7 +102,7 @@ impl Worker<'_> {
     /// After a failure has left no model, brings back the one that last worked.
     fn restore(&mut self) -> Result<(), ModelError> {
         // A request that waits may want another model, and loads what it needs.
-        if self.loaded.is_some() || self.has_file_failed || self.shared.traffic().waiting > 0 {
+        if self.loaded.is_some() || self.shared.catalogue.loads_only_on_request() || self.shared.traffic().waiting > 0 {
             return Ok(());
         }
         let Some(index) = self.shared.catalogue.status().map(|last| last.model) else { return Ok(()) };
@@ -127,7 +124,6 @@ impl Worker<'_> {
         if self.loaded.as_ref().is_none_or(|loaded| loaded.index != index) {
             let Model { engine, text } = self.load(index)?;
             self.loaded = Some(Loaded { index, scheduler: Scheduler::new(engine), text });
-            self.has_file_failed = false;
         }
         Ok(())
     }
@@ -196,9 +192,11 @@ impl Worker<'_> {
             notice_stop(shared, self.should_stop);
             shift.advance();
         }
+        if shift.has_file_failed() {
+            shared.catalogue.load_only_on_request();
+        }
         // The device may be lost, so the model is loaded afresh.
         if shift.has_engine_failed() {
-            self.has_file_failed = shift.has_file_failed();
             self.unload_or_report();
         }
     }

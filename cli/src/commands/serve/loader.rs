@@ -114,14 +114,24 @@ impl<'a> Loader<'a> {
         options.shadows = args.engine.policies(self.app, args.shadow.iter().map(String::as_str))?;
 
         let (session, mut engine) = self.open_session(&args.engine, &checkpoint, options)?;
-        if engine.plan().cache().slots() == 0 && (state.is_some() || !args.shadow.is_empty()) {
-            tracing::warn!("--shadow and --cache-state do nothing without a cache; set --moe-cache-mib");
+        let has_device_cache = engine.plan().cache().slots() > 0;
+        let has_ram_cache = engine.plan().ram_cache().is_some_and(|cache| cache.slots() > 0);
+        if !has_device_cache && !args.shadow.is_empty() {
+            tracing::warn!("--shadow does nothing without an expert cache on a device; set --moe-cache-mib");
+        }
+        if !has_device_cache && !has_ram_cache && state.is_some() {
+            tracing::warn!("--cache-state does nothing without a cache; set --moe-cache-mib");
         }
         if let Some(path) = state {
             let steps = engine
                 .keep_cache_state(saved.as_ref().map(|saved| &saved.trace))
                 .with_context(|| path.display().to_string())?;
-            note!("state   {} experts resident after {steps} saved steps", engine.resident().count());
+            if has_device_cache || !has_ram_cache {
+                note!("state   {} experts resident after {steps} saved steps", engine.resident().count());
+            }
+            if has_ram_cache {
+                note!("state   the RAM cache is filled as after {steps} saved steps");
+            }
         }
         let model = Model::new(engine, &checkpoint, defaults)?;
         self.open = Some(Open { session, cache_state: args.cache_state });
