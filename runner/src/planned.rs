@@ -36,7 +36,8 @@ impl Planned {
     pub(crate) fn new(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options, purpose: Purpose) -> Result<Self> {
         let mut model = Model::read(checkpoint, [options.key_type, options.value_type])?;
         options.drafts.check()?;
-        model.add_signals(options.needed_signals()?, options.most_tokens_with_signals());
+        let computed = options.needed_signals()?;
+        model.add_signals(computed, options.most_tokens_with_signals());
         let found = find_sources(checkpoint, &mut model, options)?;
         if let Some(trace) = &options.routing {
             model.config.top_k = trace.header().shape.top_k.min(model.config.experts);
@@ -48,19 +49,19 @@ impl Planned {
         outline.has_expert_files = model_in_files.is_some() || purpose == Purpose::Predicting;
         let has_unnamed_head = outline.drafts.head.is_some() && options.drafts.sources == DraftSources::Auto;
         let (mut plan, backends) = plan_with_files(outline, model_in_files, plugins, options, purpose)?;
-        let takes_free_ram = plan.disk_tier().is_some_and(|tier| tier.is_automatic);
-        if has_unnamed_head && takes_free_ram && purpose == Purpose::Loading {
-            // The head's RAM would come out of the cache, and whether it is worth that depends on the CPU's speed.
-            drop(backends);
-            return Self::new(checkpoint, plugins, options, Purpose::Predicting);
-        }
-        if plan.ram_cache().is_some() {
-            // Only a plan tells whether the RAM cache's policy runs at all, and its signals are part of the model.
-            let computed = options.needed_signals()?;
+        if let Some(tier) = plan.disk_tier() {
+            // Only a plan tells whether there is an automatic cache, and its policy's signals are part of the model.
             let signals = computed.with_needs_of(&options.live_ram_policy()?);
-            if signals != computed {
+            // A head's RAM would come out of an automatic cache. Whether it is worth that depends on the CPU's speed.
+            let lacks_speeds = purpose == Purpose::Loading && tier.is_automatic && has_unnamed_head;
+            if signals != computed || lacks_speeds {
                 drop(backends);
-                return Self::new(checkpoint, plugins, &Options { signals, ..options.clone() }, purpose);
+                let mut again = Options { signals, ..options.clone() };
+                if again.calibration == Calibration::Fresh && !lacks_speeds {
+                    again.calibration = Calibration::Kept;
+                }
+                let purpose = if lacks_speeds { Purpose::Predicting } else { purpose };
+                return Self::new(checkpoint, plugins, &again, purpose);
             }
         }
         plan.warnings.extend(found.warnings);

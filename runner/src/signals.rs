@@ -8,7 +8,7 @@ use std::ops::Range;
 use hotseat_cache_policies::trace::Row;
 use hotseat_cache_policies::{Input, ModelShape, PolicyChoice, PolicyKind};
 
-use crate::{Error, Options, Plan, Result};
+use crate::{Error, Options, Plan, RamCacheSize, Result};
 
 /// However few sequences are planned for, a step may decode this many tokens.
 const LEAST_TOKENS: usize = 64;
@@ -74,10 +74,12 @@ impl Signals {
 }
 
 impl Options {
-    /// Those that were asked for, and those that the policy or a shadow needs.
+    /// Those that were asked for, and those that the policy, a shadow or a stated RAM cache's policy needs.
     pub(crate) fn needed_signals(&self) -> Result<Signals> {
         let live = self.live_policy()?;
-        Ok(self.shadows.iter().chain([&live]).fold(self.signals, Signals::with_needs_of))
+        let has_stated_ram_cache = matches!(self.ram_cache, RamCacheSize::Bytes(_));
+        let of_ram = if has_stated_ram_cache { Some(self.live_ram_policy()?) } else { None };
+        Ok(self.shadows.iter().chain([&live]).chain(&of_ram).fold(self.signals, Signals::with_needs_of))
     }
 
     /// The decoded tokens of one step that the signals' buffers need rows for.
