@@ -4,6 +4,7 @@
 mod chat;
 mod clock;
 mod compare;
+mod disk;
 mod drafts;
 mod figures;
 mod hub;

@@ -3,6 +3,7 @@
 mod by_type;
 mod drafts;
 mod kv;
+mod ram_cache;
 #[cfg(unix)]
 mod real_size;
 mod sharing;

@@ -136,7 +136,15 @@ impl Test {
         }
         let stats = engine.stats().since(&stats_before);
         let counters = if self.steps > 0 { stats.decode } else { stats.prefill };
-        Ok(Samples { seconds, counters, drafted: stats.drafted, accepted: stats.accepted, bandwidths, paged_in, was_ram_cache_filling: unfilled_slots.is_some() })
+        Ok(Samples {
+            seconds,
+            counters,
+            drafted: stats.drafted,
+            accepted: stats.accepted,
+            bandwidths,
+            paged_in,
+            was_ram_cache_filling: unfilled_slots.is_some(),
+        })
     }
 }
 

@@ -151,8 +151,11 @@ impl Outcome<'_> {
             let uploads = measured.counters.upload_bytes as f64 / MIB / measured.counters.tokens as f64;
             let reads = measured.counters.disk_bytes as f64 / MIB / measured.counters.tokens as f64;
             let disk_rate = |awaited: f64| match measured.disk_gb_per_s {
-                Some(limit) => format!("{awaited:.2} of {limit:.2} ({:.0}%)", 100.0 * awaited / limit),
-                None => format!("{awaited:.2}"),
+                // The disk was measured in the reads of decoding, and those of prefill are larger.
+                Some(limit) if measured.n_gen > 0 => {
+                    format!("{awaited:.2} of {limit:.2} ({:.0}%)", 100.0 * awaited / limit)
+                }
+                _ => format!("{awaited:.2}"),
             };
             let mut row = table::row(json!({
                 "model": measured.model,

@@ -3,6 +3,7 @@
 mod apis;
 mod clients;
 mod constraints;
+mod disk;
 mod embedded;
 mod limits;
 mod models;
