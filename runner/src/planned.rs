@@ -51,7 +51,7 @@ impl Planned {
         let (mut plan, backends) = plan_with_files(outline, model_in_files, plugins, options, purpose)?;
         if let Some(tier) = plan.disk_tier() {
             // Only a plan tells whether there is an automatic cache, and its policy's signals are part of the model.
-            let signals = computed.with_needs_of(&options.live_ram_policy()?);
+            let signals = options.with_ram_signals(computed)?;
             // A head's RAM would come out of an automatic cache. Whether it is worth that depends on the CPU's speed.
             let lacks_speeds = purpose == Purpose::Loading && tier.is_automatic && has_unnamed_head;
             if signals != computed || lacks_speeds {

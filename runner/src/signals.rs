@@ -77,9 +77,21 @@ impl Options {
     /// Those that were asked for, and those that the policy, a shadow or a stated RAM cache's policy needs.
     pub(crate) fn needed_signals(&self) -> Result<Signals> {
         let live = self.live_policy()?;
-        let has_stated_ram_cache = matches!(self.ram_cache, RamCacheSize::Bytes(_));
-        let of_ram = if has_stated_ram_cache { Some(self.live_ram_policy()?) } else { None };
-        Ok(self.shadows.iter().chain([&live]).chain(&of_ram).fold(self.signals, Signals::with_needs_of))
+        let signals = self.shadows.iter().chain([&live]).fold(self.signals, Signals::with_needs_of);
+        if matches!(self.ram_cache, RamCacheSize::Bytes(_)) { self.with_ram_signals(signals) } else { Ok(signals) }
+    }
+
+    /// Adds those of the RAM cache's policy, but for any that a forced routing lacks and the policy can do without.
+    pub(crate) fn with_ram_signals(&self, signals: Signals) -> Result<Signals> {
+        let policy = self.live_ram_policy()?;
+        let is_wanted = |input| {
+            let is_at_hand = self.routing.as_ref().is_none_or(|trace| trace.provides(input));
+            policy.kind().needs(input) && (is_at_hand || !policy.kind().can_do_without(input))
+        };
+        Ok(Signals {
+            scores: signals.scores || is_wanted(Input::Scores),
+            look_ahead: signals.look_ahead || is_wanted(Input::LookAhead),
+        })
     }
 
     /// The decoded tokens of one step that the signals' buffers need rows for.

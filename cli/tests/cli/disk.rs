@@ -90,6 +90,16 @@ fn bench_sweeps_sizes_and_policies_and_says_when_the_cache_was_not_full() {
 }
 
 #[test]
+fn the_default_policy_does_without_a_look_ahead_that_a_forced_routing_lacks() {
+    let bench = Bench::new();
+    bench.run("run -m . -dev cpu -t 1 -p hi -n 9 --ignore-eos --trace t.jsonl");
+    let line = format!("bench -m . -dev cpu -t 1 -p 0 -n 4 -r 1 --routing t.jsonl {}", ram_cache(12));
+    let row = bench.json(&format!("{line} -o json"))[0].take();
+    assert_eq!(count(&row["disk_reads"]), count(&row["ram_misses"]), "something was prefetched");
+    bench.assert_refused(&format!("{line} --ram-cache-policy mixtral-offloading"), 1, "--signals look-ahead");
+}
+
+#[test]
 fn a_mistake_gets_its_cause_and_an_idle_option_a_warning() {
     let mut bench = Bench::new();
     for (options, status, cause) in [

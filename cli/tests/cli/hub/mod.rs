@@ -123,6 +123,13 @@ fn a_download_resumes_where_it_was_cut_and_is_shared_by_two_processes() {
 }
 
 #[test]
+fn a_model_that_is_not_downloaded_is_planned_for_an_assumed_disk() {
+    let site = Site::new();
+    let tier = site.bench.json("plan -dev cpu -t 1 --ram-cache-mib 0.3 -o json -m owner/open")["disk_tier"].take();
+    assert!(tier["slots"] == 12 && tier["is_disk_measured"] == false, "{tier}");
+}
+
+#[test]
 fn a_mirror_needs_neither_redirects_nor_ranges() {
     let site = Site::new();
     site.hub().faults.is_mirror = true;
