@@ -41,6 +41,24 @@ pub enum Error {
     /// No sizes were named, and the trace has so few experts that every default size is below its top-k.
     #[error("none of the default sizes holds one event; name some with --sizes")]
     NoUsableSize,
+    /// The same for a RAM cache.
+    #[error("none of the default RAM sizes holds one event; name some with --ram-sizes")]
+    NoUsableRamSize,
+    /// RAM's policy or size is `recorded`, but the run did not read experts from disk.
+    #[error("the trace records no RAM cache, so `recorded` is neither a RAM policy nor a RAM size; name one")]
+    NoRecordedRam,
+    /// Misses are to be uploaded, or a hit rate is given, on a machine without a GPU.
+    #[error(
+        "the machine has no GPU, so only the CPU can compute experts; choose another, or replay a trace with --ram-sizes alone"
+    )]
+    NoGpu,
+    /// A file that should describe a machine does not.
+    #[error("{problem}; write it with `hotseat plan -o json`")]
+    #[non_exhaustive]
+    Plan {
+        /// What is wrong with it.
+        problem: String,
+    },
     /// No policies were named, and every registered one needs an input that the trace lacks.
     #[error("none of the registered policies can replay this trace")]
     NoUsablePolicy,
@@ -51,7 +69,7 @@ pub enum Error {
     #[error("cannot start the threads that replay")]
     Threads(#[source] Box<dyn std::error::Error + Send + Sync>),
     /// A name is not that of a [`Measure`](crate::Measure).
-    #[error("`{name}` is no measure; there are fetches, misses, ram-reads and time")]
+    #[error("`{name}` is no measure; there are fetches, misses, ram-reads, ram-misses, disk-reads and time")]
     #[non_exhaustive]
     UnknownMeasure {
         /// The name as it was given.
@@ -63,6 +81,15 @@ pub enum Error {
     NoTime {
         /// The name of that study's trace.
         trace: String,
+    },
+    /// A ranking was asked for by a count of a tier that the study does not compare.
+    #[error("this study cannot be ranked by {measure}; it has {known}")]
+    #[non_exhaustive]
+    OtherTier {
+        /// The name of that measure.
+        measure: &'static str,
+        /// The names of its own.
+        known: String,
     },
     /// Studies cannot be summed up.
     #[error("the traces have no policy and size in common; name some with --policies and --sizes")]

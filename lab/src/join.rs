@@ -33,6 +33,7 @@ impl Study {
     fn has_the_setting_of(&self, other: &Self) -> bool {
         let sizes = |study: &Self| -> Vec<_> { study.layouts.iter().map(|layout| layout.size.clone()).collect() };
         self.header == other.header
+            && self.tier == other.tier
             && self.uses == other.uses
             && sizes(self) == sizes(other)
             && self.conditions == other.conditions

@@ -3,7 +3,7 @@
 //! A [`Design`] says which policies to replay at which cache sizes. Running it on a trace gives a [`Study`], which has
 //! the counts of every replay, and makes of them rows for a program. A [`Ranking`] of one study or several says who
 //! wins by a [`Measure`], and a [`Report`] shows that to a reader in tables and [`Chart`]s. Nothing here opens a file
-//! or prints.
+//! or prints. [`Design::sweep_ram`] adds a second tier: a cache in RAM of experts that are on disk.
 //!
 //! ```
 //! use hotseat_cache_policies::Registry;
@@ -27,6 +27,7 @@ mod design;
 mod error;
 pub mod export;
 mod join;
+mod machine_file;
 mod measure;
 mod plot;
 mod prediction;
@@ -43,6 +44,7 @@ mod view;
 
 pub use design::{Design, Progress};
 pub use error::Error;
+pub use machine_file::PlannedMachine;
 pub use measure::Measure;
 pub use plot::{Chart, Drawn, Width};
 pub use prediction::{Prediction, Preset};
@@ -57,3 +59,5 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod two_tier_tests;

@@ -10,7 +10,14 @@ use crate::table::{self, Row};
 /// about four fifths of a machine's read bandwidth.
 const RAM_OVER_CPU: f64 = 1.2;
 
-/// Round figures for a kind of machine. They are not measurements.
+/// Bytes a second that an NVMe disk on PCIe 4 is assumed to reach in reads of an expert's matrices.
+const TYPICAL_DISK: f64 = 5e9;
+/// The seconds that it is assumed to need for the first byte.
+const TYPICAL_DISK_LATENCY: f64 = 100e-6;
+/// The seconds that the CPU is assumed to need for the system call, and to pin the buffer's pages.
+const TYPICAL_READ_OVERHEAD: f64 = 30e-6;
+
+/// Round figures for a kind of machine. They are not measurements. All have [the same disk](Self::with_typical_disk).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Preset {
@@ -28,7 +35,7 @@ impl Default for Preset {
         Self {
             name: "desktop",
             summary: "PCIe 4 x16: link 22, CPU 50, GPU 400 and RAM 60 GB/s, rest 10 ms",
-            machine: Self::with_typical_ram(Machine::new(22e9, 50e9, 400e9, 10e-3)),
+            machine: Self::typical(Machine::new(22e9, 50e9, 400e9, 10e-3)),
         }
     }
 }
@@ -41,19 +48,47 @@ impl Preset {
             Self {
                 name: "narrow-link",
                 summary: "The same on PCIe 4 x4: link 6.8 GB/s",
-                machine: Self::with_typical_ram(Machine::new(6.8e9, 50e9, 400e9, 10e-3)),
+                machine: Self::typical(Machine::new(6.8e9, 50e9, 400e9, 10e-3)),
             },
             Self {
                 name: "laptop",
                 summary: "PCIe 4 x8: link 11, CPU 35, GPU 200 and RAM 42 GB/s, rest 15 ms",
-                machine: Self::with_typical_ram(Machine::new(11e9, 35e9, 200e9, 15e-3)),
+                machine: Self::typical(Machine::new(11e9, 35e9, 200e9, 15e-3)),
             },
             Self {
                 name: "workstation",
                 summary: "PCIe 5 x16: link 45, CPU 150, GPU 1200 and RAM 180 GB/s, rest 5 ms",
-                machine: Self::with_typical_ram(Machine::new(45e9, 150e9, 1200e9, 5e-3)),
+                machine: Self::typical(Machine::new(45e9, 150e9, 1200e9, 5e-3)),
+            },
+            Self {
+                name: "cpu-only",
+                summary: "No GPU: CPU 50 GB/s, rest 25 ms",
+                machine: Self::with_typical_disk(Machine::without_gpu(50e9, 25e-3)),
             },
         ]
+    }
+
+    /// Makes the figures that follow from the rates of CPU and link follow them again, after either has been changed.
+    pub fn with_changed_rates(mut machine: Machine) -> Machine {
+        if machine.has_gpu {
+            return Self::with_typical_ram(machine);
+        }
+        machine.link = machine.cpu;
+        machine.gpu = machine.cpu;
+        machine
+    }
+
+    fn typical(machine: Machine) -> Machine {
+        Self::with_typical_disk(Self::with_typical_ram(machine))
+    }
+
+    /// A machine with the NVMe disk that the presets assume: 5 GB/s, a latency of 100 µs, and 30 µs of the CPU's time
+    /// for each piece.
+    pub fn with_typical_disk(mut machine: Machine) -> Machine {
+        machine.disk = TYPICAL_DISK;
+        machine.disk_latency = TYPICAL_DISK_LATENCY;
+        machine.read_overhead = TYPICAL_READ_OVERHEAD;
+        machine
     }
 
     /// A machine with the RAM bandwidth that the presets assume for its CPU: 1.2 times that rate, and no less than its
@@ -61,6 +96,19 @@ impl Preset {
     pub fn with_typical_ram(mut machine: Machine) -> Machine {
         machine.ram = (RAM_OVER_CPU * machine.cpu).max(machine.link);
         machine
+    }
+
+    /// A machine for predictions in which nothing is read from disk, so that its description names none.
+    pub fn without_disk(mut machine: Machine) -> Machine {
+        machine.disk = f64::INFINITY;
+        machine.disk_latency = 0.0;
+        machine.read_overhead = 0.0;
+        machine
+    }
+
+    /// Any machine's figures in words, as results give them.
+    pub fn describe(machine: &Machine) -> String {
+        describe(machine)
     }
 
     /// The preset of this name, in any case.
@@ -80,7 +128,7 @@ pub struct Prediction {
     pub upload: f64,
     /// If the misses are split so that link and CPU finish together.
     pub split: f64,
-    /// If there is no cache, and the CPU computes every expert.
+    /// If there is no cache, and the CPU computes every expert from RAM.
     pub no_cache: f64,
     /// The machine that this is for.
     pub machine: Machine,
@@ -92,8 +140,9 @@ impl Prediction {
         [OnMiss::Cpu, OnMiss::Upload, machine.best_split()]
     }
 
-    /// The speeds for a hit rate, where there is no trace.
+    /// The speeds for a hit rate, where there is no trace. All experts are in RAM, and the machine must have a GPU.
     pub fn new(machine: Machine, workload: &Workload) -> Self {
+        let machine = Preset::without_disk(machine);
         let [cpu, upload, split] = Self::modes(&machine).map(|mode| machine.mean_seconds(workload, mode).recip());
         let all_miss = Workload::new(workload.layers, workload.top_k, workload.expert_bytes, 0.0);
         Self { cpu, upload, split, no_cache: machine.mean_seconds(&all_miss, OnMiss::Cpu).recip(), machine }
@@ -135,6 +184,14 @@ pub(crate) fn timing_row(timing: &Timing) -> Row {
     }))
 }
 
+/// The same for what only a replay with a RAM cache has.
+pub(crate) fn disk_timing_row(timing: &Timing) -> Row {
+    table::row(json!({
+        "predicted_disk_ms": rounded(1e3 * timing.spent.disk / timing.tokens.max(1) as f64),
+        "predicted_cancelled_reads": timing.cancelled_reads,
+    }))
+}
+
 fn rounded(value: f64) -> f64 {
     (value * 1e3).round() / 1e3
 }
@@ -147,11 +204,21 @@ pub(crate) fn describe(machine: &Machine) -> String {
     let cpu = gigabytes(machine.cpu);
     let gpu = gigabytes(machine.gpu);
     let rest_ms = (machine.rest * 1e3) as f32;
-    let mut words = format!("link {link}, CPU {cpu} and GPU {gpu} GB/s, rest {rest_ms} ms");
-    if machine.ram.is_finite() {
+    let mut words = if machine.has_gpu {
+        format!("link {link}, CPU {cpu} and GPU {gpu} GB/s, rest {rest_ms} ms")
+    } else {
+        format!("no GPU, CPU {cpu} GB/s, rest {rest_ms} ms")
+    };
+    if machine.has_gpu && machine.ram.is_finite() {
         words += &format!(", RAM {} GB/s", gigabytes(machine.ram));
     }
+    if machine.disk.is_finite() {
+        let remark = if machine.disk == TYPICAL_DISK { " (assumed)" } else { "" };
+        words += &format!(", disk {} GB/s{remark}", gigabytes(machine.disk));
+    }
     let costs = [
+        ("disk latency", machine.disk_latency * 1e6, "µs"),
+        ("read overhead", machine.read_overhead * 1e6, "µs"),
         ("overlapped", machine.overlapped * 1e3, "ms"),
         ("logits", machine.logits * 1e3, "ms"),
         ("a further token", machine.further_token * 1e3, "ms"),

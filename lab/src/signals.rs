@@ -12,14 +12,19 @@ pub(crate) fn lacking<'a>(policy: &'a PolicyChoice, trace: &'a Trace) -> impl It
     SIGNALS.into_iter().filter(move |&(input, _)| is_lacking(input)).map(|(_, name)| name)
 }
 
-/// One reason for leaving out all the policies that lack a signal, if any does.
+/// Whether a policy cannot be replayed at all for lack of a signal.
+pub(crate) fn lacks_essential(policy: &PolicyChoice, trace: &Trace) -> bool {
+    SIGNALS.into_iter().any(|(input, _)| !policy.kind().can_do_without(input) && !trace.provides(input))
+}
+
+/// One reason for leaving out some policies that each lack a signal, if there are any.
 pub(crate) fn reason_to_leave_out<'a>(
     policies: impl Iterator<Item = &'a PolicyChoice>,
     trace: &Trace,
 ) -> Option<hotseat_cache_policies::Error> {
     let mut names = Vec::new();
     let mut signals = Vec::new();
-    for policy in policies.filter(|policy| lacking(policy, trace).next().is_some()) {
+    for policy in policies {
         names.push(policy.name());
         signals.extend(lacking(policy, trace));
     }

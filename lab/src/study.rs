@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hotseat_cache_policies::replay::{Outcome, Size};
 use hotseat_cache_policies::timing::{Machine, Timing};
 use hotseat_cache_policies::trace::Header;
-use hotseat_cache_policies::{Allowance, Counts, Geometry};
+use hotseat_cache_policies::{Allowance, Geometry, ModelShape};
 
 use crate::{Prediction, text};
 
@@ -50,15 +50,55 @@ pub struct Contender {
     pub is_bound: bool,
     /// One for each of [`Study::layouts`].
     pub outcomes: Vec<Outcome>,
+    /// Only in a study with a RAM cache.
+    pub(crate) pairing: Option<Pairing>,
+}
+
+/// Which cache a study's contenders and layouts are those of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tier {
+    Device,
+    Ram,
+}
+
+impl Tier {
+    /// Its cache, for a sentence.
+    pub(crate) fn words(self) -> &'static str {
+        match self {
+            Self::Device => "cache",
+            Self::Ram => "RAM cache",
+        }
+    }
+}
+
+/// A contender's policies in both tiers.
+#[derive(Clone, Debug)]
+pub(crate) struct Pairing {
+    pub(crate) device: Specification,
+    pub(crate) ram: Specification,
+    /// That of the tier whose layouts are not the study's.
+    pub(crate) other_layout: Layout,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Specification {
+    /// As it was given.
+    pub(crate) label: String,
+    /// With every parameter spelt out.
+    pub(crate) resolved: String,
 }
 
 /// One trace, replayed under at least one policy at at least one size. It does not hold the trace.
+///
+/// With a [RAM cache](crate::Design::sweep_ram), the policies and sizes are RAM's, unless it has one of each and the
+/// device has more. Either way an outcome has both tiers' counts.
 #[derive(Clone, Debug)]
 pub struct Study {
     pub(crate) source: Source,
     pub(crate) header: Header,
     /// How often decode steps used each expert, layer by layer.
     pub(crate) uses: Arc<[u64]>,
+    pub(crate) tier: Tier,
     pub(crate) layouts: Vec<Layout>,
     pub(crate) contenders: Vec<Contender>,
     /// How the replays were run, in words.
@@ -67,7 +107,7 @@ pub struct Study {
     pub(crate) has_warmup: bool,
     pub(crate) machine: Machine,
     pub(crate) machine_was_given: bool,
-    /// Tokens a second when the CPU computes every expert.
+    /// Tokens a second when the CPU computes every expert, and RAM holds them all.
     pub(crate) speed_without_cache: Option<f64>,
     /// The bytes of experts that a token uses. Without it there are no predictions.
     pub(crate) token_bytes: Option<f64>,
@@ -111,13 +151,28 @@ impl Study {
         &self.contenders[0].outcomes[0]
     }
 
+    /// Whether experts are read from disk.
+    pub(crate) fn has_ram_cache(&self) -> bool {
+        self.any_outcome().ram.is_some()
+    }
+
+    /// What [`speed_without_cache`](Self::speed_without_cache) is the speed with.
+    pub(crate) fn words_for_no_cache(&self) -> &'static str {
+        if self.has_ram_cache() { "all experts in RAM and no device cache" } else { "no cache" }
+    }
+
+    /// The model, with pools for the layers of the study's tier.
+    pub(crate) fn shape(&self) -> &ModelShape {
+        self.layouts[0].geometry.shape()
+    }
+
     /// The trace and the conditions of its replays, in two sentences.
     pub(crate) fn description(&self) -> String {
         let model = match self.header.model.as_str() {
             "" => String::new(),
             name => format!("{}: ", name.replace(char::is_control, " ")),
         };
-        let shape = &self.header.shape;
+        let shape = self.shape();
         let outcome = self.any_outcome();
         let drafts = match outcome.drafted {
             0 => String::new(),
@@ -135,9 +190,4 @@ impl Study {
             self.conditions,
         )
     }
-}
-
-/// One of `counts`' figures in percent of its accesses; 0 if there were none.
-pub(crate) fn percent_of_accesses(figure: u64, counts: &Counts) -> f64 {
-    100.0 * figure as f64 / counts.accesses().max(1) as f64
 }

@@ -15,7 +15,7 @@ use crate::{Breakdown, Design, Error, PROVENANCE_COLUMNS, Progress, Source, Stud
 ///
 /// LRU misses all six accesses with one slot, all but the third with two slots, and each expert once with three.
 /// Belady, with two slots, does not admit 2, and so misses each expert once.
-fn trace(expert_bytes: u64) -> Trace {
+pub(crate) fn trace(expert_bytes: u64) -> Trace {
     let header = json!({
         "format": "hotseat-trace", "version": 1, "layers": 1, "experts": 4, "top_k": 1, "expert_bytes": [expert_bytes],
     });
@@ -26,7 +26,7 @@ fn trace(expert_bytes: u64) -> Trace {
     Trace::read(text.as_bytes()).unwrap()
 }
 
-fn design(policies: Option<&str>, sizes: Option<&str>) -> Design {
+pub(crate) fn design(policies: Option<&str>, sizes: Option<&str>) -> Design {
     Design::new(&Registry::builtin(), policies, sizes).unwrap()
 }
 
@@ -34,7 +34,7 @@ pub(crate) fn study(policies: &str, sizes: &str) -> Study {
     design(Some(policies), Some(sizes)).run(&trace(1 << 20), Source::named("paper"), |_| ()).unwrap()
 }
 
-fn column(rows: &[Row], name: &str) -> Vec<Value> {
+pub(crate) fn column(rows: &[Row], name: &str) -> Vec<Value> {
     rows.iter().map(|row| row[name].clone()).collect()
 }
 
@@ -45,7 +45,7 @@ fn rows_keep_the_order_given_and_end_with_their_provenance() {
     assert_eq!(column(&rows, "policy"), ["belady", "belady", "lru", "lru"]);
     assert_eq!(column(&rows, "misses"), [3, 4, 5, 6]);
     let names: Vec<&str> = rows[0].keys().map(String::as_str).collect();
-    assert!(names.ends_with(PROVENANCE_COLUMNS), "{names:?}");
+    assert!(names.ends_with(&PROVENANCE_COLUMNS[1..]), "{names:?}");
 }
 
 #[test]
@@ -82,6 +82,8 @@ fn defaults_that_do_not_suit_are_left_out_and_every_step_is_told() {
             Progress::Replayed { steps } => heard.replayed += steps,
             Progress::UncachedLayers { .. } => panic!("the only layer has a pool"),
             Progress::UnusedMachine => panic!("no machine was given"),
+            Progress::UnusedRam { .. } => panic!("the run had no RAM cache"),
+            Progress::WithoutSignal { .. } => panic!("policies that lack a signal are left out"),
         }
     };
     let study = design(None, None).run(&trace(1 << 20), Source::named("paper"), listen).unwrap();

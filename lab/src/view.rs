@@ -6,6 +6,7 @@ use std::path::Path;
 use hotseat_cache_policies::MIB;
 use hotseat_cache_policies::replay::{Outcome, Size};
 
+use crate::study::Tier;
 use crate::{Error, Measure, Ranking, Standing, Study, prediction, text};
 
 /// The most characters of a trace's or a model's name in a chart.
@@ -27,7 +28,7 @@ impl<'a> View<'a> {
         let ranking = Ranking::new(studies, measure)?;
         let has_time = studies.iter().all(|study| study.any_outcome().timing.is_some());
         let mut other_rankings = Vec::new();
-        for &other in Measure::ALL {
+        for &other in studies[0].counts().iter().chain([&Measure::Time]) {
             if other != measure && (other != Measure::Time || has_time) {
                 other_rankings.push(Ranking::new(studies, other)?);
             }
@@ -39,6 +40,11 @@ impl<'a> View<'a> {
     /// The study, if there is only one.
     pub(crate) fn study(&self) -> Option<&'a Study> {
         if let [study] = self.studies { Some(study) } else { None }
+    }
+
+    /// Whose policies and sizes are compared. A ranking has no studies that differ in it.
+    pub(crate) fn tier(&self) -> Tier {
+        self.studies[0].tier
     }
 
     /// A ranking by each measure, the deciding one first.
@@ -122,6 +128,8 @@ impl<'a> View<'a> {
             Measure::Fetches => "Fetches are misses + prefetches.".to_owned(),
             Measure::Misses => "A prefetched expert is no miss.".to_owned(),
             Measure::RamReads => "RAM reads are misses computed on the CPU + uploads.".to_owned(),
+            Measure::RamMisses => "A RAM miss is an expert that no cache held or had prefetched.".to_owned(),
+            Measure::DiskReads => "Disk reads are RAM misses + prefetches from disk.".to_owned(),
             Measure::Time => {
                 let token = match self.study().and_then(|study| study.token_bytes) {
                     Some(bytes) => format!(", and {:.0} MiB of experts a token", bytes / MIB),
@@ -150,15 +158,20 @@ impl<'a> View<'a> {
         measure: Option<Measure>,
     ) -> Option<String> {
         let bounds: Vec<&Standing> = standings.filter(|standing| standing.rank.is_none()).collect();
-        let caveat = "the future and is under no upload allowance";
+        let is_ram = self.tier() == Tier::Ram;
+        let caveat = if is_ram { "the future" } else { "the future and is under no upload allowance" };
         // Belady is the best over a whole replay. Another policy may do its fetching in the steps that are not counted.
         let has_warmup = self.studies.iter().any(|study| study.has_warmup);
         match bounds[..] {
             [] => None,
             [bound] if bound.resolved == "belady" => Some(match measure {
-                Some(Measure::Fetches | Measure::Misses) if has_warmup => format!("Belady sees {caveat}."),
-                Some(Measure::Fetches) => format!("Belady sees {caveat}; it bounds fetches."),
-                Some(Measure::Misses) => format!("Belady sees {caveat}; only prefetching can miss less."),
+                Some(Measure::Fetches | Measure::Misses | Measure::RamMisses | Measure::DiskReads) if has_warmup => {
+                    format!("Belady sees {caveat}.")
+                }
+                Some(count) if count == self.tier().main_count() => format!("Belady sees {caveat}; it bounds {count}."),
+                Some(Measure::Misses | Measure::RamMisses) => {
+                    format!("Belady sees {caveat}; only prefetching can miss less.")
+                }
                 Some(_) => format!("Belady sees {caveat}; it is no bound here."),
                 None => format!("Belady sees {caveat}."),
             }),
@@ -277,10 +290,12 @@ pub(crate) struct Sizes {
     pub(crate) headings: Vec<String>,
     /// The index of each among the first study's layouts.
     layouts: Vec<usize>,
+    tier: Tier,
 }
 
 impl Sizes {
     fn new(studies: &[Study], sizes: &[Size]) -> Self {
+        let tier = studies[0].tier;
         let all_layouts = &studies[0].layouts;
         let position = |size: &Size| all_layouts.iter().position(|layout| layout.size == *size);
         let layouts: Vec<usize> = sizes.iter().filter_map(position).collect();
@@ -292,10 +307,10 @@ impl Sizes {
         let first_unit = units.next().unwrap_or(SizeUnit::Slots);
         if units.all(|unit| unit == first_unit) {
             let values = typed.iter().map(|&(number, _)| number).collect();
-            return Self { unit: Some(first_unit), values, headings, layouts };
+            return Self { unit: Some(first_unit), values, headings, layouts, tier };
         }
         if studies.len() > 1 {
-            return Self { unit: None, values: Vec::new(), headings, layouts };
+            return Self { unit: None, values: Vec::new(), headings, layouts, tier };
         }
         let values: Vec<f64> = layouts.iter().map(|&layout| all_layouts[layout].geometry.slots() as f64).collect();
         for ((heading, slots), (_, unit)) in headings.iter_mut().zip(&values).zip(typed) {
@@ -303,17 +318,18 @@ impl Sizes {
                 *heading = format!("{slots} ({heading})");
             }
         }
-        Self { unit: Some(SizeUnit::Slots), values, headings, layouts }
+        Self { unit: Some(SizeUnit::Slots), values, headings, layouts, tier }
     }
 
     /// As in `cache size in % of experts`.
     pub(crate) fn label(&self) -> String {
-        self.unit.map_or_else(|| "cache size".to_owned(), |unit| format!("cache size in {}", unit.words()))
+        let cache = self.tier.words();
+        self.unit.map_or_else(|| format!("{cache} size"), |unit| format!("{cache} size in {}", unit.words()))
     }
 
     /// The same for a table, whose headings give every unit but slots.
-    pub(crate) fn caption(&self) -> &'static str {
-        if self.unit == Some(SizeUnit::Slots) { "cache size in slots" } else { "cache size" }
+    pub(crate) fn caption(&self) -> String {
+        if self.unit == Some(SizeUnit::Slots) { self.label() } else { format!("{} size", self.tier.words()) }
     }
 
     /// One size for a sentence, as in `192 slots` or `25%`.

@@ -1,7 +1,9 @@
 """The machines that the clock predicts for."""
 
 import json
+import os
 from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from . import _checks, _native
@@ -44,6 +46,12 @@ class Machine:
     """What the link needs to start on each piece of an expert, of at most 2 MiB."""
     shared_queue: bool = False
     """Whether uploads go through the queue that the GPU computes from, as with wgpu."""
+    disk_gbs: float | None = None
+    """The rate at which experts are read from disk, below a RAM cache. The presets assume an NVMe disk of 5 GB/s."""
+    disk_latency_us: float | None = None
+    """What the disk needs for the first byte of a read. The presets assume 100."""
+    read_overhead_us: float | None = None
+    """What the CPU needs to ask for each of an expert's three matrices. The presets assume 30."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -54,7 +62,16 @@ class Machine:
         str(self)
 
     def __str__(self) -> str:
-        return str(self.predict(hit_rate=0, token_mib=1, layers=1, top_k=1)["machine"])
+        return _native.describe(self)
+
+    @staticmethod
+    def of_plan(path: str | os.PathLike[str]) -> "Machine":
+        """The machine that `hotseat plan -o json` has measured and written to a file."""
+        figures = json.loads(_native.planned_machine(Path(path).read_text(encoding="utf-8")))
+        gpu = figures.pop("gpu")
+        disk = figures.pop("disk")
+        del figures["version"]
+        return Machine("cpu-only" if gpu is None else "desktop", **figures, **(gpu or {}), **(disk or {}))
 
     @staticmethod
     def presets() -> dict[str, str]:

@@ -27,13 +27,16 @@ Row: TypeAlias = dict[str, Any]
 Size: TypeAlias = int | str
 """A number of slots in one pool, or a text as for `hotseat compare --sizes`: "25%", "2200MiB", "96-384+96"."""
 
-Measure: TypeAlias = Literal["fetches", "misses", "ram_reads", "time"]
-"""What decides who wins. The default is predicted time if a machine was given, and otherwise fetches."""
+Measure: TypeAlias = Literal["fetches", "misses", "ram_reads", "ram_misses", "disk_reads", "time"]
+"""What decides who wins. The default is predicted time if a machine was given, and otherwise fetches, or among RAM's
+policies disk reads."""
 
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `compare` and `replay`, which `compare` explains."""
 
+    ram_sizes: Size | Iterable[Size] | None
+    ram_policies: PolicyLike | Iterable[PolicyLike] | None
     warmup: int
     reset_per_request: bool
     upload_mib: float | Literal["auto", "unlimited"] | None
@@ -155,6 +158,10 @@ def compare(
         policies: Names such as "lru" or "slru:protected=0.2/0.8", and subclasses of `Policy`. The default is every
             built-in policy that the trace has the inputs for.
         sizes: Numbers of slots, or texts such as "25%", "2200MiB" and "5-40*2%". The default is from 10% to 75%.
+        ram_sizes: Sizes of a RAM cache below the device's, or "recorded". What neither holds is read from disk, and
+            rows gain `disk_reads`. For a trace without a device cache, leave `policies` and `sizes` out.
+        ram_policies: RAM's policies, as for `policies`. The default is all of them, but below a device cache or with
+            `policies` the run's own, or else RAM's default.
         warmup: Decode steps at the start that fill the cache, but are not counted.
         reset_per_request: Whether to empty the cache, and start the policy afresh, at each request.
         upload_mib: The allowance: background uploads for each decoded token, paced over its layers. It may also be
@@ -190,12 +197,18 @@ def replay(trace: TraceLike, policy: PolicyLike, size: Size, **options: "Unpack[
 
 def _compare(traces: Any, policies: Any, sizes: Any, options: Options) -> Study:
     """`compare`, one call further down, so that the warnings of `replay` too point at their caller."""
-    lineup = None if policies is None else Lineup.of(_listed("policies", policies))
+    ram_policies = options.get("ram_policies")
+    of_device = [] if policies is None else _listed("policies", policies)
+    of_ram = [] if ram_policies is None else _listed("ram_policies", ram_policies)
+    lineup = Lineup.of(of_device + of_ram)
+    checked = _checked(options)
+    checked["ram_policies"] = ",".join(lineup.specifications[len(of_device) :]) if of_ram else None
+    checked["ram_sizes"] = _spelt_sizes("ram_sizes", options.get("ram_sizes"))
     sweep = _native.Sweep(
-        None if lineup is None else ",".join(lineup.specifications),
-        [] if lineup is None else lineup.classes,
-        None if sizes is None else ",".join(map(_spelt_size, _listed("sizes", sizes))),
-        _checked(options),
+        ",".join(lineup.specifications[: len(of_device)]) if of_device else None,
+        lineup.classes,
+        _spelt_sizes("sizes", sizes),
+        checked,
     )
     batch = options.get("batch")
     if batch is not None:
@@ -253,6 +266,10 @@ def _opened(trace: TraceLike) -> Trace:
     if not isinstance(trace, Trace | str | os.PathLike):
         raise TypeError(f"give a Trace or a path, not a {type(trace).__name__}; hotseat.Trace makes one of arrays")
     return trace if isinstance(trace, Trace) else Trace.read(trace)
+
+
+def _spelt_sizes(name: str, sizes: object) -> str | None:
+    return None if sizes is None else ",".join(map(_spelt_size, _listed(name, sizes)))
 
 
 def _spelt_size(size: object) -> str:

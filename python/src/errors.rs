@@ -42,7 +42,9 @@ impl<T> ToPython<T> for Result<T, hotseat_lab::Error> {
 
 /// An error with its causes. Where its remedy names an option of `hotseat compare`, it names our argument instead.
 pub(crate) fn in_python_terms(error: &dyn Error) -> String {
-    const ARGUMENTS: [(&str, &str); 11] = [
+    const ARGUMENTS: [(&str, &str); 14] = [
+        ("`--sizes 0 --ram-sizes LIST`", "`ram_sizes` and no `sizes`"),
+        ("`--sizes 0`", "`sizes=0`"),
         ("--columns", "`columns`"),
         ("--draw", "`draw`"),
         ("--experts-per-token", "`top_k`"),
@@ -50,6 +52,7 @@ pub(crate) fn in_python_terms(error: &dyn Error) -> String {
         ("`--signals all`", "`scores=` and `look_ahead=` in `hotseat.Trace`"),
         ("`--signals look-ahead`", "`look_ahead=` in `hotseat.Trace`"),
         ("`--signals scores`", "`scores=` in `hotseat.Trace`"),
+        ("--ram-sizes", "`ram_sizes`"),
         ("--sizes", "`sizes`"),
         ("--token-mib", "`token_mib`"),
         ("--upload-mib", "`upload_mib`"),

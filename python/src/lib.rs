@@ -22,7 +22,7 @@ mod trace;
 mod _native {
     #[pymodule_export]
     use crate::{
-        machine::{predict, presets},
+        machine::{describe, planned_machine, predict, presets},
         policy::{DecodeToken, Event, Geometry, Pool, PrefillToken, Setup, Slots, builtin_policies, check_policy},
         studies::{Studies, Study},
         sweep::Sweep,

@@ -2,11 +2,11 @@
 
 use hotseat_cache_policies::MIB;
 use hotseat_cache_policies::timing::{Machine, Workload};
-use hotseat_lab::{Prediction, Preset};
+use hotseat_lab::{PlannedMachine, Prediction, Preset};
 use pyo3::prelude::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::errors::OptionError;
+use crate::errors::{OptionError, ToPython};
 
 /// A `hotseat.Machine`, which has checked that each of its numbers is in range.
 #[derive(FromPyObject)]
@@ -24,9 +24,21 @@ pub(crate) struct MachineFigures {
     gpu_overhead_us: f64,
     upload_overhead_us: f64,
     shared_queue: bool,
+    disk_gbs: Option<f64>,
+    disk_latency_us: Option<f64>,
+    read_overhead_us: Option<f64>,
 }
 
 impl MachineFigures {
+    fn describes_gpu(&self) -> bool {
+        let has_rate = [self.link_gbs, self.gpu_gbs, self.ram_gbs].iter().any(Option::is_some);
+        has_rate || self.shared_queue || self.overlapped_ms + self.gpu_overhead_us + self.upload_overhead_us > 0.0
+    }
+
+    fn describes_disk(&self) -> bool {
+        self.disk_gbs.or(self.disk_latency_us).or(self.read_overhead_us).is_some()
+    }
+
     /// The preset, with the figures that were given in place of its own.
     pub(crate) fn machine(&self) -> PyResult<Machine> {
         let Some(Preset { machine: preset, .. }) = Preset::named(&self.preset) else {
@@ -35,12 +47,20 @@ impl MachineFigures {
             return Err(OptionError::new_err(problem));
         };
         let rate = |given: Option<f64>, otherwise: f64| given.map_or(otherwise, |gigabytes| gigabytes * 1e9);
-        let mut machine = Preset::with_typical_ram(Machine::new(
-            rate(self.link_gbs, preset.link),
-            rate(self.cpu_gbs, preset.cpu),
-            rate(self.gpu_gbs, preset.gpu),
-            self.rest_ms.map_or(preset.rest, |milliseconds| milliseconds / 1e3),
-        ));
+        if !preset.has_gpu && self.describes_gpu() {
+            let problem =
+                "the machine has no GPU, so leave out the figures of link and GPU, `ram_gbs` and `overlapped_ms`";
+            return Err(OptionError::new_err(problem));
+        }
+        let mut machine = preset;
+        machine.link = rate(self.link_gbs, preset.link);
+        machine.cpu = rate(self.cpu_gbs, preset.cpu);
+        machine.gpu = rate(self.gpu_gbs, preset.gpu);
+        machine = Preset::with_changed_rates(machine);
+        machine.rest = self.rest_ms.map_or(preset.rest, |milliseconds| milliseconds / 1e3);
+        machine.disk = rate(self.disk_gbs, preset.disk);
+        machine.disk_latency = self.disk_latency_us.map_or(preset.disk_latency, |microseconds| microseconds / 1e6);
+        machine.read_overhead = self.read_overhead_us.map_or(preset.read_overhead, |microseconds| microseconds / 1e6);
         machine.ram = rate(self.ram_gbs, machine.ram);
         machine.overlapped = self.overlapped_ms / 1e3;
         machine.logits = self.logits_ms / 1e3;
@@ -70,6 +90,20 @@ pub(crate) fn presets() -> Vec<(&'static str, &'static str)> {
     Preset::all().into_iter().map(|preset| (preset.name, preset.summary)).collect()
 }
 
+/// A machine in words. Its disk is among them if any of its figures was given, or if there is no GPU.
+#[pyfunction]
+pub(crate) fn describe(machine: MachineFigures) -> PyResult<String> {
+    let whole = machine.machine()?;
+    let shown = if machine.describes_disk() || !whole.has_gpu { whole } else { Preset::without_disk(whole) };
+    Ok(Preset::describe(&shown))
+}
+
+/// The `machine` of the output of `hotseat plan -o json`, as JSON, once it has been checked.
+#[pyfunction]
+pub(crate) fn planned_machine(plan: &str) -> PyResult<String> {
+    Ok(json!(PlannedMachine::from_plan(plan).to_python()?).to_string())
+}
+
 /// The row of speeds for a hit rate, as JSON.
 #[pyfunction]
 pub(crate) fn predict(
@@ -80,6 +114,10 @@ pub(crate) fn predict(
     top_k: usize,
 ) -> PyResult<String> {
     let expert_bytes = (token_mib * MIB).floor() / (layers * top_k) as f64;
-    let prediction = Prediction::new(machine.machine()?, &Workload::new(layers, top_k, expert_bytes, hit_rate));
+    let machine = machine.machine()?;
+    if !machine.has_gpu {
+        return Err(OptionError::new_err("`hit_rate` is that of a device cache, and the machine has no GPU"));
+    }
+    let prediction = Prediction::new(machine, &Workload::new(layers, top_k, expert_bytes, hit_rate));
     Ok(Value::Object(prediction.row()).to_string())
 }

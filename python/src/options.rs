@@ -4,13 +4,15 @@ use hotseat_cache_policies::{Allowance, MIB, OnMiss, Pacing};
 use hotseat_lab::Design;
 use pyo3::prelude::*;
 
-use crate::errors::OptionError;
+use crate::errors::{OptionError, ToPython};
 use crate::machine::MachineFigures;
 use crate::trace::Trace;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub(crate) struct Options {
+    ram_policies: Option<String>,
+    ram_sizes: Option<String>,
     warmup: usize,
     reset_per_request: bool,
     upload_mib: Option<Uploads>,
@@ -29,7 +31,14 @@ enum Uploads {
 }
 
 impl Options {
+    pub(crate) fn has_ram_cache(&self) -> bool {
+        self.ram_policies.is_some() || self.ram_sizes.is_some()
+    }
+
     pub(crate) fn apply_to(&self, design: &mut Design) -> PyResult<()> {
+        if self.has_ram_cache() {
+            design.sweep_ram(self.ram_policies.as_deref(), self.ram_sizes.as_deref()).to_python()?;
+        }
         design.settings.warmup = self.warmup;
         design.settings.reset_per_request = self.reset_per_request;
         design.settings.on_miss = self.on_miss.as_deref().map(parse_on_miss).transpose()?;

@@ -38,8 +38,7 @@ impl Studies {
     fn measure_named(&self, name: Option<&str>) -> PyResult<Measure> {
         match name {
             Some(name) => name.parse::<Measure>().to_python(),
-            None if self.0.iter().all(|study| study.measure() == Measure::Time) => Ok(Measure::Time),
-            None => Ok(Measure::Fetches),
+            None => Ok(Measure::deciding(&self.0)),
         }
     }
 

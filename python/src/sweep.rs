@@ -54,6 +54,12 @@ impl Watch {
             Progress::UncachedLayers { size, layers, .. } => self.warn(format!(
                 "at {size}, {layers} layers always miss, since their pool would have fewer than top-k slots"
             )),
+            Progress::UnusedRam { size, .. } => self.warn(format!(
+                "the run kept {size} of experts in RAM, and this replay takes all to be there; give `ram_sizes=\"recorded\"` to count its reads"
+            )),
+            Progress::WithoutSignal { policy, signal, .. } => {
+                self.warn(format!("{policy} does without the {signal} here, which it has in a live run"));
+            }
             Progress::Started { steps, .. } => _ = self.steps_in_all.fetch_add(steps, Relaxed),
             Progress::Replayed { steps, .. } => _ = self.steps_done.fetch_add(steps, Relaxed),
             _ => {}
@@ -111,6 +117,12 @@ impl Sweep {
             options.apply_to(&mut design)?;
             Ok::<_, PyErr>(design)
         };
+        if options.has_ram_cache() && !classes.is_empty() {
+            // A class in either tier may be paired with any policy in the other, so the sweep is not divided.
+            let mut python = design(&registry(classes), policies)?;
+            python.threads = 1;
+            return Ok(Self { native: None, python: Some(python), labels: Vec::new() });
+        }
         let Some(list) = policies.filter(|_| !classes.is_empty()) else {
             return Ok(Self {
                 native: Some(design(&Registry::builtin(), policies)?),

@@ -4,6 +4,7 @@ import csv
 import doctest
 import filecmp
 import io
+import json
 import re
 from pathlib import Path
 
@@ -90,6 +91,24 @@ def test_a_stated_machine_is_the_command_lines(path):
     predicted = hotseat.Machine("workstation").predict(hit_rate=0.7, token_mib=900)
     assert predicted["predicted_ts_cpu"] > 0 and predicted.items() <= expected.items()
     assert "workstation" in hotseat.Machine.presets()
+
+
+def test_a_ram_cache_is_the_command_lines(path, tmp_path):
+    for options in (
+        {"ram_sizes": "30%,60%", "ram_policies": "default,lru,belady", "machine": "cpu-only"},
+        {"ram_sizes": "50%", "sizes": "25%,30%", "batch": 2},
+    ):
+        assert hotseat.compare(path, **options).rows() == command_line_rows(path, *flags(options))
+
+    disk = {"disk_gbs": 1.5, "disk_latency_us": 80}
+    plan = tmp_path / "plan.json"
+    plan.write_text(json.dumps({"machine": {"version": 1, "cpu_gbs": 9, "rest_ms": 2, "logits_ms": 1, "disk": disk}}))
+    machine = hotseat.Machine.of_plan(plan)
+    assert machine == hotseat.Machine("cpu-only", cpu_gbs=9, rest_ms=2, logits_ms=1, **disk)
+    (row,) = hotseat.compare(path, ram_policies=PythonLru, ram_sizes="50%", machine=machine).rows()
+    (expected,) = command_line_rows(path, "--ram-cache-policy", "lru", "--ram-sizes", "50%", "--machine-of", plan)
+    assert row["machine"] == str(machine) and row["disk_reads"] > 0
+    assert all(row[column] == expected[column] for column in ("disk_reads", "predicted_ts", "machine"))
 
 
 def test_the_clock_gives_the_time_worked_out_on_paper():

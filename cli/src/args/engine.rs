@@ -180,7 +180,7 @@ pub(crate) struct EngineArgs {
 
     /// Keep only this much of the CPU's experts in RAM, and read the rest from disk; auto does so where they do not fit
     #[arg(long, help_heading = "Experts on disk", value_name = "MIB", default_value = "auto", value_parser = ram_cache_size)]
-    ram_cache_mib: RamCacheSize,
+    pub(crate) ram_cache_mib: RamCacheSize,
     /// Who stays in RAM: a policy as for --cache-policy [default: the RAM cache's own]
     #[arg(long, help_heading = "Experts on disk", value_name = "POLICY")]
     pub(crate) ram_cache_policy: Option<String>,

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
+use hotseat_lab::PlannedMachine;
 use hotseat_runner::{Alternative, MemoryBudget, Plan};
 use serde_json::json;
 
@@ -61,6 +62,7 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
                 "memory": memory,
                 "widening": plan.widening(),
                 "disk_tier": plan.disk_tier(),
+                "machine": PlannedMachine::new(&plan.machine()),
                 "drafts": plan.drafts(),
                 "sharing": plan.sharing(),
                 "placements": plan.alternatives(),

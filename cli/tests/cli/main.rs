@@ -21,6 +21,7 @@ mod replies;
 #[cfg(unix)]
 mod serve;
 mod signals;
+mod two_tiers;
 mod widening;
 
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! What the charts show.
 
-use hotseat_cache_policies::replay::Outcome;
-use hotseat_cache_policies::{Counts, MIB};
+use hotseat_cache_policies::MIB;
+use hotseat_cache_policies::replay::{Outcome, RamOutcome, Size};
 use serde_json::json;
 
 use super::axis::{Axis, Spacing};
@@ -10,7 +10,7 @@ use super::rows::{Entry, Part, Rows};
 use super::style::Style;
 use super::{Body, Chart, Interval, Subject, Value};
 use crate::measure::share_of_accesses;
-use crate::study::percent_of_accesses;
+use crate::study::Tier;
 use crate::view::{SizeUnit, View};
 use crate::{Drawn, Estimate, Measure, Ranking, Standing, VERSION, table, text};
 
@@ -26,6 +26,15 @@ const TIME_PARTS: [Part; 5] = [
     Part { label: "waiting for uploads", column: "predicted_link_ms" },
     Part { label: "RAM contention", column: "predicted_contention_ms" },
 ];
+/// It follows those in a study with a RAM cache.
+const DISK_PART: Part = Part { label: "waiting for the disk", column: "predicted_disk_ms" };
+
+/// One tier's look-ups in a part of a replay.
+#[derive(Clone, Copy, Default)]
+struct Lookups {
+    hits: u64,
+    misses: u64,
+}
 
 /// Makes the charts of a view.
 pub(crate) struct Plotter<'a> {
@@ -38,7 +47,7 @@ pub(crate) struct Plotter<'a> {
 
 impl<'a> Plotter<'a> {
     pub(crate) fn new(view: &'a View<'a>, drawn: &Drawn) -> Self {
-        Self { view, drawn: drawn.choose(&view.ranking), were_chosen: *drawn != Drawn::Few }
+        Self { view, drawn: drawn.choose(&view.ranking, view.tier()), were_chosen: *drawn != Drawn::Few }
     }
 
     /// A ranking's figures against the cache size, or as dots if there is one size or the sizes have no common unit.
@@ -47,6 +56,7 @@ impl<'a> Plotter<'a> {
         let measure = ranking.measure;
         let name = if measure == Measure::Time { "speed" } else { measure.name() };
         let what = text::capitalised(&measure.to_string());
+        let cache = view.tier().words();
         let mut notes = vec![view.definition(measure)];
         notes.extend(view.mean_note());
 
@@ -59,7 +69,8 @@ impl<'a> Plotter<'a> {
                 }
             }
             let body = Body::Rows(Rows { x: axis(measure), parts: Vec::new(), entries });
-            let title = if ranking.sizes.len() == 1 { self.at_median(&what) } else { format!("{what} by cache size") };
+            let title =
+                if ranking.sizes.len() == 1 { self.at_median(&what) } else { format!("{what} by {cache} size") };
             notes.push(view.intervals_note("Whiskers"));
             return self.chart(name, title, body, notes, Some(measure));
         }
@@ -79,8 +90,13 @@ impl<'a> Plotter<'a> {
             && let Some(speed) = view.study().and_then(|study| study.speed_without_cache)
         {
             let points = (0..ranking.sizes.len()).map(|index| point(index, Value::exact(speed))).collect();
-            lines.push(Line { subject: Subject::other("no cache", Style::REFERENCE), points });
-            notes.push("With no cache the CPU computes all experts.".to_owned());
+            let (name, note) = if view.studies[0].has_ram_cache() {
+                ("all in RAM", "With all in RAM there is no device cache, and the CPU computes all experts.")
+            } else {
+                ("no cache", "With no cache the CPU computes all experts.")
+            };
+            lines.push(Line { subject: Subject::other(name, Style::REFERENCE), points });
+            notes.push(note.to_owned());
         }
         let body = Body::Lines(Lines {
             x: self.size_axis(),
@@ -90,18 +106,22 @@ impl<'a> Plotter<'a> {
             are_jagged: false,
         });
         notes.push(view.intervals_note("Bands"));
-        self.chart(name, format!("{what} against cache size"), body, notes, Some(measure))
+        self.chart(name, format!("{what} against {cache} size"), body, notes, Some(measure))
     }
 
     /// The charts of one study that go with no table.
     pub(crate) fn details(&self) -> Vec<Chart> {
-        vec![self.uploads(), self.layers(), self.time(), self.requests(), self.popularity()]
+        vec![self.transfers(), self.layers(), self.time(), self.requests(), self.popularity()]
     }
 
     /// Where a token's predicted time went, if the study has any.
     pub(crate) fn time_spent(&self) -> Option<Chart> {
         let view = self.view;
         let median = view.median_size();
+        let mut parts = TIME_PARTS.to_vec();
+        if view.studies[0].has_ram_cache() {
+            parts.push(DISK_PART);
+        }
         let mut entries = Vec::new();
         for standing in self.drawn_at_median(view.ranking_by(Measure::Time)?) {
             let outcome = view.outcomes(standing)[median];
@@ -117,12 +137,13 @@ impl<'a> Plotter<'a> {
                 self.median_as_given(),
                 value(Measure::Time, Estimate { value: total, margin }),
             );
-            entry.parts = [spent.rest, spent.cpu, spent.gpu, spent.link, spent.contention].map(to_ms_a_token).to_vec();
+            let seconds = [spent.rest, spent.cpu, spent.gpu, spent.link, spent.contention, spent.disk];
+            entry.parts = seconds.map(to_ms_a_token)[..parts.len()].to_vec();
             entries.push(entry);
         }
 
         let x = Axis::new("predicted ms a token", "predicted_ms", Spacing::Linear);
-        let body = Body::Rows(Rows { x, parts: TIME_PARTS.to_vec(), entries });
+        let body = Body::Rows(Rows { x, parts, entries });
         let notes = vec![
             view.definition(Measure::Time),
             "Time goes to whatever the token was waiting for.".to_owned(),
@@ -131,32 +152,55 @@ impl<'a> Plotter<'a> {
         Some(self.chart("time-spent", self.at_median("Where the time went"), body, notes, Some(Measure::Time)))
     }
 
-    fn uploads(&self) -> Chart {
+    /// What each policy moves for its misses: the device's uploads, or RAM's reads from disk.
+    fn transfers(&self) -> Chart {
         let view = self.view;
+        let is_ram = view.tier() == Tier::Ram;
+        let misses = if is_ram { Measure::RamMisses } else { Measure::Misses };
+        let moved = |outcome: &Outcome| match view.tier() {
+            Tier::Device => Some(share_of_accesses(outcome, |counts| counts.uploads).times(100.0).estimate()),
+            Tier::Ram => Measure::DiskReads.estimate(outcome),
+        };
+        let point = |(size, outcome): (&Size, &Outcome)| {
+            let x = value(misses, misses.estimate(outcome)?);
+            Some(Point { size: Some(size.to_string()), x, y: value(Measure::RamReads, moved(outcome)?) })
+        };
         let mut lines = Vec::new();
         for standing in &self.drawn {
-            let mut points = Vec::new();
-            for (size, outcome) in view.ranking.sizes.iter().zip(view.outcomes(standing)) {
-                let misses = share_of_accesses(outcome, |counts| counts.misses).times(100.0).estimate();
-                let uploads = share_of_accesses(outcome, |counts| counts.uploads).times(100.0).estimate();
-                let x = value(Measure::Misses, misses);
-                points.push(Point { size: Some(size.to_string()), x, y: value(Measure::RamReads, uploads) });
-            }
+            let points = view.ranking.sizes.iter().zip(view.outcomes(standing)).filter_map(point).collect();
             lines.push(Line { subject: subject(standing), points });
         }
-        let y = Axis::new("uploads in % of accesses", "uploads_percent", Spacing::Linear);
-        let body = Body::Lines(Lines { x: axis(Measure::Misses), y, lines, mark: None, are_jagged: false });
+
+        let (name, title, y) = if is_ram {
+            ("prefetching", "Disk reads against RAM misses", axis(Measure::DiskReads))
+        } else {
+            let y = Axis::new("uploads in % of accesses", "uploads_percent", Spacing::Linear);
+            ("uploads", "Uploads against misses", y)
+        };
+        let body = Body::Lines(Lines { x: axis(misses), y, lines, mark: None, are_jagged: false });
+        let cache = view.tier().words();
         let sizes = match view.ranking.sizes.len() - 1 {
-            0 => format!("The cache size is {}.", view.sizes.words(0)),
-            last => format!("A point for each cache size, from {} to {}.", view.sizes.words(0), view.sizes.words(last)),
+            0 => format!("The {cache} size is {}.", view.sizes.words(0)),
+            last => {
+                format!("A point for each {cache} size, from {} to {}.", view.sizes.words(0), view.sizes.words(last))
+            }
         };
         let notes = vec![sizes, view.intervals_note("Whiskers")];
-        self.chart("uploads", "Uploads against misses".to_owned(), body, notes, None)
+        self.chart(name, title.to_owned(), body, notes, None)
+    }
+
+    /// The RAM cache's counts, if that is the tier that the charts are about.
+    fn ram_of<'o>(&self, outcome: &'o Outcome) -> Option<&'o RamOutcome> {
+        outcome.ram.as_ref().filter(|_| self.view.tier() == Tier::Ram)
     }
 
     fn layers(&self) -> Chart {
-        let layers = || self.view.studies[0].header.shape.cached_layers();
-        let parts = |outcome: &Outcome| layers().map(|layer| (layer, outcome.by_layer[layer])).collect();
+        let lookups = |outcome: &Outcome, layer: usize| match self.ram_of(outcome) {
+            Some(ram) => Lookups { hits: ram.by_layer[layer].hits, misses: ram.by_layer[layer].misses },
+            None => Lookups { hits: outcome.by_layer[layer].hits, misses: outcome.by_layer[layer].misses },
+        };
+        let layers = || self.view.studies[0].shape().cached_layers();
+        let parts = |outcome: &Outcome| layers().map(|layer| (layer, lookups(outcome, layer))).collect();
         let note = "Totals over all requests, without intervals.".to_owned();
         self.hit_rates("layers", "Hits by layer", Axis::new("layer", "layer", Spacing::Whole), parts, note)
     }
@@ -165,14 +209,15 @@ impl<'a> Plotter<'a> {
         let stretches = &self.view.studies[0].any_outcome().by_time;
         let joined = stretches.len().div_ceil(MOST_STRETCHES).max(1);
         let parts = |outcome: &Outcome| {
-            let join = |stretches: &[(usize, Counts)]| {
-                let mut sum = Counts::default();
-                for &(_, counts) in stretches {
-                    sum += counts;
-                }
-                (stretches[0].0, sum)
-            };
-            outcome.by_time.chunks(joined).map(join).collect()
+            let mut parts: Vec<_> =
+                stretches.iter().step_by(joined).map(|&(step, _)| (step, Lookups::default())).collect();
+            for (stretch, (_, device)) in outcome.by_time.iter().enumerate() {
+                let ram = self.ram_of(outcome).map(|ram| ram.by_time[stretch]);
+                let (_, sum) = &mut parts[stretch / joined];
+                sum.hits += ram.map_or(device.hits, |ram| ram.hits);
+                sum.misses += ram.map_or(device.misses, |ram| ram.misses);
+            }
+            parts
         };
         let note = "A point totals the steps up to the next, without an interval.".to_owned();
         self.hit_rates("time", "Hits over time", Axis::new("decode step", "first_step", Spacing::Whole), parts, note)
@@ -184,20 +229,21 @@ impl<'a> Plotter<'a> {
         name: &str,
         what: &str,
         x: Axis,
-        parts: impl Fn(&Outcome) -> Vec<(usize, Counts)>,
+        parts: impl Fn(&Outcome) -> Vec<(usize, Lookups)>,
         note: String,
     ) -> Chart {
-        let point = |(place, counts): (usize, Counts)| Point {
+        let point = |(place, Lookups { hits, misses }): (usize, Lookups)| Point {
             size: Some(self.median_as_given()),
             x: Value::exact(place as f64),
-            y: Value::exact(percent_of_accesses(counts.hits, &counts)),
+            y: Value::exact(100.0 * hits as f64 / (hits + misses).max(1) as f64),
         };
         let mut lines = Vec::new();
         for standing in &self.drawn {
             let outcome = self.view.outcomes(standing)[self.view.median_size()];
             lines.push(Line { subject: subject(standing), points: parts(outcome).into_iter().map(point).collect() });
         }
-        let y = Axis::new("hits in % of accesses", "hits_percent", Spacing::Linear);
+        let label = if self.view.tier() == Tier::Ram { "hits in % of RAM's accesses" } else { "hits in % of accesses" };
+        let y = Axis::new(label, "hits_percent", Spacing::Linear);
         let notes = vec!["A prefetched expert is a hit.".to_owned(), note];
         let body = Body::Lines(Lines { x, y, lines, mark: None, are_jagged: true });
         self.chart(name, self.at_median(what), body, notes, None)
@@ -234,7 +280,7 @@ impl<'a> Plotter<'a> {
     /// The share of all accesses that goes to the most used 1%, 2% and so on of the experts.
     fn popularity(&self) -> Chart {
         let study = &self.view.studies[0];
-        let shape = &study.header.shape;
+        let shape = study.shape();
         let mut uses = Vec::new();
         for layer in shape.cached_layers() {
             uses.extend_from_slice(&study.uses[layer * shape.experts..][..shape.experts]);
@@ -335,7 +381,7 @@ impl<'a> Plotter<'a> {
 
     /// The size that just holds the experts of one token. Below it, recency is no guide.
     fn one_token(&self) -> Option<Mark> {
-        let shape = &self.view.study()?.header.shape;
+        let shape = self.view.study()?.shape();
         let share = shape.top_k as f64 / shape.experts as f64;
         let x = match self.view.sizes.unit? {
             SizeUnit::Slots => (shape.cached_layers().count() * shape.top_k) as f64,
@@ -351,7 +397,7 @@ impl<'a> Plotter<'a> {
     }
 
     fn at_median(&self, what: &str) -> String {
-        format!("{what}, with a cache of {}", self.view.sizes.words(self.view.median_size()))
+        format!("{what}, with a {} of {}", self.view.tier().words(), self.view.sizes.words(self.view.median_size()))
     }
 }
 
@@ -369,6 +415,8 @@ fn axis(measure: Measure) -> Axis {
         Measure::Fetches => "fetches_percent",
         Measure::Misses => "misses_percent",
         Measure::RamReads => "ram_reads_percent",
+        Measure::RamMisses => "ram_misses_percent",
+        Measure::DiskReads => "disk_reads_percent",
         Measure::Time => "predicted_ts",
     };
     Axis::new(measure.label(), column, Spacing::Linear)

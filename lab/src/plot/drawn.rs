@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use hotseat_cache_policies::Registry;
 
+use crate::study::Tier;
 use crate::view::stem;
 use crate::{Design, Error, Ranking, Standing, Verdict, Winner, ranges};
 
@@ -107,7 +108,7 @@ impl Drawn {
     }
 
     /// The standings to draw, in their order. If the ranking has none of those named, it gets the usual few.
-    pub(crate) fn choose<'a>(&self, ranking: &'a Ranking) -> Vec<&'a Standing> {
+    pub(crate) fn choose<'a>(&self, ranking: &'a Ranking, tier: Tier) -> Vec<&'a Standing> {
         let standings = &ranking.standings;
         let candidates: Vec<Candidate> = standings.iter().map(Candidate::of).collect();
         let mut chosen: Vec<usize> = match self {
@@ -116,7 +117,7 @@ impl Drawn {
             Self::Named(names) => names.iter().flat_map(|name| matches(name, &candidates)).collect(),
         };
         if chosen.is_empty() {
-            chosen = few(ranking, &candidates);
+            chosen = few(ranking, &candidates, tier);
         }
         chosen.sort_unstable();
         chosen.dedup();
@@ -125,7 +126,7 @@ impl Drawn {
 }
 
 /// The indices of the standings that [`Drawn::Few`] draws.
-fn few(ranking: &Ranking, candidates: &[Candidate]) -> Vec<usize> {
+fn few(ranking: &Ranking, candidates: &[Candidate], tier: Tier) -> Vec<usize> {
     let standings = &ranking.standings;
     if standings.len() <= MOST_WITHOUT_CHOOSING {
         return (0..standings.len()).collect();
@@ -135,7 +136,11 @@ fn few(ranking: &Ranking, candidates: &[Candidate]) -> Vec<usize> {
     let position = |policy: &str| standings.iter().position(|standing| standing.policy == policy);
     let is_clear = |winner: &&Winner| winner.lead.as_ref().is_some_and(|lead| lead.verdict == Verdict::Clear);
     let winners = ranking.winners.iter().filter(is_clear).filter_map(|winner| position(&winner.policy));
-    let leading = [Some(0), best_of("default"), best_of("lru"), best_classic].into_iter().flatten();
+    let default = match tier {
+        Tier::Device => best_of("default"),
+        Tier::Ram => Registry::builtin().resolve_for_ram("default").ok().and_then(|policy| best_of(policy.name())),
+    };
+    let leading = [Some(0), default, best_of("lru"), best_classic].into_iter().flatten();
 
     let mut chosen = Vec::new();
     for index in leading.chain(winners).chain(0..standings.len()) {

@@ -6,7 +6,7 @@ use hotseat_cache_policies::replay::Size;
 
 use super::Samples;
 use crate::statistics::Figure;
-use crate::{Contender, Error, Estimate, Measure, Study};
+use crate::{Contender, Error, Estimate, Measure, Study, text};
 
 pub(super) struct Field<'a> {
     pub(super) measure: Measure,
@@ -39,6 +39,15 @@ pub(super) struct Comparison {
 impl<'a> Field<'a> {
     pub(super) fn new(studies: &'a [Study], measure: Measure) -> Result<Self, Error> {
         let first = studies.first().ok_or(Error::NothingInCommon)?;
+        if measure != Measure::Time
+            && let Some(study) = studies.iter().find(|study| !study.counts().contains(&measure))
+        {
+            let names: Vec<&str> = study.counts().iter().chain([&Measure::Time]).map(|own| own.name()).collect();
+            return Err(Error::OtherTier { measure: measure.name(), known: text::list(&names) });
+        }
+        if studies.iter().any(|study| study.tier != first.tier) {
+            return Err(Error::NothingInCommon);
+        }
         if let Some(study) = studies.iter().find(|study| measure.parts(study.any_outcome()).is_none()) {
             return Err(Error::NoTime { trace: study.source.name.clone() });
         }
@@ -157,7 +166,8 @@ fn entrants(studies: &[Study]) -> Vec<Entrant<'_>> {
 /// the run may have swapped.
 fn have_same_counts(first: &[&Contender], second: &[&Contender]) -> bool {
     let totals = |contenders: &[&Contender]| -> Vec<_> {
-        contenders.iter().flat_map(|contender| &contender.outcomes).map(|outcome| outcome.total).collect()
+        let outcomes = contenders.iter().flat_map(|contender| &contender.outcomes);
+        outcomes.map(|outcome| (outcome.total, outcome.ram.as_ref().map(|ram| ram.total))).collect()
     };
     totals(first) == totals(second)
 }

@@ -20,8 +20,7 @@ const MOST_SIZES_APART: usize = 3;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Presentation {
-    /// What decides who wins. The default is time if that is every study's [`measure`](Study::measure), and otherwise
-    /// fetches.
+    /// What decides who wins. The default is [`Measure::deciding`].
     pub measure: Option<Measure>,
     /// The policies in the charts.
     pub drawn: Drawn,
@@ -60,8 +59,7 @@ enum Extent {
 impl<'a> Report<'a> {
     /// Ranks the studies. It refuses a measure that one of them lacks, and a policy to draw that all of them lack.
     pub fn new(studies: &'a [Study], presentation: &Presentation) -> Result<Self, Error> {
-        let are_timed = studies.iter().all(|study| study.measure() == Measure::Time);
-        let measure = presentation.measure.unwrap_or(if are_timed { Measure::Time } else { Measure::Fetches });
+        let measure = presentation.measure.unwrap_or_else(|| Measure::deciding(studies));
         let names = view::trace_names(studies);
         let mut views = Vec::new();
         for index in 0..studies.len() {
@@ -104,7 +102,8 @@ impl<'a> Report<'a> {
     }
 
     /// Each study's charts: `fetches`, `misses`, `ram-reads`, `uploads`, `layers`, `time`, `requests`, `popularity`,
-    /// and with predicted times `speed` and `time-spent`. With several studies each name starts with its study's
+    /// and with predicted times `speed` and `time-spent`. A RAM cache adds `disk-reads`. Where RAM's policies are
+    /// compared, `ram-misses` and `prefetching` stand in place of the first four. With several studies each name starts with its study's
     /// number, as in `2-misses`, and `summary` is the chart across them.
     pub fn charts(&self) -> Vec<Chart> {
         let chart = |block| if let Block::Chart(chart) = block { Some(*chart) } else { None };
@@ -223,7 +222,7 @@ fn own_table(view: &View, ranking: &Ranking) -> Option<Block> {
     (ranking.sizes.len() > 1).then(|| Block::Table(tables::by_size(view, ranking)))
 }
 
-/// Misses, fetches and RAM reads together.
+/// The counts together.
 fn side_by_side(view: &View) -> Vec<Block> {
     let sizes = view.ranking.sizes.len();
     if sizes > MOST_SIZES_APART {

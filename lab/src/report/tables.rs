@@ -6,6 +6,7 @@ use hotseat_cache_policies::OnMiss;
 use serde_json::json;
 
 use crate::ranking::{Contestant, ranked};
+use crate::study::Tier;
 use crate::table::{self, Row};
 use crate::view::View;
 use crate::{Estimate, Measure, Prediction, Ranking, Standing, text};
@@ -97,7 +98,11 @@ pub(super) fn at_size(view: &View, size: usize) -> Table {
     let standings = view.ranking.standings.iter();
     let mut lines: Vec<Line> = standings.map(|standing| Line::new(standing, standing.by_size[size].value)).collect();
     let mut caption = vec![
-        format!("With a cache of {}, ranked by {deciding}. Counts are in % of accesses.", view.sizes.words(size)),
+        format!(
+            "With a {} of {}, ranked by {deciding}. Counts are in % of accesses.",
+            view.tier().words(),
+            view.sizes.words(size)
+        ),
         view.intervals_note("After ±"),
     ];
     let mut measures = Measure::ALL.to_vec();
@@ -119,11 +124,11 @@ pub(super) fn at_size(view: &View, size: usize) -> Table {
     Table::ranked(view, deciding, caption, lines)
 }
 
-/// Misses, fetches and RAM reads in one cell for each size.
+/// All the counts in one cell for each size.
 pub(super) fn counts_by_size(view: &View) -> Table {
-    let counts = [Measure::Misses, Measure::Fetches, Measure::RamReads];
-    let deciding = if view.ranking.measure == Measure::Time { Measure::Fetches } else { view.ranking.measure };
-    let rankings: Vec<_> = counts.into_iter().filter_map(|measure| view.ranking_by(measure)).map(by_policy).collect();
+    let counts = view.studies[0].counts();
+    let deciding = if view.ranking.measure == Measure::Time { view.tier().main_count() } else { view.ranking.measure };
+    let rankings: Vec<_> = counts.iter().filter_map(|&measure| view.ranking_by(measure)).map(by_policy).collect();
     let mut lines = Vec::new();
     for standing in view.ranking_by(deciding).iter().flat_map(|ranking| &ranking.standings) {
         let mut line = Line::new(standing, standing.mean);
@@ -133,13 +138,11 @@ pub(super) fn counts_by_size(view: &View) -> Table {
         }
         lines.push(line);
     }
-    let caption = vec![
-        format!(
-            "Misses / fetches / RAM reads in % of accesses by {}, ranked by the mean of {deciding}.",
-            view.sizes.caption()
-        ),
-        view.definition(Measure::RamReads),
-    ];
+    let names = text::capitalised(&counts.iter().map(Measure::to_string).collect::<Vec<_>>().join(" / "));
+    let mut caption =
+        vec![format!("{names} in % of accesses by {}, ranked by the mean of {deciding}.", view.sizes.caption())];
+    let explained = [Measure::RamReads, Measure::DiskReads].into_iter().filter(|measure| counts.contains(measure));
+    caption.extend(explained.map(|measure| view.definition(measure)));
     Table::ranked(view, deciding, caption, lines)
 }
 
@@ -148,9 +151,9 @@ fn slashed(figures: impl Iterator<Item = f64>) -> String {
     figures.map(|figure| format!("{figure:.1}")).collect::<Vec<_>>().join(" / ")
 }
 
-/// One study's predicted speed in each miss mode, if it has any.
+/// One study's predicted speed in each miss mode, if it has any and is about the device's cache.
 pub(super) fn by_miss_mode(view: &View) -> Option<Table> {
-    let study = view.study()?;
+    let study = view.study().filter(|study| study.tier == Tier::Device)?;
     let (mode, speed): (&str, fn(&Prediction) -> f64) = match study.any_outcome().timing.as_ref()?.on_miss {
         OnMiss::Upload => ("upload", |prediction| prediction.upload),
         OnMiss::Split(_) => ("split", |prediction| prediction.split),
@@ -172,7 +175,7 @@ pub(super) fn by_miss_mode(view: &View) -> Option<Table> {
             view.sizes.caption()
         ),
         view.definition(Measure::Time),
-        format!("With no cache: {:.1}.", study.speed_without_cache?),
+        format!("With {}: {:.1}.", study.words_for_no_cache(), study.speed_without_cache?),
         format!("Waiting for uploads breaks even at {:.0}% hits.", 100.0 * study.machine.break_even_hit_rate()),
     ];
     Some(Table::ranked(view, Measure::Time, caption, lines))

@@ -13,6 +13,7 @@ mod holding;
 mod kv;
 mod layout;
 mod lending;
+mod machine;
 mod ngram_table;
 mod outline;
 mod overrides;
@@ -103,6 +104,8 @@ pub struct Plan {
     pub(crate) host_expert_costs: Vec<Cost>,
     /// The machine that the expert cache runs on, for the clock.
     pub(crate) cache_machine: Machine,
+    /// The same with the rest of a token where it is placed, and with the disk.
+    machine: Machine,
     budgets: Vec<Budget>,
     pub(crate) layout: Layout,
     context: usize,
@@ -277,6 +280,7 @@ impl Plan {
         Ok(Self {
             host_expert_costs: (0..outline.layers.len()).map(host_expert_cost).collect(),
             cache_machine: planner.cache_machine(&layout),
+            machine: planner.whole_machine(&layout),
             repack: planner.copies_weights(&layout),
             disk_reads: devices[HOST].disk.speed.mode,
             disk: devices[HOST].disk.clone(),

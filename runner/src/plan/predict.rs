@@ -11,7 +11,7 @@ use super::placement::{HOST, Place};
 use crate::offload::HAND_OVER_SECONDS_PER_BYTE;
 
 /// The tokens that a decode step is taken to follow.
-const DEPTH: usize = 256;
+pub(super) const DEPTH: usize = 256;
 /// What computing a layer's routed experts counts as, in small operations.
 const EXPERT_OPERATIONS: usize = 4;
 /// Attention multiplies floats: one product is as much work as this many bytes of `Q4_K` meeting a token.
@@ -50,7 +50,7 @@ impl Planner<'_> {
     }
 
     /// The output, and the waits for it and between devices.
-    fn ends(&self, layout: &Layout) -> f64 {
+    pub(super) fn ends(&self, layout: &Layout) -> f64 {
         let mut route: Vec<usize> =
             layout.placement.layers.iter().map(|place| place.device).chain([layout.placement.output]).collect();
         route.dedup();

@@ -43,7 +43,7 @@ impl Planner<'_> {
     }
 
     /// One thread uploads to all GPUs, so the one with the narrowest link counts. A simulated cache gets a nominal GPU.
-    fn narrowest_gpu(&self) -> Speeds {
+    pub(super) fn narrowest_gpu(&self) -> Speeds {
         let gpus = &self.speeds[HOST + 1..];
         match gpus.iter().min_by(|a, b| a.contended_link.total_cmp(&b.contended_link)) {
             Some(&narrowest) => narrowest,

@@ -1,12 +1,16 @@
 //! The options that describe the machine for which speeds are predicted.
 
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use hotseat_cache_policies::MIB;
 use hotseat_cache_policies::timing::{Machine, Workload};
-use hotseat_lab::{Prediction, Preset};
+use hotseat_lab::{PlannedMachine, Prediction, Preset};
 use serde_json::json;
 
 use crate::args::{WrongUsage, gigabytes_per_second, mebibytes, number};
+use crate::files;
 use crate::table::{self, Row};
 
 #[derive(clap::Args)]
@@ -15,6 +19,9 @@ pub(super) struct MachineArgs {
     /// Typical figures, which the options below overrule [default: desktop]
     #[arg(long, ignore_case = true, value_parser = preset_parser())]
     machine: Option<Preset>,
+    /// The figures that `hotseat plan -o json` has measured and written to this file, in place of a preset
+    #[arg(long, value_name = "PLAN.json", conflicts_with = "machine")]
+    pub(super) machine_of: Option<PathBuf>,
     /// The link's bandwidth
     #[arg(long, value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
     link_gbs: Option<f64>,
@@ -51,6 +58,15 @@ pub(super) struct MachineArgs {
     /// Uploads go through the queue that the GPU computes from, as with wgpu
     #[arg(long)]
     shared_queue: bool,
+    /// The rate at which experts are read from disk, with --ram-sizes [default: 5, assumed for NVMe]
+    #[arg(long, value_name = "GB_PER_S", conflicts_with = "hit_rate", value_parser = gigabytes_per_second)]
+    disk_gbs: Option<f64>,
+    /// What the disk needs for the first byte of a read [default: 100, assumed]
+    #[arg(long, value_name = "MICROSECONDS", conflicts_with = "hit_rate", value_parser = time)]
+    disk_latency_us: Option<f64>,
+    /// What the CPU needs to ask for each of an expert's three matrices [default: 30, assumed]
+    #[arg(long, value_name = "MICROSECONDS", conflicts_with = "hit_rate", value_parser = time)]
+    read_overhead_us: Option<f64>,
     /// The miss modes to predict speeds for. `all` can take three replays in place of one [default: all, but asked in
     /// Markdown without a machine]
     #[arg(long, value_name = "MODES", ignore_case = true, conflicts_with = "hit_rate")]
@@ -89,59 +105,103 @@ fn preset_parser() -> impl TypedValueParser<Value = Preset> {
 }
 
 impl MachineArgs {
-    /// The machine that the options describe, if any of them was given.
-    pub(super) fn given(&self) -> Result<Option<Machine>, WrongUsage> {
-        let rates = [self.link_gbs, self.cpu_gbs, self.gpu_gbs, self.ram_gbs];
-        let times = [self.rest_ms, self.overlapped_ms, self.logits_ms, self.further_token_ms];
-        let overheads = [self.cpu_overhead_us, self.gpu_overhead_us, self.upload_overhead_us];
-        let has_figure = rates.iter().chain(&times).chain(&overheads).any(Option::is_some);
-        (self.machine.is_some() || has_figure || self.shared_queue).then(|| self.machine()).transpose()
+    pub(super) fn describes_disk(&self) -> bool {
+        [self.disk_gbs, self.disk_latency_us, self.read_overhead_us].iter().any(Option::is_some)
     }
 
-    /// The preset, with the figures that were given in place of its own.
-    fn machine(&self) -> Result<Machine, WrongUsage> {
-        let preset = self.machine.unwrap_or_default().machine;
-        // The parsers have turned GB/s into bytes a second.
-        let link = self.link_gbs.unwrap_or(preset.link);
-        let cpu = self.cpu_gbs.unwrap_or(preset.cpu);
-        let gpu = self.gpu_gbs.unwrap_or(preset.gpu);
-        let rest = self.rest_ms.map_or(preset.rest, |milliseconds| milliseconds / 1e3);
-        let mut machine = Preset::with_typical_ram(Machine::new(link, cpu, gpu, rest));
-        machine.ram = self.ram_gbs.unwrap_or(machine.ram);
-        machine.overlapped = self.overlapped_ms.unwrap_or(0.0) / 1e3;
-        machine.logits = self.logits_ms.unwrap_or(0.0) / 1e3;
-        machine.further_token = self.further_token_ms.unwrap_or(0.0) / 1e3;
-        machine.cpu_overhead = self.cpu_overhead_us.unwrap_or(0.0) / 1e6;
-        machine.gpu_overhead = self.gpu_overhead_us.unwrap_or(0.0) / 1e6;
-        machine.upload_overhead = self.upload_overhead_us.unwrap_or(0.0) / 1e6;
-        machine.shares_queue = self.shared_queue;
+    fn describes_gpu(&self) -> bool {
+        let rates = [self.link_gbs, self.gpu_gbs, self.ram_gbs];
+        let times = [self.overlapped_ms, self.gpu_overhead_us, self.upload_overhead_us];
+        self.shared_queue || rates.iter().chain(&times).any(Option::is_some)
+    }
 
-        let least_ram = cpu.max(link);
-        if machine.ram < least_ram {
-            return Err(WrongUsage(format!(
-                "--ram-gbs is below the {} GB/s that the CPU or the link reads alone; raise it, or lower --cpu-gbs and --link-gbs",
-                (least_ram / 1e9) as f32
-            )));
+    /// The machine that the options describe, if any of them was given.
+    pub(super) fn given(&self, reads_from_disk: bool) -> Result<Option<Machine>> {
+        let figures = [self.cpu_gbs, self.rest_ms, self.logits_ms, self.further_token_ms, self.cpu_overhead_us];
+        let has_figure = figures.iter().any(Option::is_some) || self.describes_gpu() || self.describes_disk();
+        let is_named = self.machine.is_some() || self.machine_of.is_some();
+        (is_named || has_figure).then(|| self.machine(reads_from_disk)).transpose()
+    }
+
+    /// The plan's machine, or the preset.
+    fn named(&self, reads_from_disk: bool) -> Result<Machine> {
+        let Some(path) = &self.machine_of else { return Ok(self.machine.unwrap_or_default().machine) };
+        let planned =
+            PlannedMachine::from_plan(&files::read_text(path)?).with_context(|| path.display().to_string())?;
+        if reads_from_disk && !planned.has_disk() && self.disk_gbs.is_none() {
+            let path = path.display();
+            tracing::warn!(
+                "{path} has no measured disk, so one is assumed; plan with --ram-cache-mib, or give --disk-gbs"
+            );
         }
-        // Parts that add up to the whole in milliseconds may exceed it in seconds by a rounding error.
-        if (machine.overlapped + machine.logits) as f32 > rest as f32 {
-            let rest_ms = (rest * 1e3) as f32;
-            return Err(WrongUsage(format!(
-                "--overlapped-ms and --logits-ms are parts of --rest-ms, so give at most {rest_ms} together"
-            )));
+        Ok(planned.machine())
+    }
+
+    /// That machine, with the figures that were given in place of its own.
+    fn machine(&self, reads_from_disk: bool) -> Result<Machine> {
+        let mut machine = self.named(reads_from_disk)?;
+        if !machine.has_gpu && self.describes_gpu() {
+            let problem =
+                "the machine has no GPU, so leave out the figures of link and GPU, --ram-gbs and --overlapped-ms";
+            return Err(WrongUsage(problem.into()).into());
         }
+        let from_ms = |given: Option<f64>, own: f64| given.map_or(own, |milliseconds| milliseconds / 1e3);
+        let from_us = |given: Option<f64>, own: f64| given.map_or(own, |microseconds| microseconds / 1e6);
+        // The parsers have turned GB/s into bytes a second.
+        machine.link = self.link_gbs.unwrap_or(machine.link);
+        machine.cpu = self.cpu_gbs.unwrap_or(machine.cpu);
+        machine.gpu = self.gpu_gbs.unwrap_or(machine.gpu);
+        machine.disk = self.disk_gbs.unwrap_or(machine.disk);
+        if self.link_gbs.is_some() || self.cpu_gbs.is_some() {
+            machine = Preset::with_changed_rates(machine);
+        }
+        machine.ram = self.ram_gbs.unwrap_or(machine.ram);
+        machine.rest = from_ms(self.rest_ms, machine.rest);
+        machine.overlapped = from_ms(self.overlapped_ms, machine.overlapped);
+        machine.logits = from_ms(self.logits_ms, machine.logits);
+        machine.further_token = from_ms(self.further_token_ms, machine.further_token);
+        machine.cpu_overhead = from_us(self.cpu_overhead_us, machine.cpu_overhead);
+        machine.gpu_overhead = from_us(self.gpu_overhead_us, machine.gpu_overhead);
+        machine.upload_overhead = from_us(self.upload_overhead_us, machine.upload_overhead);
+        machine.disk_latency = from_us(self.disk_latency_us, machine.disk_latency);
+        machine.read_overhead = from_us(self.read_overhead_us, machine.read_overhead);
+        machine.shares_queue = self.shared_queue;
+        check(&machine)?;
         Ok(machine)
     }
 
     /// The prediction for `--hit-rate`, if that was given.
-    pub(super) fn hypothetical(&self) -> Result<Option<Row>, WrongUsage> {
+    pub(super) fn hypothetical(&self) -> Result<Option<Row>> {
         let (Some(hit_rate), Some(token_bytes)) = (self.hit_rate, self.token_mib) else { return Ok(None) };
+        let machine = self.machine(false)?;
+        if !machine.has_gpu {
+            return Err(WrongUsage("--hit-rate is that of a device cache, and the machine has no GPU".into()).into());
+        }
         let layers = usize::from(self.moe_layers);
         let top_k = usize::from(self.moe_top_k);
         let workload = Workload::new(layers, top_k, token_bytes as f64 / (layers * top_k) as f64, hit_rate);
         let mut row = table::row(json!({"token_mib": token_bytes as f64 / MIB, "hit_rate": hit_rate}));
-        row.extend(Prediction::new(self.machine()?, &workload).row());
+        row.extend(Prediction::new(machine, &workload).row());
         row.extend(table::row(json!({"layers": layers, "top_k": top_k})));
         Ok(Some(row))
     }
+}
+
+/// Refuses figures that contradict each other.
+fn check(machine: &Machine) -> Result<(), WrongUsage> {
+    let least_ram = machine.cpu.max(machine.link);
+    if machine.ram < least_ram {
+        return Err(WrongUsage(format!(
+            "--ram-gbs is below the {} GB/s that the CPU or the link reads alone; raise it, or lower --cpu-gbs and --link-gbs",
+            (least_ram / 1e9) as f32
+        )));
+    }
+    // Parts that add up to the whole in milliseconds may exceed it in seconds by a rounding error.
+    if (machine.overlapped + machine.logits) as f32 > machine.rest as f32 {
+        let rest_ms = (machine.rest * 1e3) as f32;
+        return Err(WrongUsage(format!(
+            "--overlapped-ms and --logits-ms are parts of --rest-ms, so give at most {rest_ms} together"
+        )));
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@ mod export;
 mod figures;
 mod machine;
 mod policies;
+mod ram;
 mod record;
 mod replay;
 mod stated;
@@ -54,7 +55,8 @@ pub(crate) struct Args {
     /// Print only a row for each size: the winner, the next, and the lead with its interval
     #[arg(long, conflicts_with_all = ["by", "export", "list_policies", "hit_rate"])]
     winners: bool,
-    /// What decides who wins [default: time where a machine is given, else fetches]
+    /// What decides who wins [default: time where a machine is given, else fetches, or for RAM's policies
+    /// disk-reads]
     #[arg(long, value_name = "MEASURE", ignore_case = true, value_parser = figures::measure_parser(), conflicts_with_all = ["export", "list_policies", "hit_rate"])]
     rank_by: Option<Measure>,
     /// Write the trace in Hotseat's format (FILE.jsonl[.gz]), as NumPy arrays (FILE.npz) or for libCacheSim
@@ -67,6 +69,8 @@ pub(crate) struct Args {
     /// With no trace, record on these: one request a line, plain text or JSON with a `prompt` field
     #[arg(long, value_name = "FILE", conflicts_with = "traces")]
     prompts: Option<PathBuf>,
+    #[command(flatten)]
+    ram: ram::RamArgs,
     #[command(flatten)]
     stated: stated::StatedArgs,
     #[command(flatten)]
@@ -100,7 +104,7 @@ impl From<Part> for Breakdown {
 impl Args {
     /// The files that the command reads, which no output may replace.
     fn inputs(&self) -> impl Iterator<Item = &Path> {
-        let files = self.traces.iter().chain(&self.prompts).chain(&self.engine.profile);
+        let files = self.traces.iter().chain(&self.prompts).chain(&self.engine.profile).chain(&self.machine.machine_of);
         files.map(PathBuf::as_path).chain([self.engine.model.path()])
     }
 
@@ -121,6 +125,10 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
         return policies::list(&app.policies, args.output);
     }
     if let Some(row) = args.machine.hypothetical()? {
+        if args.replays_ram() {
+            let problem = "--hit-rate takes all experts to be in RAM; replay a trace to time a RAM cache";
+            return Err(WrongUsage(problem.into()).into());
+        }
         if args.engine.upload_mib.is_some() || args.engine.on_miss.is_some() {
             tracing::warn!(
                 "--hit-rate predicts every miss mode, with no background uploads, so --on-miss and --upload-mib have no \

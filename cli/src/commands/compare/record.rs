@@ -37,11 +37,12 @@ pub(super) fn record(app: &App, args: &Args, design: &Design) -> Result<PathBuf>
     };
     let mut engine_args = args.engine.clone();
     engine_args.trace = Some(path.clone());
+    engine_args.ram_cache_policy = args.recordings_ram_policy(app);
     let inputs = [&[&args.prompts][..], &args.reply.inputs()].concat();
     let mut options = session::prepare(app, &engine_args, &inputs, &[])?;
     // A cache that nobody asked for would hold the replay to its own allowance.
     options.cache = options.cache.or(Some(CacheBudget::Bytes(0)));
-    options.signals = design.named_policies().fold(options.signals, Signals::with_needs_of);
+    options.signals = design.needed_policies().iter().fold(options.signals, Signals::with_needs_of);
 
     let checkpoint = engine_args.checkpoint()?;
     options.drafts = engine_args.drafts(DraftUse::OnRequest, &checkpoint)?;

@@ -20,6 +20,7 @@ pub(super) fn design(app: &App, args: &Args) -> Result<Design> {
     let sizes = joined(&args.sizes);
     let design = Design::new(&app.policies, policies.as_deref(), sizes.as_deref());
     let mut design = design.map_err(|error| WrongUsage(error.to_string()))?;
+    super::ram::add_to(&mut design, args)?;
 
     design.settings.warmup = args.warmup;
     design.settings.reset_per_request = args.reset_per_request;
@@ -33,7 +34,7 @@ pub(super) fn design(app: &App, args: &Args) -> Result<Design> {
     // Only an allowance that the trace itself recorded without pacing is replayed so.
     design.settings.pacing = design.settings.allowance.map(|_| Pacing::OverLayers);
     design.profile = args.engine.read_profile()?;
-    design.machine = args.machine.given()?;
+    design.machine = args.machine.given(args.replays_ram())?;
     design.has_automatic_allowance = args.engine.upload_mib == Some(Uploads::Auto) && design.machine.is_some();
     if args.engine.upload_mib == Some(Uploads::Auto) && design.machine.is_none() && !args.traces.is_empty() {
         tracing::warn!("--upload-mib auto needs a machine, such as --machine desktop; the trace's allowance is used");
@@ -51,7 +52,7 @@ pub(super) fn design(app: &App, args: &Args) -> Result<Design> {
 }
 
 /// The comma lists of a repeated option as one, if the option was given at all.
-fn joined(lists: &[String]) -> Option<String> {
+pub(super) fn joined(lists: &[String]) -> Option<String> {
     if lists.is_empty() { None } else { Some(lists.join(",")) }
 }
 
@@ -68,6 +69,12 @@ pub(super) fn study(design: &Design, file: TraceFile) -> Result<Study> {
                 file.name
             )
         }
+        Progress::UnusedRam { size, .. } => note!(
+            "the run kept {size} of experts in RAM, and this replay takes all to be there; add --ram-sizes recorded to count its reads"
+        ),
+        Progress::WithoutSignal { policy, signal, .. } => tracing::warn!(
+            "{policy} does without the {signal} here, which it has in a live run; record with `--signals {signal}` to replay it in full"
+        ),
         Progress::Started { steps, .. } => {
             bar.get_or_init(|| console::bar("replaying", steps, "{percent}%"));
         }

@@ -1,14 +1,20 @@
 //! Which policies to replay at which sizes, and the sweep that does it.
 
+mod lineup;
+mod ram;
+
 use std::sync::Arc;
 
 use hotseat_cache_policies::replay::{Outcome, Replayer, Settings, Size};
 use hotseat_cache_policies::timing::Machine;
 use hotseat_cache_policies::trace::{Header, Trace};
-use hotseat_cache_policies::{CacheSize, Geometry, Input, MIB, OnMiss, Pacing, PolicyChoice, Registry};
+use hotseat_cache_policies::{CacheSize, Geometry, MIB, OnMiss, Pacing, PolicyChoice, Registry};
+use lineup::{Entrant, Entry, Lineup, Partner, Policy, Replay};
+use ram::RamAxes;
 use rayon::prelude::*;
 
-use crate::{Contender, Error, Layout, Prediction, Preset, Source, Study, ranges, signals, text};
+use crate::study::Tier;
+use crate::{Error, Layout, Prediction, Preset, Source, Study, ranges, signals, text};
 
 pub(crate) const MOST_REPLAYS: usize = 100_000;
 const DEFAULT_SIZES: &str = "10%,15%,25%,35%,50%,75%";
@@ -18,7 +24,7 @@ const RECORDED: &str = "recorded";
 /// What to replay. It is checked as far as it can be without a trace, so a mistake shows before one is recorded.
 #[derive(Clone)]
 pub struct Design {
-    /// How each replay is run. Its machine, token size and other miss modes are set by the design.
+    /// How each replay is run. Its machine, token size, other miss modes and RAM cache are set by the design.
     pub settings: Settings,
     /// Each expert's uses in an earlier run, as [`Trace::profile`] counts them, for the policies that start from one.
     pub profile: Option<Arc<[u64]>>,
@@ -37,6 +43,7 @@ pub struct Design {
     registry: Registry,
     policies: Axis<Entry>,
     sizes: Axis<Size>,
+    ram: Option<RamAxes>,
 }
 
 /// What [`Design::run`] tells its caller on the way.
@@ -55,6 +62,20 @@ pub enum Progress<'a> {
     },
     /// A machine was given, but the trace lacks its experts' sizes, so nothing is predicted.
     UnusedMachine,
+    /// The run read experts from disk, but the design has no RAM cache, and so takes all of them to be in RAM.
+    #[non_exhaustive]
+    UnusedRam {
+        /// The size of the run's RAM cache.
+        size: &'a Size,
+    },
+    /// A policy is replayed without a signal that it would use live, and so may do worse.
+    #[non_exhaustive]
+    WithoutSignal {
+        /// Its name.
+        policy: &'static str,
+        /// The signal, as `--signals` spells it.
+        signal: &'static str,
+    },
     /// The replays begin. It comes once, after all of the above.
     #[non_exhaustive]
     Started {
@@ -78,6 +99,16 @@ struct Axis<T> {
 }
 
 impl<T> Axis<T> {
+    /// One item, which must fit.
+    fn only(item: T) -> Self {
+        Self { items: vec![item], are_named: true }
+    }
+
+    /// The items if they were named, and otherwise none.
+    fn named(&self) -> &[T] {
+        if self.are_named { &self.items } else { &[] }
+    }
+
     /// Fits each item to a trace. One that was named must fit; a default that does not is left out.
     fn fit<U>(
         &self,
@@ -96,20 +127,23 @@ impl<T> Axis<T> {
     }
 }
 
-/// A policy that is entered in a study.
-#[derive(Clone)]
-struct Entry {
-    /// Its specification, as it was given.
-    label: String,
-    policy: Policy,
-}
-
-#[derive(Clone)]
-enum Policy {
-    /// The same policy throughout.
-    Fixed(PolicyChoice),
-    /// The policy of the run that the trace records, swapped wherever the run swapped it.
-    Recorded,
+impl Axis<Entry> {
+    /// Leaves out the policies that `lack` a signal, all for one reason, unless they were named.
+    fn without_those_lacking_signals(
+        mut self,
+        trace: &Trace,
+        lacks: impl Fn(&PolicyChoice) -> bool,
+        tell: &impl Fn(Progress),
+    ) -> Self {
+        let lacking = self.items.iter().filter_map(Entry::fixed).filter(|policy| lacks(policy));
+        if !self.are_named
+            && let Some(reason) = signals::reason_to_leave_out(lacking, trace)
+        {
+            tell(Progress::LeftOut(&reason));
+            self.items.retain(|entry| !entry.fixed().is_some_and(&lacks));
+        }
+        self
+    }
 }
 
 impl Design {
@@ -121,7 +155,8 @@ impl Design {
     /// `sizes` is a comma list of [`Size`]s and of [ranges](ranges::expand) of them. The default is six sizes from 10%
     /// to 75%.
     pub fn new(registry: &Registry, policies: Option<&str>, sizes: Option<&str>) -> Result<Self, Error> {
-        let policies = Axis { items: parse_policies(registry, policies)?, are_named: policies.is_some() };
+        let policies =
+            Axis { items: parse_policies(registry, policies, Registry::resolve)?, are_named: policies.is_some() };
         let sizes = Axis { items: parse_sizes(sizes.unwrap_or(DEFAULT_SIZES))?, are_named: sizes.is_some() };
         if policies.items.len() * sizes.items.len() > MOST_REPLAYS {
             return Err(Error::TooManyReplays);
@@ -137,6 +172,7 @@ impl Design {
             registry: registry.clone(),
             policies,
             sizes,
+            ram: None,
         })
     }
 
@@ -147,6 +183,9 @@ impl Design {
         if self.settings.warmup >= steps {
             return Err(Error::LongWarmup { steps });
         }
+        if !self.machine_or_default().has_gpu && self.settings.on_miss.is_some_and(|mode| mode != OnMiss::Cpu) {
+            return Err(Error::NoGpu);
+        }
         if !self.has_automatic_allowance && self.allowance_bytes(header).is_some() && !header.has_sizes() {
             return Err(Error::UnknownExpertSizes);
         }
@@ -154,48 +193,50 @@ impl Design {
             return Err(Error::UnknownExpertSizes);
         }
         let replayer = Replayer::new(trace, self.timed_settings());
-        let entries = self.usable_entries(trace, &replayer, &tell)?;
-        let layouts = self.usable_layouts(header, &replayer, &tell)?;
+        let lineup = match &self.ram {
+            Some(axes) => self.line_up_two_tiers(axes, trace, &replayer, &tell)?,
+            None => self.line_up(trace, &replayer, &tell)?,
+        };
+        tell_of_missed_signals(&lineup, trace, &tell);
         if self.machine.is_some() && !self.can_time(header) {
             tell(Progress::UnusedMachine);
         }
 
-        tell(Progress::Started { steps: (steps * entries.len() * layouts.len()) as u64 });
-        let mut outcomes = self.replay_all(&replayer, &entries, &layouts, &tell)?.into_iter();
-        let mut contenders = Vec::new();
-        for entry in entries {
-            let own = outcomes.by_ref().take(layouts.len()).collect();
-            contenders.push(entry.into_contender(header, own));
-        }
-
+        tell(Progress::Started { steps: (steps * lineup.replays()) as u64 });
+        let contenders = lineup.contenders(header, self.replay_all(&replayer, &lineup, &tell)?);
         Ok(Study {
             source,
             header: header.clone(),
             uses: trace.profile(),
-            conditions: self.conditions(header, &layouts),
+            conditions: self.conditions(header, &lineup),
             has_warmup: self.settings.warmup > 0,
             machine: self.machine_or_default(),
             machine_was_given: self.machine.is_some(),
             speed_without_cache: self.speed_without_cache(header, &replayer)?,
             token_bytes: self.token_bytes_of(header, &contenders[0].outcomes[0]),
-            layouts,
+            tier: lineup.tier,
+            layouts: lineup.layouts,
             contenders,
         })
     }
 
-    /// The policies that were asked for by name, whose inputs a recording must therefore have.
-    pub fn named_policies(&self) -> impl Iterator<Item = &PolicyChoice> {
-        let named = if self.policies.are_named { &self.policies.items[..] } else { &[] };
-        named.iter().filter_map(Entry::fixed)
+    /// The policies whose inputs a recording must have: those that were asked for by name, and RAM's default if it may
+    /// be replayed.
+    pub fn needed_policies(&self) -> Vec<PolicyChoice> {
+        let of_ram = self.ram.as_ref().map_or(&[][..], |axes| axes.policies.named());
+        let mut policies: Vec<_> =
+            self.policies.named().iter().chain(of_ram).filter_map(Entry::fixed).cloned().collect();
+        if self.ram.is_some() && of_ram.is_empty() {
+            policies.extend(self.registry.resolve_for_ram("default"));
+        }
+        policies
     }
 
-    /// Each policy as it was given, and with every parameter spelt out.
+    /// Each policy of either tier as it was given, and with every parameter spelt out.
     pub(crate) fn specifications(&self) -> Vec<(&str, String)> {
-        let resolved = |entry: &Entry| match &entry.policy {
-            Policy::Fixed(policy) => policy.to_string(),
-            Policy::Recorded => RECORDED.to_owned(),
-        };
-        self.policies.items.iter().map(|entry| (entry.label.as_str(), resolved(entry))).collect()
+        let resolved = |entry: &Entry| entry.fixed().map_or_else(|| RECORDED.to_owned(), PolicyChoice::to_string);
+        let of_ram = self.ram.iter().flat_map(|axes| &axes.policies.items);
+        self.policies.items.iter().chain(of_ram).map(|entry| (entry.label.as_str(), resolved(entry))).collect()
     }
 
     /// Whether the clock can time a trace, for which the size of its experts must be known.
@@ -204,7 +245,8 @@ impl Design {
     }
 
     fn machine_or_default(&self) -> Machine {
-        self.machine.unwrap_or(Preset::default().machine)
+        let machine = self.machine.unwrap_or(Preset::default().machine);
+        if self.ram.is_some() { machine } else { Preset::without_disk(machine) }
     }
 
     /// The settings, with the clock running in each of the modes that a [`Prediction`] has.
@@ -217,7 +259,7 @@ impl Design {
         settings
     }
 
-    /// Tokens a second when the CPU computes every expert, if the trace can be timed.
+    /// Tokens a second when the CPU computes every expert and RAM holds them all, if the trace can be timed.
     fn speed_without_cache(&self, header: &Header, replayer: &Replayer) -> Result<Option<f64>, Error> {
         if !self.can_time(header) {
             return Ok(None);
@@ -232,10 +274,25 @@ impl Design {
         Ok(outcome.timing.map(|timing| timing.tokens_per_second()))
     }
 
+    /// The replays of a design without a RAM cache.
+    fn line_up(&self, trace: &Trace, replayer: &Replayer, tell: &impl Fn(Progress)) -> Result<Lineup, Error> {
+        if let Some(size) = Size::recorded_ram(trace.header()) {
+            tell(Progress::UnusedRam { size: &size });
+        }
+        let lacks_any = |policy: &PolicyChoice| signals::lacking(policy, trace).next().is_some();
+        let policies = self.policies.clone().without_those_lacking_signals(trace, lacks_any, tell);
+        let entries = self.usable_entries(&policies, replayer, tell)?;
+        Ok(Lineup {
+            tier: Tier::Device,
+            entrants: entries.into_iter().map(|entry| Entrant { entry, partner: None }).collect(),
+            layouts: self.usable_layouts(&self.sizes, trace.header(), replayer, tell)?,
+        })
+    }
+
     /// The policies whose inputs the trace has, each given the profile.
     fn usable_entries(
         &self,
-        trace: &Trace,
+        policies: &Axis<Entry>,
         replayer: &Replayer,
         tell: &impl Fn(Progress),
     ) -> Result<Vec<Entry>, Error> {
@@ -249,15 +306,6 @@ impl Design {
             }
             Ok(entry)
         };
-        let mut policies = self.policies.clone();
-        if !policies.are_named
-            && let Some(reason) = signals::reason_to_leave_out(policies.items.iter().filter_map(Entry::fixed), trace)
-        {
-            tell(Progress::LeftOut(&reason));
-            let lacks_signal = |policy| signals::lacking(policy, trace).next().is_some();
-            policies.items =
-                self.policies.items.iter().filter(|entry| !entry.fixed().is_some_and(lacks_signal)).cloned().collect();
-        }
         let entries = policies.fit(equip, tell)?;
         if entries.is_empty() {
             return Err(Error::NoUsablePolicy);
@@ -268,6 +316,7 @@ impl Design {
     /// The sizes that hold at least one event of the trace, laid out for its model.
     fn usable_layouts(
         &self,
+        sizes: &Axis<Size>,
         header: &Header,
         replayer: &Replayer,
         tell: &impl Fn(Progress),
@@ -278,45 +327,38 @@ impl Design {
                 if self.has_automatic_allowance { replayer.automatic_allowance(&geometry) } else { None };
             Ok(Layout { size: size.clone(), geometry, automatic_allowance })
         };
-        let layouts = self.sizes.fit(lay_out, tell)?;
+        let layouts = sizes.fit(lay_out, tell)?;
         if layouts.is_empty() {
             return Err(Error::NoUsableSize);
         }
-        for layout in &layouts {
-            let layers = layout.geometry.dropped().iter().map(|pool| pool.layers.len()).sum();
-            // A size of 0 asks for just that.
-            if layers > 0 && layout.geometry.slots() > 0 {
-                tell(Progress::UncachedLayers { size: &layout.size, layers });
-            }
-        }
+        tell_of_uncached_layers(&layouts, tell);
         Ok(layouts)
     }
 
-    /// The outcomes of the first entry at every layout, then those of the second, and so on.
+    /// The outcomes of a lineup's replays, in their order.
     fn replay_all(
         &self,
         replayer: &Replayer,
-        entries: &[Entry],
-        layouts: &[Layout],
+        lineup: &Lineup,
         tell: &(impl Fn(Progress) + Sync),
     ) -> Result<Vec<Outcome>, Error> {
         let replay = |job: usize| {
-            let entry = &entries[job / layouts.len()];
-            let layout = &layouts[job % layouts.len()];
+            let Replay { policy, layout, ram } = lineup.replay(job);
             let geometry = layout.geometry.clone();
             let mut settings = self.timed_settings();
+            settings.ram = ram;
             if layout.automatic_allowance.is_some() {
                 settings.allowance = layout.automatic_allowance;
                 settings.pacing = Some(Pacing::OverLayers);
             }
             let replayer = replayer.with_settings(settings);
             let advance = |steps| tell(Progress::Replayed { steps });
-            match &entry.policy {
-                Policy::Fixed(policy) => replayer.run(policy, geometry, advance),
+            match policy {
+                Policy::Fixed(policy) | Policy::Idle(policy) => replayer.run(policy, geometry, advance),
                 Policy::Recorded => replayer.run_recorded(&self.registry, geometry, advance),
             }
         };
-        let jobs = 0..entries.len() * layouts.len();
+        let jobs = 0..lineup.replays();
         if self.threads == 1 {
             return Ok(jobs.map(replay).collect::<Result<_, _>>()?);
         }
@@ -344,15 +386,27 @@ impl Design {
     }
 
     /// How the replays are run, in words.
-    fn conditions(&self, header: &Header, layouts: &[Layout]) -> String {
+    fn conditions(&self, header: &Header, lineup: &Lineup) -> String {
         let settings = &self.settings;
+        let device_layouts = lineup.device_layouts();
+        let is_ram_alone = lineup.tier == Tier::Ram && device_layouts.iter().all(|layout| layout.geometry.slots() == 0);
         let mut conditions = Vec::new();
-        conditions.push(match self.allowance_bytes(header) {
-            _ if self.has_automatic_allowance => describe_automatic_allowances(header, layouts),
-            Some(bytes) => format!("uploads {} MiB a token", bytes as f64 / MIB),
-            None => "uploads unlimited".to_owned(),
-        });
-        conditions.push(format!("on a miss {}", settings.on_miss.unwrap_or(header.on_miss)));
+        if is_ram_alone {
+            conditions.push("no device cache".to_owned());
+        } else {
+            if let Some(Partner { entry, layout }) = lineup.only_partner() {
+                let other = if lineup.tier == Tier::Ram { "below a device cache" } else { "above a RAM cache" };
+                conditions.push(format!("{other} of {} under {}", layout.size, entry.label));
+            }
+            conditions.push(match self.allowance_bytes(header) {
+                _ if self.has_automatic_allowance => describe_automatic_allowances(header, &device_layouts),
+                Some(bytes) => format!("uploads {} MiB a token", bytes as f64 / MIB),
+                None => "uploads unlimited".to_owned(),
+            });
+        }
+        if self.machine_or_default().has_gpu {
+            conditions.push(format!("on a miss {}", settings.on_miss.unwrap_or(header.on_miss)));
+        }
         if let Some(batch) = header.batch {
             conditions.push(format!("requests regrouped in a batch of {batch}"));
         }
@@ -369,23 +423,27 @@ impl Design {
     }
 }
 
-impl Entry {
-    fn fixed(&self) -> Option<&PolicyChoice> {
-        match &self.policy {
-            Policy::Fixed(policy) => Some(policy),
-            Policy::Recorded => None,
+fn tell_of_uncached_layers(layouts: &[Layout], tell: &impl Fn(Progress)) {
+    for layout in layouts {
+        let layers = layout.geometry.dropped().iter().map(|pool| pool.layers.len()).sum();
+        // A size of 0 asks for just that.
+        if layers > 0 && layout.geometry.slots() > 0 {
+            tell(Progress::UncachedLayers { size: &layout.size, layers });
         }
     }
+}
 
-    fn into_contender(self, header: &Header, outcomes: Vec<Outcome>) -> Contender {
-        let label = self.label;
-        match self.policy {
-            Policy::Fixed(policy) => {
-                let is_bound = policy.kind().needs(Input::Future);
-                Contender { label, resolved: policy.to_string(), is_bound, outcomes }
-            }
-            Policy::Recorded => {
-                Contender { label, resolved: header.policy.clone().unwrap_or_default(), is_bound: false, outcomes }
+/// Tells once of each policy that is replayed without a signal that it would use.
+fn tell_of_missed_signals(lineup: &Lineup, trace: &Trace, tell: &impl Fn(Progress)) {
+    let mut told = Vec::new();
+    for Entrant { entry, partner } in &lineup.entrants {
+        let entries = std::iter::once(entry).chain(partner.as_ref().map(|partner| &partner.entry));
+        for policy in entries.filter_map(Entry::fixed) {
+            if !told.contains(&policy.name())
+                && let Some(signal) = signals::lacking(policy, trace).next()
+            {
+                told.push(policy.name());
+                tell(Progress::WithoutSignal { policy: policy.name(), signal });
             }
         }
     }
@@ -413,14 +471,16 @@ fn describe_automatic_allowances(header: &Header, layouts: &[Layout]) -> String 
     format!("uploads as the clock allows ({amounts})")
 }
 
-fn parse_policies(registry: &Registry, list: Option<&str>) -> Result<Vec<Entry>, Error> {
+type Resolve = fn(&Registry, &str) -> Result<PolicyChoice, hotseat_cache_policies::Error>;
+
+fn parse_policies(registry: &Registry, list: Option<&str>, resolve: Resolve) -> Result<Vec<Entry>, Error> {
     let labels = match list {
         Some(list) => ranges::expand_list(list, ',', ranges::expand_policy)?,
         None => registry.kinds().iter().map(|kind| kind.name().to_owned()).collect(),
     };
     let mut entries = Vec::new();
     for label in labels {
-        let policy = if label == RECORDED { Policy::Recorded } else { Policy::Fixed(registry.resolve(&label)?) };
+        let policy = if label == RECORDED { Policy::Recorded } else { Policy::Fixed(resolve(registry, &label)?) };
         entries.push(Entry { label, policy });
     }
     Ok(entries)
