@@ -2,7 +2,8 @@
 //!
 //! It keeps the runner's order. An expert is read in pieces, of which a few are under way at once, and nothing interrupts
 //! a piece. A read that a step waits for goes first. A prefetch starts a piece only while no such read is queued or
-//! under way, the oldest prefetch first. Times are seconds since the replay began.
+//! under way, the latest event's first.
+//! Times are seconds since the replay began.
 
 use std::collections::VecDeque;
 
@@ -69,6 +70,8 @@ pub(super) struct Disk {
     last_ticket: u64,
     /// Cancelled and awaited ones stay until they are met or swept out.
     prefetches: VecDeque<Prefetch>,
+    /// How many of the first have been asked for since time last passed, and so by one event.
+    latest_prefetches: usize,
     /// When the latest awaited read ends.
     awaited_until: f64,
     now: f64,
@@ -83,6 +86,7 @@ impl Disk {
             reads: vec![Read::default(); keys],
             last_ticket: 0,
             prefetches: VecDeque::new(),
+            latest_prefetches: 0,
             awaited_until: 0.0,
             now: 0.0,
             pieces_begun: 0,
@@ -103,6 +107,14 @@ impl Disk {
     }
 
     fn prefetch_until(&mut self, time: f64) {
+        self.latest_prefetches = 0;
+        // A disk that is never idle would not get to the cancelled ones, and they would pile up.
+        if self.prefetches.len() > 2 * self.reads.len() {
+            self.prefetches.retain(|prefetch| {
+                let read = &self.reads[prefetch.key.index()];
+                read.ticket == prefetch.ticket && read.pieces > 0
+            });
+        }
         while let Some(&prefetch) = self.prefetches.front() {
             let read = &mut self.reads[prefetch.key.index()];
             if read.ticket != prefetch.ticket || read.pieces == 0 {
@@ -139,14 +151,9 @@ impl Disk {
     /// Queues an expert to be read in idle time.
     pub(super) fn prefetch(&mut self, key: Key, cost: &ExpertCost) {
         let ticket = self.begin_read(key);
-        self.prefetches.push_back(Prefetch { key, ticket, piece_seconds: cost.read_piece, asked_at: self.now });
-        // A disk that is never idle would not get to the cancelled ones, and they would pile up.
-        if self.prefetches.len() > 2 * self.reads.len() {
-            self.prefetches.retain(|prefetch| {
-                let read = &self.reads[prefetch.key.index()];
-                read.ticket == prefetch.ticket && read.pieces > 0
-            });
-        }
+        let prefetch = Prefetch { key, ticket, piece_seconds: cost.read_piece, asked_at: self.now };
+        self.prefetches.insert(self.latest_prefetches, prefetch);
+        self.latest_prefetches += 1;
     }
 
     fn begin_read(&mut self, key: Key) -> u64 {
@@ -181,4 +188,25 @@ pub(super) fn idle_seconds(arrivals: &mut [f64], start: f64, each: f64) -> f64 {
         idle = idle.max(arrival - start - done as f64 * each);
     }
     idle
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_events_prefetches_go_first_in_their_own_order() {
+        // An expert takes the disk three seconds.
+        let machine = Machine { disk: 1.0, ..Machine::without_gpu(1.0, 0.0) };
+        let cost = machine.expert_cost(3.0);
+        let mut disk = Disk::new(&machine, 4);
+        for event in [[0, 1], [2, 3]] {
+            disk.advance(0.0);
+            for key in event {
+                disk.prefetch(Key(key), &cost);
+            }
+        }
+        disk.advance(20.0);
+        assert_eq!([0, 1, 2, 3].map(|key| 20.0 + disk.until_read(Key(key))), [9.0, 12.0, 3.0, 6.0]);
+    }
 }
