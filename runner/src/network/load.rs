@@ -46,7 +46,7 @@ impl Network {
             plan,
             host_stores: vec![None; model.layers.len()],
             disk_layers: model.layers.iter().map(|_| None).collect(),
-            files: Files::new(plan.disk_reads),
+            files: Files::new(plan.disk_reads).chosen_by(options.disk_reads),
             lock_error: None,
         };
         let mut layers = Vec::new();
