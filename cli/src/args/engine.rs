@@ -94,7 +94,7 @@ enum Reads {
     Auto,
     /// Past the system's page cache
     Direct,
-    /// Through the page cache, whose pages are dropped before and after
+    /// Through the page cache, whose pages are dropped before and after, except on Windows
     Ordinary,
 }
 

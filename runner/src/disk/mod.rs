@@ -13,6 +13,7 @@ mod part;
 mod reorder;
 mod stored;
 mod system;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +25,7 @@ pub use mode::DiskReads;
 pub(crate) use mode::ReadMode;
 pub(crate) use reorder::Scratch;
 pub(crate) use stored::{Role, StoredExperts, StoredPart, not_in_files};
+pub(crate) use table::TableFile;
 
 /// The threads that read at once. A few large reads at a time are enough to keep a disk busy.
 pub(crate) const READERS: usize = 4;

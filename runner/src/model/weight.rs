@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use hotseat_backend_api::{DType, ExpertShape, ExpertStore, HostBytes, HostMemory, Layout, Matrix, tiling};
 use hotseat_checkpoint::Tensor;
+use hotseat_checkpoint::location::{Location, Order};
 
 use crate::disk::{DiskLayer, Files, StoredExperts};
 use crate::{Error, Result};
@@ -18,6 +19,8 @@ pub(crate) struct Weight {
     pub(crate) is_gathered: bool,
     /// A factor on its product, which is not part of the matrix that is read.
     pub(crate) scale: f32,
+    /// Where its rows are, if a file has them just as they are read.
+    pub(crate) location: Option<Rc<Location>>,
     make: Rc<dyn Fn() -> Result<Matrix>>,
 }
 
@@ -64,6 +67,7 @@ impl Weight {
             cols,
             is_gathered: false,
             scale: 1.0,
+            location: tensor.location().filter(|location| matches!(location.order, Order::Rows)).map(Rc::new),
             make: Rc::new(move || Ok(tensor.matrix(&shape)?)),
         })
     }
@@ -79,7 +83,7 @@ impl Weight {
 
     fn then(&self, change: impl Fn(Matrix) -> hotseat_backend_api::Result<Matrix> + 'static) -> Self {
         let source = self.clone();
-        Self { make: Rc::new(move || Ok(change(source.read()?)?)), ..*self }
+        Self { make: Rc::new(move || Ok(change(source.read()?)?)), location: None, ..*self }
     }
 
     pub(super) fn scaled(&self, factor: f32) -> Self {
@@ -97,7 +101,7 @@ impl Weight {
             let bytes = [parts[0].read()?.to_row_bytes(), parts[1].read()?.to_row_bytes()].concat();
             Ok(Matrix::new(parts[0].dtype, rows, parts[0].cols, Layout::Rows, HostBytes::copy_of(&bytes)?)?)
         };
-        Some(Self { rows, is_gathered: true, make: Rc::new(join), ..*self })
+        Some(Self { rows, is_gathered: true, make: Rc::new(join), location: None, ..*self })
     }
 
     /// A copy in which each of its rows goes on with the same row of another, if the two are stored alike.
@@ -116,7 +120,7 @@ impl Weight {
             let parts: Vec<&[u8]> = left_rows.zip(right_rows).flat_map(|(start, end)| [start, end]).collect();
             Ok(Matrix::new(left.dtype, left.rows, cols, Layout::Rows, HostBytes::copy_of(&parts.concat())?)?)
         };
-        Some(Self { cols, is_gathered: true, make: Rc::new(join), ..*self })
+        Some(Self { cols, is_gathered: true, make: Rc::new(join), location: None, ..*self })
     }
 
     /// Some of its rows, without a copy.

@@ -84,7 +84,7 @@ impl Network {
         for span in &batch.spans {
             table.push_rows(&span.before, &batch.tokens[span.rows.clone()], &mut rows);
         }
-        table.read(&rows, &mut executor.staged);
+        table.read(&rows, &mut executor.staged)?;
         let device = &mut executor.devices[stage.device];
         device.write(device.ngram_rows(&batch.rows()), &executor.staged)
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hotseat_backend_api::{ExpertStore, HostBytes, Matrix, MatrixId};
 use hotseat_cache_policies::Geometry;
 
+use super::ngram_table::TablePlace;
 use super::{Ending, Layer, Network, NgramTable, Output, PredictionHead, Routed, Stage, extensions, forms};
 use crate::device::Device;
 use crate::disk::{DiskLayer, Files};
@@ -194,7 +195,14 @@ impl Loader<'_> {
     }
 
     fn ngram_table(&mut self, weights: &NgramWeights) -> Result<Arc<NgramTable>> {
-        let table = NgramTable::load(weights, self.plan.ngram_table_in_ram)?;
+        let place = if self.plan.ngram_table_in_ram {
+            TablePlace::Ram
+        } else if self.plan.ram_cache().is_some() {
+            TablePlace::File
+        } else {
+            TablePlace::Mapped
+        };
+        let table = NgramTable::load(weights, place)?;
         if !table.is_on_disk() {
             for matrix in table.matrices() {
                 self.lock(HOST, matrix.bytes());

@@ -7,6 +7,7 @@ use hotseat_backend_api::{HostMemory, Layout, Matrix};
 use hotseat_checkpoint::{NgramHash, Ngrams};
 use rayon::prelude::*;
 
+use crate::disk::TableFile;
 use crate::model::NgramWeights;
 use crate::{Error, Result};
 
@@ -25,20 +26,48 @@ pub(super) struct NgramTable {
 struct Shard {
     first_row: usize,
     rows: Matrix,
+    /// Present if rows are read from it, and never through the mapping.
+    file: Option<TableFile>,
+}
+
+/// Where a table's rows are looked up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum TablePlace {
+    /// In a copy.
+    Ram,
+    /// In the mapped file.
+    Mapped,
+    /// By reading the file, so that its faults are errors, as they are for experts on disk.
+    File,
+}
+
+impl Shard {
+    /// `bytes` is scratch.
+    fn decode(&self, row: usize, bytes: &mut Vec<u8>, out: &mut [f32]) -> Result<()> {
+        let row = row - self.first_row;
+        let Some(file) = &self.file else {
+            self.rows.dequantize_row(row, out);
+            return Ok(());
+        };
+        bytes.resize(self.rows.dtype().row_bytes(out.len()), 0);
+        file.read(row * bytes.len(), bytes)?;
+        self.rows.dtype().dequantize(bytes, out);
+        Ok(())
+    }
 }
 
 impl NgramTable {
-    /// Leaves the table in its file, or with `in_ram` copies it.
-    pub(super) fn load(weights: &NgramWeights, in_ram: bool) -> Result<Self> {
+    pub(super) fn load(weights: &NgramWeights, place: TablePlace) -> Result<Self> {
         let mut shards = Vec::new();
         let mut first_row = 0;
         for weight in &weights.shards {
             let mut rows = weight.read()?;
-            if in_ram && rows.bytes().is_mapped_file() {
+            if place == TablePlace::Ram && rows.bytes().is_mapped_file() {
                 rows = copied(&rows)?;
             }
             rows.bytes().expect_scattered_reads();
-            shards.push(Shard { first_row, rows });
+            let location = weight.location.as_deref().filter(|_| place == TablePlace::File);
+            shards.push(Shard { first_row, rows, file: location.map(TableFile::open).transpose()? });
             first_row += weight.rows;
         }
         check_hash(&weights.sizes, &weights.hash, first_row)?;
@@ -86,7 +115,7 @@ impl NgramTable {
         in_order.sort_unstable();
         in_order.dedup();
         for together in in_order.chunk_by(|&a, &b| self.shard_of(a).first_row == self.shard_of(b).first_row) {
-            let Shard { first_row, rows } = self.shard_of(together[0]);
+            let Shard { first_row, rows, .. } = self.shard_of(together[0]);
             let row_bytes = rows.dtype().row_bytes(rows.cols());
             let starts = together.iter().map(|row| (row - first_row) * row_bytes);
             rows.bytes().prefetch(starts.map(|start| start..start + row_bytes));
@@ -94,20 +123,27 @@ impl NgramTable {
     }
 
     /// Replaces `out` with the rows' contents, one after another.
-    pub(super) fn read(&self, rows: &[usize], out: &mut Vec<f32>) {
+    pub(super) fn read(&self, rows: &[usize], out: &mut Vec<f32>) -> Result<()> {
         self.prefetch(rows);
         out.resize(rows.len() * self.row_width, 0.0);
         let decode = |rows: &[usize], out: &mut [f32]| {
+            let mut bytes = Vec::new();
             for (&row, out) in rows.iter().zip(out.chunks_exact_mut(self.row_width)) {
-                let shard = self.shard_of(row);
-                shard.rows.dequantize_row(row - shard.first_row, out);
+                self.shard_of(row).decode(row, &mut bytes, out)?;
             }
+            Ok(())
         };
-        if rows.len() <= ROWS_PER_TASK {
-            return decode(rows, out);
+        let decoded = if rows.len() <= ROWS_PER_TASK {
+            decode(rows, out)
+        } else {
+            let tasks = rows.par_chunks(ROWS_PER_TASK).zip(out.par_chunks_mut(ROWS_PER_TASK * self.row_width));
+            tasks.try_for_each(|(rows, out)| decode(rows, out))
+        };
+        // First, since a change is the better explanation of a read that has failed.
+        for file in self.shards.iter().filter_map(|shard| shard.file.as_ref()) {
+            file.check_unchanged()?;
         }
-        let tasks = rows.par_chunks(ROWS_PER_TASK).zip(out.par_chunks_mut(ROWS_PER_TASK * self.row_width));
-        tasks.for_each(|(rows, out)| decode(rows, out));
+        decoded
     }
 
     fn shard_of(&self, row: usize) -> &Shard {
@@ -147,4 +183,22 @@ fn check_hash(sizes: &Ngrams, hash: &NgramHash, table_rows: usize) -> Result<()>
         }
     }
     Ok(())
+}
+
+#[test]
+fn a_table_that_is_read_from_its_file_gives_the_mapped_rows_and_names_a_file_that_is_cut_short() {
+    let folder = hotseat_test_models::TinyModel::recorded("qwen4_exp_text").0.save();
+    let checkpoint = hotseat_checkpoint::Checkpoint::open(folder.path()).unwrap();
+    let weights = crate::model::Model::read(&checkpoint, [hotseat_backend_api::DType::F32; 2]).unwrap().ngrams.unwrap();
+    let [mapped, from_file] =
+        [TablePlace::Mapped, TablePlace::File].map(|place| NgramTable::load(&weights, place).unwrap());
+    let read = |table: &NgramTable| {
+        let mut floats = Vec::new();
+        table.read(&[255, 0, 127, 128], &mut floats).map(|()| floats)
+    };
+    assert_eq!(read(&from_file).unwrap(), read(&mapped).unwrap());
+
+    std::fs::File::options().write(true).open(folder.path().join("model.safetensors")).unwrap().set_len(0).unwrap();
+    let message = read(&from_file).unwrap_err().to_string();
+    assert!(message.contains("model.safetensors") && message.contains("ngram_embedding"), "{message}");
 }

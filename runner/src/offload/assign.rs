@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use super::balance::Balance;
 use super::demand::Demand;
-use crate::tier::Residence;
+use super::job::Job;
+use crate::tier::{ExpertId, Residence};
 
 /// An expert, and the slot from which the GPU reads it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +27,10 @@ pub(super) struct Wave {
 }
 
 impl Wave {
-    pub(super) fn experts(&self) -> impl Iterator<Item = u16> {
-        self.admitted.iter().chain(&self.in_scratch).map(|placed| placed.expert)
+    /// Whether an expert is in this wave of a job.
+    pub(super) fn has(&self, job: &Job, id: ExpertId) -> bool {
+        let mut experts = self.admitted.iter().chain(&self.in_scratch);
+        id.layer == job.layer && experts.any(|placed| usize::from(placed.expert) == id.expert)
     }
 }
 

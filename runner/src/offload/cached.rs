@@ -3,7 +3,7 @@
 use super::Job;
 use super::assign::{Assignment, InSlot, Wave};
 use crate::device::Device;
-use crate::tier::{ExpertId, Tier, WaitFor};
+use crate::tier::{ExpertId, RamTier, Tier, WaitFor};
 use crate::timeline::Track;
 use crate::{Result, Timeline};
 
@@ -13,6 +13,7 @@ pub(super) struct CachedShare<'a> {
     /// Each token's experts.
     pub(super) chosen: &'a [u16],
     pub(super) vram: &'a mut Tier,
+    pub(super) ram: Option<&'a mut RamTier>,
     /// The bytes of background uploads to release for each decoded token.
     pub(super) release_per_token: usize,
     pub(super) timeline: &'a Timeline,
@@ -53,6 +54,11 @@ impl CachedShare<'_> {
             // go until that had been submitted.
             if nth > 0 {
                 self.reserve_scratch(wave);
+                if let Some(ram) = &mut self.ram {
+                    let done = &self.assignment.awaited[nth - 1];
+                    ram.release_uploaded(|id| !done.has(self.job, id));
+                    ram.need_for_upload(|id| wave.has(self.job, id));
+                }
             }
             self.timeline.time(Track::Waits, "for an upload", || self.vram.wait(WaitFor::Awaited))?;
             self.job.run_from_slots(gpu, pool, &[&wave.admitted[..], &wave.in_scratch].concat(), self.chosen)?;

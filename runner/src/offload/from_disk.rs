@@ -86,19 +86,21 @@ impl Offload {
         let disk = ram.disk();
         let RamShare { kept, prefetches } = std::mem::take(&mut self.ram_share);
 
-        // The mover asks for those of later waves when their turn comes.
+        // Those of later waves are asked for when their turn comes.
         if let Some(wave) = assignment.awaited.first() {
-            let is_in_wave = |wanted: &&Wanted| wave.experts().any(|expert| expert == wanted.expert());
-            disk.need(kept.iter().filter(is_in_wave));
+            ram.need_for_upload(|id| wave.has(job, id));
         }
         // The CPU has no kernels to compile, so a warm-up is not worth a read.
         let on_host = if job.is_warm_up { &[][..] } else { &assignment.on_host };
         let is_few = job.prompt_tokens() == 0 && job.rows.len() <= MOST_TOKENS_IN_ANY_ORDER;
-        let order = if is_few { Order::AsTheyArrive } else { Order::Ascending };
+        let order =
+            if is_few { Order::AsTheyArrive } else { Order::Ascending { is_alone: assignment.streamed.is_empty() } };
         let feed = Feed::new(disk, job.layer, disk.want(job.layer, on_host), order);
         if let Some(streamer) = &mut self.streamers[job.place.device] {
-            streamer.expect_from_disk(job.layer, &assignment.streamed);
+            streamer.expect_from_disk(job.layer, assignment);
         }
+        // The feeds have them now, and let each go when it has been used.
+        drop(kept);
         ram.start_prefetches(prefetches);
         Some(feed)
     }

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use hotseat_backend_api::{PoolId, SlotWriter};
 
-use super::assign::InSlot;
+use super::assign::{Assignment, InSlot};
 use crate::device::Device;
 use crate::plan::StreamBuffer;
-use crate::tier::{ExpertId, ExpertSource, HostExperts, Link, ReadAhead};
+use crate::tier::{ExpertId, ExpertSource, HostExperts, Link, Order, ReadAhead};
 use crate::timeline::Track;
 use crate::{Result, Timeline};
 
@@ -49,9 +49,15 @@ impl Ring {
         if self.writer.shares_compute_queue() { GROUPS_STAGED * self.buffer.group } else { self.buffer.slots }
     }
 
-    /// Says which experts will cross next, in ascending order.
-    pub(super) fn expect_from_disk(&mut self, layer: usize, experts: &[u16]) {
-        self.read_ahead = self.source.read_ahead(layer, experts);
+    /// Starts to read the experts that an assignment streams, if they are on disk.
+    pub(super) fn expect_from_disk(&mut self, layer: usize, assignment: &Assignment) {
+        let order = Order::Ascending { is_alone: assignment.on_host.is_empty() };
+        self.read_ahead = self.source.read_ahead(layer, &assignment.streamed, order);
+    }
+
+    /// Forgets those, once they have crossed or their step has failed.
+    pub(super) fn expect_nothing(&mut self) {
+        self.read_ahead = None;
     }
 
     /// Gives experts the next slots of the ring.
@@ -104,7 +110,7 @@ impl Ring {
 
     /// Waits until all that was uploaded has crossed.
     pub(super) fn finish(&mut self) -> Result<()> {
-        self.read_ahead = None;
+        self.expect_nothing();
         Ok(self.writer.finish()?)
     }
 }

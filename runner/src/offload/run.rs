@@ -10,7 +10,7 @@ use super::{Accounts, Fetch, Job, Offload};
 use crate::device::Device;
 use crate::plan::HOST;
 use crate::timeline::Track;
-use crate::{Result, Timeline};
+use crate::{Error, Result, Timeline};
 
 /// The two devices that share a layer's experts.
 struct Sides<'a> {
@@ -42,11 +42,17 @@ impl Offload {
             return Ok(NextLayer::NotQueued);
         }
         let [host, gpu] = devices.get_disjoint_mut([HOST, job.place.device]).expect("an offloaded layer is on a GPU");
-        if self.streams(job) {
-            self.run_streaming(job, Sides { host, gpu }, accounts)?;
-            return Ok(NextLayer::NotQueued);
+        let outcome = if self.streams(job) {
+            self.run_streaming(job, Sides { host, gpu }, accounts).map(|()| NextLayer::NotQueued)
+        } else {
+            self.run_shared(job, Sides { host, gpu }, accounts, next)
+        };
+        if let Err(Error::Disk(_)) = outcome
+            && let Some(mover) = self.vram.mover_mut()
+        {
+            mover.write_off_awaited();
         }
-        self.run_shared(job, Sides { host, gpu }, accounts, next)
+        outcome
     }
 
     /// The same for experts that the cache knows nothing of, which are all computed where they live.
@@ -89,6 +95,7 @@ impl Offload {
             assignment: &assignment,
             chosen: &self.chosen,
             vram: &mut self.vram,
+            ram: self.ram.as_mut(),
             release_per_token: self.release_per_layer,
             timeline: &self.timeline,
         };
@@ -149,6 +156,7 @@ impl Offload {
             assignment: &assignment,
             chosen: &self.chosen,
             vram: &mut self.vram,
+            ram: self.ram.as_mut(),
             release_per_token: self.release_per_layer,
             timeline: &self.timeline,
         };

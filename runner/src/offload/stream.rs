@@ -151,7 +151,7 @@ impl Streamer {
         let is_in_ram = |id| !job.is_on_disk() || ram.is_some_and(|ram| ram.holds(id));
         let may_go = |id| vram.look_up(id) == Residence::Miss && is_in_ram(id);
         // An earlier step may have failed with experts unread.
-        self.ring.expect_from_disk(job.layer, &[]);
+        self.ring.expect_nothing();
         let mut experts: Vec<u16> = (0..job.experts)
             .filter(|&expert| may_go(ExpertId { layer: job.layer, expert }))
             .map(|id| id as u16)
@@ -178,8 +178,8 @@ impl Streamer {
     }
 
     /// Starts to read the experts that are about to be streamed, if they are on disk.
-    pub(super) fn expect_from_disk(&mut self, layer: usize, experts: &[u16]) {
-        self.ring.expect_from_disk(layer, experts);
+    pub(super) fn expect_from_disk(&mut self, layer: usize, assignment: &Assignment) {
+        self.ring.expect_from_disk(layer, assignment);
     }
 
     /// Starts the GPU on the early experts, in the order in which the others will need their slots.

@@ -25,7 +25,7 @@ use hotseat_cache_policies::{Cache, Counts, Input, Key, PolicyChoice};
 pub(crate) use link::Link;
 pub(crate) use mover::{Mover, MoverSettings, PoolWriter, WaitFor};
 use mover::{SlotId, Urgency};
-pub(crate) use ram::{Feed, OnDisk, Order, Prefetches, RamTier, Wanted};
+pub(crate) use ram::{Feed, OnDisk, Order, Prefetches, RUN_BUFFERS, RamTier, Wanted, run_buffer_bytes, spare_buffers};
 pub(crate) use source::{ExpertId, ExpertSource, HostExperts, ReadAhead};
 
 use crate::Result;

@@ -196,12 +196,21 @@ impl Mover {
     pub(crate) fn wait(&mut self, transfers: WaitFor) -> Result<()> {
         // Failures from before the wait are dealt with first, so that those that remain are its own.
         self.report_failed_reads(WaitFor::Awaited)?;
+        self.send_and_wait(transfers)?;
+        self.report_failed_reads(transfers)
+    }
+
+    /// Lets the awaited transfers of a step that has failed end, so that no later step hears of their failures.
+    pub(crate) fn write_off_awaited(&mut self) {
+        // If the thread has stopped, the next step finds that out too.
+        _ = self.send_and_wait(WaitFor::Awaited);
+        _ = self.report_failed_reads(WaitFor::Awaited);
+    }
+
+    fn send_and_wait(&mut self, transfers: WaitFor) -> Result<()> {
         self.send()?;
         self.request(Request::Wait(transfers))?;
-        if self.waits_ended.recv().is_err() {
-            return Err(self.stop());
-        }
-        self.report_failed_reads(transfers)
+        self.waits_ended.recv().map_err(|_| self.stop())
     }
 
     /// Bytes a second while moving, if anything has moved.

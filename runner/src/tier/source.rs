@@ -51,10 +51,10 @@ impl HostExperts {
         self.on_disk().filter(|disk| disk.has(layer))
     }
 
-    /// Starts to read some of a layer's experts for one use, if they are on disk.
-    pub(crate) fn read_ahead(&self, layer: usize, experts: &[u16]) -> Option<ReadAhead> {
+    /// Starts to read some of a layer's experts for one use, if they are on disk. The order must be ascending.
+    pub(crate) fn read_ahead(&self, layer: usize, experts: &[u16], order: Order) -> Option<ReadAhead> {
         let disk = self.disk_of(layer).filter(|_| !experts.is_empty())?;
-        let feed = Feed::new(disk, layer, disk.want(layer, experts), Order::Ascending);
+        let feed = Feed::new(disk, layer, disk.want(layer, experts), order);
         Some(ReadAhead { layer, feed, latest: None, tiled: Vec::new() })
     }
 }

@@ -165,8 +165,9 @@ fn a_file_that_changes_fails_the_step_by_name_and_the_engine_goes_on_once_it_is_
     let original = std::fs::read(&path).unwrap();
     let modified = path.metadata().unwrap().modified().unwrap();
     let want = converse(&mut open(folder.path(), &options("cpu", 16)));
-    for device in ["cpu", "candle0"] {
+    for (device, on_miss) in [("cpu", OnMiss::Cpu), ("candle0", OnMiss::Cpu), ("candle0", OnMiss::Split(0.5))] {
         let mut options = on_disk(cached(device, 6, "lru"), 6, "lru");
+        options.on_miss = Some(on_miss);
         options.micro_batch = Some(16);
         let mut engine = open(folder.path(), &options);
         File::options().write(true).open(&path).unwrap().set_len(1000).unwrap();

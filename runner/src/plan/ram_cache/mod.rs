@@ -13,13 +13,11 @@ pub use report::DiskTier;
 use super::layout::Layout;
 use super::{HOST, Plan, Planner, mib};
 use crate::disk::READERS;
+use crate::tier::{RUN_BUFFERS, run_buffer_bytes, spare_buffers};
 use crate::{Error, LoadMode, RamCacheSize, Result};
 
 /// A direct read starts and ends on the disk's blocks, so each of an expert's three matrices may take one block more.
 const SLOT_PADDING_BYTES: u64 = 3 * 4096;
-/// Prefill streams experts through buffers of this size in all, or of [`LEAST_PREFILL_EXPERTS`] if that is more.
-const PREFILL_BYTES: u64 = 48 << 20;
-const LEAST_PREFILL_EXPERTS: u64 = 4;
 /// The most that a built-in policy's tables grow to.
 const POLICY_BYTES: u64 = 42 << 20;
 /// What a process takes that no footprint counts: its code, its threads' stacks and the tokenizer. Experts that leave
@@ -126,8 +124,8 @@ impl Planner<'_> {
         let buffer_sizes = || whole.pools().iter().map(|pool| pool.slot_bytes + SLOT_PADDING_BYTES);
         let largest = buffer_sizes().max().unwrap_or(0);
         // An expert that is read and not admitted, or evicted while it is in use, is in one of its pool's spare buffers.
-        let spare = 2 * shape.top_k as u64 * buffer_sizes().sum::<u64>();
-        let prefill = PREFILL_BYTES.max(LEAST_PREFILL_EXPERTS * largest);
+        let spare = spare_buffers(shape) as u64 * buffer_sizes().sum::<u64>();
+        let prefill = (RUN_BUFFERS * run_buffer_bytes(largest as usize)) as u64;
         // Each reading thread stages what the file has in another order than the kernels read.
         let staging = if self.outline.experts_are_reordered { READERS as u64 * largest } else { 0 };
         spare + prefill + staging + POLICY_BYTES

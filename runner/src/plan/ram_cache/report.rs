@@ -58,7 +58,12 @@ impl fmt::Display for DiskTier {
         let rate = self.disk_gb_per_s;
         write!(f, "\ndisk    {} of experts, in {reads} reads at {rate:.2} GB/s ({basis})", size(self.experts_mib))?;
         if let Some(reason) = &self.why_ordinary {
-            write!(f, "\n        reads are ordinary, and drop their pages from the page cache, since {reason}")?;
+            let pages = if cfg!(any(target_os = "linux", target_os = "macos")) {
+                "drop their pages from the page cache"
+            } else {
+                "the system's cache keeps their pages, uncounted"
+            };
+            write!(f, "\n        reads are ordinary, and {pages}, since {reason}")?;
         }
         Ok(())
     }

@@ -23,12 +23,8 @@ impl Wanted {
         Self { reading, is_asked_for: false }
     }
 
-    pub(super) fn reading(&self) -> &Arc<Reading> {
-        &self.reading
-    }
-
     /// Its expert, or the first of its run.
-    pub(crate) fn expert(&self) -> u16 {
+    fn expert(&self) -> u16 {
         self.reading.experts().start as u16
     }
 }
@@ -38,7 +34,10 @@ pub(crate) enum Order {
     /// Those in RAM at once, and then each as it lands.
     AsTheyArrive,
     /// By ascending expert, which is the file's order.
-    Ascending,
+    Ascending {
+        /// Whether it has the buffers for runs to itself. The CPU's feed and a GPU's share them.
+        is_alone: bool,
+    },
 }
 
 pub(crate) struct Feed {
@@ -61,13 +60,10 @@ impl Feed {
     }
 
     fn ask_for_more(&mut self) {
-        let mut open = self.wanted.iter().filter(|wanted| wanted.is_asked_for).count();
+        let open = self.wanted.iter().filter(|wanted| wanted.is_asked_for).count();
+        let absent = self.wanted.iter_mut().filter(|wanted| !wanted.is_asked_for && !wanted.reading.has_ended());
         let mut asked = Vec::new();
-        for wanted in self.wanted.iter_mut().filter(|wanted| !wanted.is_asked_for && !wanted.reading.has_ended()) {
-            if open == self.disk.window(self.order) {
-                break;
-            }
-            open += 1;
+        for wanted in absent.take(self.disk.window(self.order) - open) {
             wanted.is_asked_for = true;
             asked.push(&wanted.reading);
         }
@@ -88,7 +84,7 @@ impl Feed {
                 self.disk.wait_in_step(|| self.wanted.iter().any(has_ended));
                 self.wanted.extract_if(.., |wanted| has_ended(wanted)).collect()
             }
-            Order::Ascending => {
+            Order::Ascending { .. } => {
                 self.disk.wait_in_step(|| has_ended(&self.wanted[0]));
                 // A delivery ends with the first that had to be read, so that its buffer is soon free for the next.
                 let ready = self.wanted.iter().take_while(|wanted| has_ended(wanted)).count();
@@ -115,7 +111,7 @@ impl Feed {
 
 impl ExpertFeed for Feed {
     fn is_ascending(&self) -> bool {
-        self.order == Order::Ascending
+        self.order != Order::AsTheyArrive
     }
 
     fn next_delivery(&mut self) -> Option<Delivery> {

@@ -25,7 +25,7 @@ use std::sync::Arc;
 pub(crate) use feed::{Feed, Order, Wanted};
 use hotseat_cache_policies::trace::Choices;
 use hotseat_cache_policies::{Cache, Geometry, Key, PolicyChoice, RamCache};
-pub(crate) use on_disk::OnDisk;
+pub(crate) use on_disk::{OnDisk, RUN_BUFFERS, run_buffer_bytes, spare_buffers};
 use reading::Reading;
 
 use super::ExpertId;
@@ -130,6 +130,11 @@ impl RamTier {
     /// Keeps an expert in RAM, once it has been read, until [`release_uploaded`](Self::release_uploaded) lets it go.
     pub(crate) fn keep_for_upload(&mut self, id: ExpertId) {
         self.awaiting_upload.push(self.disk.reading_of(id));
+    }
+
+    /// Has experts that are kept for an upload read at once, since the step is about to wait for that.
+    pub(crate) fn need_for_upload(&self, is_awaited: impl Fn(ExpertId) -> bool) {
+        self.disk.readers().need(self.awaiting_upload.iter().filter(|reading| is_awaited(reading.first_expert())));
     }
 
     /// Lets go of the experts whose uploads have ended. Returns how many of the others take memory beyond the cache's.

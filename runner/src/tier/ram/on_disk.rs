@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use hotseat_backend_api::{ExpertStore, HostPool};
-use hotseat_cache_policies::Geometry;
 use hotseat_cache_policies::trace::Phase;
+use hotseat_cache_policies::{Geometry, ModelShape};
 
 use super::readers::Readers;
 use super::reading::{Reading, Request};
@@ -16,10 +16,18 @@ use crate::tier::ExpertId;
 use crate::timeline::Track;
 use crate::{Result, Stats, Timeline};
 
-/// The memory through which a prompt's absent experts pass, unless its fewest buffers need more.
-const RUN_MEMORY: usize = 48 << 20;
-/// With one being computed, the rest keep every reader busy.
-const RUN_BUFFERS: usize = 4;
+/// The buffers through which a prompt's absent experts pass. With one being computed, the rest keep every reader busy.
+pub(crate) const RUN_BUFFERS: usize = 4;
+
+/// The size of each of those. Longer reads than this are no faster.
+pub(crate) fn run_buffer_bytes(largest_expert: usize) -> usize {
+    largest_expert.max(12 << 20)
+}
+
+/// The buffers that each pool has beyond its slots, for experts that are in use and that the policy does not hold.
+pub(crate) fn spare_buffers(shape: &ModelShape) -> usize {
+    2 * shape.top_k
+}
 
 /// Clones are the same experts. The model's thread has one, and so has each uploader.
 #[derive(Clone)]
@@ -49,18 +57,18 @@ struct Layer {
 impl OnDisk {
     /// `files` has an entry for each layer, and `cache` is the layout of the RAM cache.
     pub(crate) fn new(files: Vec<Option<DiskLayer>>, cache: &Geometry, timeline: Timeline) -> Result<Self> {
-        let spare_buffers = 2 * cache.shape().top_k;
+        let spare_buffers = spare_buffers(cache.shape());
         let pools = buffers_by_pool(&files, cache, spare_buffers)?;
         let largest_expert = pools.values().map(HostPool::buffer_bytes).max().unwrap_or(0);
         let alignment = files.iter().flatten().map(DiskLayer::alignment).max().unwrap_or(1);
-        let run_bytes = largest_expert.max(RUN_MEMORY / RUN_BUFFERS).next_multiple_of(alignment);
+        let run_bytes = run_buffer_bytes(largest_expert).next_multiple_of(alignment);
 
         let mut layers = Vec::new();
         for (files, pool) in files.into_iter().zip(&cache.shape().pools) {
             layers.push(files.map(|files| Layer {
                 buffers: pools[pool].clone(),
                 longest_run: (1..=files.experts()).take_while(|&len| files.buffer_bytes(len) <= run_bytes).count(),
-                readings: Mutex::new(vec![Weak::new(); files.experts()]),
+                readings: Mutex::new((0..files.experts()).map(|_| Weak::new()).collect()),
                 files: Arc::new(files),
             }));
         }
@@ -95,7 +103,8 @@ impl OnDisk {
     pub(super) fn window(&self, order: Order) -> usize {
         match order {
             Order::AsTheyArrive => self.0.spare_buffers,
-            Order::Ascending => RUN_BUFFERS,
+            Order::Ascending { is_alone: true } => RUN_BUFFERS,
+            Order::Ascending { is_alone: false } => RUN_BUFFERS / 2,
         }
     }
 
@@ -149,11 +158,6 @@ impl OnDisk {
             self.readers().wait_until(|| reading.has_ended());
         }
         self.files(id.layer).store(&[id.expert as u16], reading.matrices()?.to_vec())
-    }
-
-    /// Has experts read at once that a step will wait to have uploaded.
-    pub(crate) fn need<'a>(&self, wanted: impl Iterator<Item = &'a Wanted>) {
-        self.readers().need(wanted.map(Wanted::reading));
     }
 
     /// Adds what the disk has done since the last call to the counters of a step.
