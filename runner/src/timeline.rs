@@ -78,7 +78,10 @@ impl Timeline {
     pub fn write_chrome_trace(&self, mut out: impl Write) -> io::Result<()> {
         let spans = self.locked().map(|spans| spans.clone()).unwrap_or_default();
         write!(out, r#"{{"version":1,"traceEvents":["#)?;
-        for (track, name) in TRACK_NAMES.iter().enumerate() {
+        // The disk's track is the last, and only a run that has read experts has it.
+        let has_disk = spans.iter().any(|(track, ..)| matches!(track, Track::Disk));
+        let tracks = if has_disk { &TRACK_NAMES[..] } else { &TRACK_NAMES[..Track::Disk as usize] };
+        for (track, name) in tracks.iter().enumerate() {
             let comma = if track > 0 { "," } else { "" };
             write!(
                 out,

@@ -2,7 +2,8 @@
 //!
 //! The scores take a second product because the first lands in scratch, which the next layer overwrites, while a layer
 //! that no cache serves is read only at the end of the step. A layer gets a copy of the next router's weights, since
-//! that router may be on another device, and so that the plan counts what the look-ahead takes.
+//! that router may be on another device, and so that the plan counts what the look-ahead takes. Where both layers are on
+//! the host, the loader lets them share one matrix.
 
 use super::instruction::{SigmoidRouter, VectorIndex};
 use super::{Instruction, Layer, Model, Operand};

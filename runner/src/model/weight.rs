@@ -76,6 +76,11 @@ impl Weight {
         (self.make)()
     }
 
+    /// Whether both are clones of one weight.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.make, &other.make)
+    }
+
     /// Its size when loaded.
     pub(crate) fn bytes(&self) -> u64 {
         tiling::tiled_bytes(self.dtype, self.rows, self.cols) as u64

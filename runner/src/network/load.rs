@@ -28,6 +28,19 @@ struct LayerParts {
     experts: Part,
 }
 
+struct LoadedProduct {
+    weights: Vec<Weight>,
+    held: Held,
+    matrices: Vec<MatrixId>,
+}
+
+impl LoadedProduct {
+    fn is_of(&self, weights: &[Weight], held: Held) -> bool {
+        let are_same = self.weights.iter().zip(weights).all(|(own, other)| own.is_same(other));
+        are_same && self.weights.len() == weights.len() && self.held == held
+    }
+}
+
 struct Loader<'a> {
     devices: &'a mut [Device],
     plan: &'a Plan,
@@ -36,6 +49,8 @@ struct Loader<'a> {
     /// The same if they stay on disk.
     disk_layers: Vec<Option<DiskLayer>>,
     files: Files,
+    /// The next layer's router, if the host has loaded it already for a look-ahead.
+    next_router: Option<LoadedProduct>,
     /// Why the system refused to lock weights in RAM. After one refusal no more are tried.
     lock_error: Option<std::io::Error>,
 }
@@ -48,6 +63,7 @@ impl Network {
             host_stores: vec![None; model.layers.len()],
             disk_layers: model.layers.iter().map(|_| None).collect(),
             files: Files::new(plan.disk_reads).chosen_by(options.disk_reads),
+            next_router: None,
             lock_error: None,
         };
         let mut layers = Vec::new();
@@ -178,7 +194,13 @@ impl Loader<'_> {
     fn dense_part(&mut self, part: Part, index: usize, layer: &model::Layer) -> Result<Layer> {
         let device = self.plan.layout.placement.device_of(part);
         extensions::check_layer(layer, self.devices[device].backend.device())?;
-        let products = layer.products.iter().map(|weights| self.load_product(part, weights)).collect::<Result<_>>()?;
+        let products: Vec<Vec<MatrixId>> =
+            layer.products.iter().map(|weights| self.load_product(part, weights)).collect::<Result<_>>()?;
+        if let Some(router) = layer.signals.look_ahead.filter(|_| device == HOST) {
+            let weights = layer.products[router.weights].clone();
+            let matrices = products[router.weights].clone();
+            self.next_router = Some(LoadedProduct { weights, held: self.held(part), matrices });
+        }
         let vectors =
             layer.vectors.iter().map(|vector| self.devices[device].load_vector(vector)).collect::<Result<_>>()?;
         Ok(Layer {
@@ -221,6 +243,9 @@ impl Loader<'_> {
     fn load_product(&mut self, part: Part, weights: &[Weight]) -> Result<Vec<MatrixId>> {
         let device = self.plan.layout.placement.device_of(part);
         let held = self.held(part);
+        if let Some(loaded) = self.next_router.as_ref().filter(|loaded| device == HOST && loaded.is_of(weights, held)) {
+            return Ok(loaded.matrices.clone());
+        }
         let matrices = weights.iter().map(Weight::read).collect::<Result<Vec<_>>>()?;
         let mut ids = Vec::new();
         for stack in matrices.chunk_by(|above, below| forms::is_tiled(above, held) && above.stacks_with(below)) {

@@ -1,11 +1,12 @@
 //! How fast a model's disk gives up its experts, and in which mode.
 
+mod landing;
 mod trial;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use hotseat_backend_api::HostMemory;
+pub(super) use landing::Landing;
 use serde::{Deserialize, Serialize};
 pub(super) use trial::Trial;
 use trial::{LONGEST_READ, median};
@@ -75,8 +76,8 @@ pub(super) fn measure_with(model: &Model, option: DiskReads, direct_files: Files
         trials.push(Trial::new(open_layers(model, &mut Files::new(ReadMode::Ordinary))?));
     }
 
-    let buffer_bytes = trials.iter().map(Trial::longest_read).max().unwrap_or(0);
-    let mut buffers = (0..READERS).map(|_| touched_buffer(buffer_bytes)).collect::<Result<Vec<_>>>()?;
+    let model_bytes = trials.iter().map(Trial::bytes).max().unwrap_or(0);
+    let mut buffers = (0..READERS).map(|_| Landing::new(model_bytes)).collect::<Result<Vec<_>>>()?;
     let turn = TIME_FOR_RATE / (ROUNDS * trials.len() as u32);
     let started = Instant::now();
     for _ in 0..ROUNDS {
@@ -109,13 +110,6 @@ pub(super) fn why_direct_is_slower(direct: &[f64], ordinary: &[f64]) -> Option<S
     let always_loses = direct.iter().zip(ordinary).all(|(direct, ordinary)| *ordinary > CLEARLY_FASTER * direct);
     let [direct, ordinary] = [direct, ordinary].map(|rates| median(rates) / 1e9);
     always_loses.then(|| format!("direct reads measured {direct:.2} GB/s, and ordinary ones {ordinary:.2}"))
-}
-
-/// Its pages exist before the first read, as a cache's do once it is full.
-fn touched_buffer(bytes: usize) -> Result<HostMemory> {
-    let mut buffer = HostMemory::for_weights(bytes)?;
-    buffer.fill(1);
-    Ok(buffer)
 }
 
 /// At least one layer, and at most [`MOST_LAYERS`] that are evenly spread.

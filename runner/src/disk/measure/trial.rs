@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use hotseat_backend_api::HostMemory;
 use rand::seq::SliceRandom;
 
+use super::Landing;
 use crate::Result;
 use crate::disk::{DiskLayer, Piece};
 
@@ -72,12 +72,8 @@ impl Trial {
         Self { layers, targets, reads: AtomicUsize::new(0), rates: Vec::new(), stayed_cached: Vec::new() }
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub(in crate::disk) fn bytes(&self) -> usize {
         self.targets.iter().map(Target::read_bytes).sum()
-    }
-
-    pub(in crate::disk) fn longest_read(&self) -> usize {
-        self.targets.iter().map(Target::read_bytes).max().unwrap_or(0)
     }
 
     fn nth_target(&self, read: usize) -> &Target {
@@ -85,22 +81,22 @@ impl Trial {
     }
 
     /// Reads the next target as the file has it, and returns the number of bytes.
-    fn read_next(&self, buffer: &mut [u8]) -> Result<usize> {
+    fn read_next(&self, buffer: &mut Landing) -> Result<usize> {
         let target = self.nth_target(self.reads.fetch_add(1, Ordering::Relaxed));
         let layer = &self.layers[target.layer];
         let (file, range) = layer.place_of(&target.piece);
         let bytes = target.read_bytes().min((range.end - range.start) as usize);
-        let out = &mut buffer[..bytes.next_multiple_of(layer.alignment())];
+        let out = buffer.take(bytes.next_multiple_of(layer.alignment()));
         file.read(range.start..range.start + bytes as u64, out).map_err(|failed| layer.error(&target.piece, failed))?;
         Ok(bytes)
     }
 
     /// Reads with a thread for each buffer until the time is up, or every target has been read.
-    pub(in crate::disk) fn take_turn(&mut self, time: Duration, buffers: &mut [HostMemory]) -> Result<()> {
+    pub(in crate::disk) fn take_turn(&mut self, time: Duration, buffers: &mut [Landing]) -> Result<()> {
         let reads_before = *self.reads.get_mut();
         let last_read = reads_before + self.targets.len();
         let trial = &*self;
-        let work = |buffer: &mut HostMemory| -> Result<Effort> {
+        let work = |buffer: &mut Landing| -> Result<Effort> {
             let started = Instant::now();
             let mut bytes = trial.read_next(buffer)?;
             while started.elapsed() < time && trial.reads.load(Ordering::Relaxed) < last_read {
@@ -143,7 +139,7 @@ impl Trial {
     }
 
     /// The median of what reads take one at a time, beyond their bytes at the sustained rate.
-    pub(super) fn latency(&self, bytes_per_second: f64, buffer: &mut [u8]) -> Result<f64> {
+    pub(super) fn latency(&self, bytes_per_second: f64, buffer: &mut Landing) -> Result<f64> {
         let started = Instant::now();
         let mut excesses = Vec::new();
         while excesses.is_empty() || (excesses.len() < MOST_LONE_READS && started.elapsed() < TIME_FOR_LATENCY) {

@@ -9,7 +9,7 @@ use rustix::fs::{Advice, fadvise};
 use tempfile::NamedTempFile;
 
 use super::*;
-use crate::disk::measure::{Trial, open_layers};
+use crate::disk::measure::{Landing, Trial, open_layers};
 use crate::disk::{READERS, system};
 
 /// A Mixtral of 7 MB, whose matrices are no whole number of pages. It is absent unless the temporary folder is on ext4
@@ -83,7 +83,7 @@ fn a_measurement_notices_pages_that_a_mapping_holds() {
     let Some(file) = model_on_disk() else { return };
     let drops_its_pages = || {
         let mut trial = Trial::new(layers_of(&file, ReadMode::Ordinary));
-        let mut buffers: Vec<_> = (0..READERS).map(|_| HostMemory::new(trial.longest_read()).unwrap()).collect();
+        let mut buffers: Vec<_> = (0..READERS).map(|_| Landing::new(trial.bytes()).unwrap()).collect();
         trial.take_turn(Duration::MAX, &mut buffers).unwrap();
         trial.has_dropped_its_pages()
     };
