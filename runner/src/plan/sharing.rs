@@ -68,8 +68,10 @@ pub(super) fn plan(outline: &Outline, devices: &[Described], options: &Options) 
     let short_sequence_bytes = plan.sequence_bytes(HOST, plan.context.min(SHORT_CONTEXT));
     let further_bytes = (options.parallel as u64 - 1) * short_sequence_bytes;
     let mut devices = devices.to_vec();
-    devices[HOST].ram_for_requests =
-        kept_bytes.max(plan.fewest_snapshots_bytes(options.parallel)).saturating_add(further_bytes);
+    let when_all_run = kept_bytes.max(plan.fewest_snapshots_bytes(options.parallel)).saturating_add(further_bytes);
+    // Requests that may never come must not leave a lone one without a cache. Those that do not fit wait their turn.
+    let most_bytes = kept_bytes.max(plan.layout.ram_cache_bytes() / 2);
+    devices[HOST].ram_for_requests = when_all_run.min(most_bytes);
     plan_in_free_ram(outline, &devices, &Options { cache_ram: CacheRam::Bytes(kept_bytes), ..options.clone() })
 }
 

@@ -28,8 +28,9 @@ const SMALLER_SIZES: [Sizes; 4] = [
 const SMALLER_MICRO_BATCHES: [usize; 3] = [DEFAULT_MICRO_BATCH, 128, 32];
 /// What is tried where prefill streams experts, to a GPU or from disk.
 const LARGER_MICRO_BATCHES: [usize; 3] = [1024, 2048, 4096];
-/// Beside a RAM cache, a larger micro-batch may take a sixteenth as much RAM as the cache, and at least this much.
-const CHEAP_SCRATCH_BYTES: u64 = 64 << 20;
+/// Beside a RAM cache, a larger micro-batch may take a sixteenth as much RAM as the cache. Beside one of a stated size,
+/// which it takes nothing from, it may have this much in any case.
+const CHEAP_SCRATCH_BYTES: u64 = 32 << 20;
 
 impl Planner<'_> {
     /// Changes `context` and `micro_batch` from what is wanted to what suits the devices.
@@ -118,7 +119,8 @@ impl Planner<'_> {
     /// Each micro-batch reads nearly all the experts that RAM does not hold, so it is as large as is cheap.
     fn grow_micro_batch_for_disk(&mut self, usual: &Layout) {
         let ram_beside_cache = |layout: &Layout| layout.ram_when_full(self.outline) - layout.footprints[HOST].cache;
-        let most_ram_bytes = ram_beside_cache(usual) + CHEAP_SCRATCH_BYTES.max(usual.ram_cache_bytes() / 16);
+        let cheap_bytes = if usual.has_automatic_ram_cache() { 0 } else { CHEAP_SCRATCH_BYTES };
+        let most_ram_bytes = ram_beside_cache(usual) + cheap_bytes.max(usual.ram_cache_bytes() / 16);
         let most_device_bytes = self.most_device_bytes(usual);
 
         let mut best_micro_batch = self.micro_batch;

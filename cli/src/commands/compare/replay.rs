@@ -70,7 +70,7 @@ pub(super) fn study(design: &Design, file: TraceFile) -> Result<Study> {
             )
         }
         Progress::UnusedRam { size, .. } => note!(
-            "the run kept {size} of experts in RAM, and this replay takes all to be there; add --ram-sizes recorded to count its reads"
+            "the run kept {size} of experts in RAM, and this replay takes all to be there; to count its reads, add --ram-sizes recorded, and --sizes with its GPU's cache or 0"
         ),
         Progress::WithoutSignal { policy, signal, .. } => tracing::warn!(
             "{policy} does without the {signal} here, which it has in a live run; record with `--signals {signal}` to replay it in full"

@@ -21,7 +21,7 @@ const SLOT_PADDING_BYTES: u64 = 3 * 4096;
 /// The most that a built-in policy's tables grow to.
 const POLICY_BYTES: u64 = 42 << 20;
 /// What a process takes that no footprint counts: its code, its threads' stacks and the tokenizer. Experts that leave
-/// less RAM than this do not fit.
+/// less RAM than this do not fit. On a small machine, whose models have small tokenizers, a tenth of the RAM will do.
 const PROCESS_BYTES: u64 = 256 << 20;
 
 /// The cache of a layout whose host experts stay on disk.
@@ -72,7 +72,8 @@ impl Planner<'_> {
         if self.options.ram_cache == RamCacheSize::Auto {
             let with_experts = layout.ram_to_start(self.outline);
             let without_experts = with_experts - freed_bytes + buffer_bytes;
-            let do_experts_fit = with_experts.saturating_add(PROCESS_BYTES) <= self.available_ram();
+            let process_bytes = PROCESS_BYTES.min(self.available_ram() / 10);
+            let do_experts_fit = with_experts.saturating_add(process_bytes) <= self.available_ram();
             // Dense weights must stay resident, so where even they do not fit, only mapping the file can work.
             let is_remedy = without_experts < with_experts && without_experts <= self.available_ram();
             if do_experts_fit || !is_remedy {

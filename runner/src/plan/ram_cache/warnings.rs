@@ -1,6 +1,6 @@
 //! Options for the RAM cache that have no effect, and RAM caches that will be slower than they need be.
 
-use hotseat_cache_policies::Geometry;
+use hotseat_cache_policies::{Geometry, Registry};
 
 use crate::plan::layout::Layout;
 use crate::plan::warnings::RECENCY_POLICIES;
@@ -14,6 +14,7 @@ impl Planner<'_> {
             self.uncached_layers(&cache.geometry, cache.is_automatic),
             self.below_one_token(&cache.geometry),
             self.crowded_by_context(layout),
+            self.policy_for_other_cache(layout),
         ];
         warnings.into_iter().flatten().collect()
     }
@@ -60,6 +61,17 @@ impl Planner<'_> {
             format!(
                 "the experts of {layers} layers are read from disk at every use, since their share of the RAM cache is below the {} that a token uses; {remedy}",
                 cache.shape().top_k
+            )
+        })
+    }
+
+    /// `--cache-policy` is easily taken for the policy of the only cache that there is.
+    fn policy_for_other_cache(&self, layout: &Layout) -> Option<String> {
+        let name = self.options.policy.as_ref()?.name();
+        let is_default = Registry::builtin().resolve("default").is_ok_and(|default| default.name() == name);
+        (!is_default && layout.geometry.slots() == 0 && self.options.ram_policy.is_none()).then(|| {
+            format!(
+                "--cache-policy has no effect, since no GPU caches experts; RAM's cache takes --ram-cache-policy {name}"
             )
         })
     }

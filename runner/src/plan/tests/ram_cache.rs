@@ -102,6 +102,11 @@ fn no_option_of_the_ram_cache_is_ignored_in_silence() {
 
     let lru = |options: &mut Options| options.ram_policy = Some(Registry::builtin().resolve("lru").unwrap());
     assert_warns(&plan(large(), &roomy, lru).unwrap(), &["--ram-cache-policy has no effect", "all experts are kept"]);
+    let for_gpu = plan(large(), &roomy, |options| {
+        stated(5000)(options);
+        options.policy = Some(Registry::builtin().resolve("lru").unwrap());
+    });
+    assert_warns(&for_gpu.unwrap(), &["--cache-policy has no effect", "--ram-cache-policy lru"]);
     let dense = plan(outline(4, 100, [0, 0], 0), &roomy, stated(10)).unwrap();
     assert_warns(&dense, &["--ram-cache-mib has no effect", "no routed experts"]);
     let synthetic = plan(Outline { has_expert_files: false, ..large() }, &roomy, stated(10)).unwrap();
@@ -210,6 +215,8 @@ fn a_servers_requests_and_kept_conversations_come_out_of_the_cache_and_not_out_o
         let taken_mib = server.memory()[HOST].total_mib + kept_mib + 3.0 * 88.0;
         assert!((26_990.0..=27_000.0).contains(&taken_mib) && server.warnings.is_empty(), "{taken_mib}");
     }
+    // 999 further requests would take all of the cache.
+    assert!(cache_mib(&serving(1000, CacheRam::Auto)) > 0.49 * lone_mib);
 }
 
 #[test]
