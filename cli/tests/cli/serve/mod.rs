@@ -357,7 +357,7 @@ fn shadows_and_a_warm_start_count_what_a_replay_does() {
     let dense = Bench { folder: TinyModel::recorded("llama").0.save(), environment: Vec::new() };
     let server = Server::start(&dense, "-m . -dev cpu --cache-state state");
     server.chat(json!({}));
-    assert!(server.stop().contains("do nothing") && !dense.path("state").exists());
+    assert!(server.stop().contains("does nothing") && !dense.path("state").exists());
     bench.write("state", "damaged");
     bench.assert_refused(&format!("serve --port 0 {options}"), 1, "cache state");
 }
