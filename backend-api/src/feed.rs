@@ -7,6 +7,9 @@ pub trait ExpertFeed {
     /// Whether they come in ascending order. If not, the back end must keep each one's results until it has them all.
     fn is_ascending(&self) -> bool;
 
+    /// Whether [`next_delivery`](Self::next_delivery) would have to wait now.
+    fn would_wait(&self) -> bool;
+
     /// Waits for more experts, and returns nothing when no more will come. The caller drops a delivery before it asks
     /// for the next, so that its memory can be used again.
     fn next_delivery(&mut self) -> Option<Delivery>;

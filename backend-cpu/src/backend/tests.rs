@@ -167,6 +167,10 @@ impl ExpertFeed for Groups<'_> {
         self.is_ascending
     }
 
+    fn would_wait(&self) -> bool {
+        !self.is_ascending
+    }
+
     fn next_delivery(&mut self) -> Option<Delivery> {
         let ids = self.groups.next()?;
         let matrices = ids.iter().map(|&id| self.store.matrices(id.into()).clone()).collect();

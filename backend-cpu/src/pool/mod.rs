@@ -68,6 +68,8 @@ struct Shared {
     /// How an errand reaches that worker. It holds one: an errand that was never picked up is over, and is replaced.
     inbox: ArrayQueue<Job>,
     sleepers: Sleepers,
+    /// While it is set, a worker that has no job sleeps at once.
+    is_resting: atomic::AtomicBool,
     is_closed: atomic::AtomicBool,
 }
 
@@ -75,6 +77,7 @@ struct Shared {
 enum Call {
     Job(Job),
     Errand,
+    Rest,
     Stop,
 }
 
@@ -89,7 +92,8 @@ fn serve(shared: &Shared, seat: usize) {
             let job = shared.jobs.job_after(last_job).map(Call::Job);
             job.or_else(|| shared.is_closed.load(Relaxed).then_some(Call::Stop))
         };
-        match poll(next_call, AWAKE_FOR) {
+        let call_or_rest = || next_call().or_else(|| shared.is_resting.load(Relaxed).then_some(Call::Rest));
+        match poll(call_or_rest, AWAKE_FOR) {
             Some(Call::Job(job)) => {
                 shared.jobs.drain(job, &shared.rounds[seat], &mut scratch);
                 last_job = job;
@@ -100,7 +104,7 @@ fn serve(shared: &Shared, seat: usize) {
                 }
             }
             Some(Call::Stop) => return,
-            None => shared.sleepers.sleep(seat, || next_call().is_some()),
+            Some(Call::Rest) | None => shared.sleepers.sleep(seat, || next_call().is_some()),
         }
     }
 }
@@ -155,6 +159,8 @@ pub(crate) struct Pool {
     leader: Leader,
     /// Until it is taken.
     relay: Option<Relay>,
+    /// Whether its threads leave no processor, not even a core's second thread, for any other work.
+    fills_machine: bool,
 }
 
 impl Pool {
@@ -174,10 +180,12 @@ impl Pool {
             errands: Board::new(1),
             inbox: ArrayQueue::new(1),
             sleepers: Sleepers::new(threads),
+            is_resting: atomic::AtomicBool::new(false),
             is_closed: atomic::AtomicBool::new(false),
         });
         let relay = (threads > FIRST_WORKER).then(|| Relay::new(Arc::clone(&shared)));
-        let mut pool = Self { shared, workers: Vec::new(), leader: Leader::default(), relay };
+        let fills_machine = threads >= thread::available_parallelism().map_or(1, usize::from);
+        let mut pool = Self { shared, workers: Vec::new(), leader: Leader::default(), relay, fills_machine };
         let starting = WaitGroup::new();
         for seat in FIRST_WORKER..threads {
             let shared = Arc::clone(&pool.shared);
@@ -211,6 +219,15 @@ impl Pool {
     #[cfg(test)]
     pub(crate) fn barriers(&self) -> usize {
         self.leader.barriers
+    }
+
+    /// Waits for something that other threads provide, such as a read from disk. Where polling workers would take their
+    /// processors, the workers sleep meanwhile.
+    pub(crate) fn rest_during<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        self.shared.is_resting.store(self.fills_machine, Relaxed);
+        let result = wait();
+        self.shared.is_resting.store(false, Relaxed);
+        result
     }
 
     /// Calls `work` once for each task, and returns when all have finished.

@@ -69,7 +69,7 @@ impl FedResults {
         self.kept.clear();
         scratch.prepare_input(executor, op, input)?;
 
-        while let Some(delivery) = feed.next_delivery() {
+        while let Some(delivery) = next_delivery(feed, executor) {
             let Delivery { ids, store, .. } = &delivery;
             check_delivery(&delivery, op)?;
             let table = slot_table(ids);
@@ -104,6 +104,10 @@ impl FedResults {
             }
         })
     }
+}
+
+fn next_delivery(feed: &mut dyn ExpertFeed, executor: &mut Executor) -> Option<Delivery> {
+    if feed.would_wait() { executor.pool.rest_during(|| feed.next_delivery()) } else { feed.next_delivery() }
 }
 
 fn check_delivery(Delivery { ids, store, .. }: &Delivery, op: &Experts) -> Result<()> {

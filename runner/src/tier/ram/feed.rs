@@ -78,14 +78,11 @@ impl Feed {
             return Ok(None);
         }
         self.ask_for_more();
+        self.disk.wait_in_step(|| !self.would_wait());
         let has_ended = |wanted: &Wanted| wanted.reading.has_ended();
         let arrived: Vec<Wanted> = match self.order {
-            Order::AsTheyArrive => {
-                self.disk.wait_in_step(|| self.wanted.iter().any(has_ended));
-                self.wanted.extract_if(.., |wanted| has_ended(wanted)).collect()
-            }
+            Order::AsTheyArrive => self.wanted.extract_if(.., |wanted| has_ended(wanted)).collect(),
             Order::Ascending { .. } => {
-                self.disk.wait_in_step(|| has_ended(&self.wanted[0]));
                 // A delivery ends with the first that had to be read, so that its buffer is soon free for the next.
                 let ready = self.wanted.iter().take_while(|wanted| has_ended(wanted)).count();
                 let first_read = self.wanted[..ready].iter().position(|wanted| wanted.is_asked_for);
@@ -112,6 +109,11 @@ impl Feed {
 impl ExpertFeed for Feed {
     fn is_ascending(&self) -> bool {
         self.order != Order::AsTheyArrive
+    }
+
+    fn would_wait(&self) -> bool {
+        let may_come_next = if self.is_ascending() { 1 } else { self.wanted.len() };
+        !self.wanted.is_empty() && !self.wanted[..may_come_next].iter().any(|wanted| wanted.reading.has_ended())
     }
 
     fn next_delivery(&mut self) -> Option<Delivery> {
