@@ -117,7 +117,7 @@ fn plan_with_files(
     if let Some(model) = model_in_files
         && chosen.as_ref().is_ok_and(|plan| depends_on_disk(plan, purpose))
     {
-        devices[HOST].disk = Disk::of(model, options.disk_reads, opener.calibration())?;
+        devices[HOST].disk = Disk::of(model, options.disk_reads, options.threads, opener.calibration())?;
         chosen = Plan::choose(outline, &devices, options);
     }
     let mut plan = match chosen {

@@ -33,6 +33,7 @@ impl Disk {
         let speed = DiskSpeed {
             mode: if reads == DiskReads::Ordinary { ReadMode::Ordinary } else { ReadMode::Direct },
             bytes_per_second: 3e9,
+            bytes_per_second_beside_cpu: 3e9,
             latency_seconds: 100e-6,
             why_ordinary: None,
         };
@@ -40,19 +41,20 @@ impl Disk {
     }
 
     /// The disk that holds a model's experts, which must be in files.
-    pub(crate) fn of(model: &Model, reads: DiskReads, how: Calibration) -> Result<Self> {
+    pub(crate) fn of(model: &Model, reads: DiskReads, threads: Option<usize>, how: Calibration) -> Result<Self> {
         if reads == DiskReads::Direct {
             check_direct_reads(model)?;
         }
         if how == Calibration::Nominal {
             return Ok(Self::nominal(reads));
         }
-        let key = key(model, reads);
+        let threads = threads.unwrap_or_else(|| num_cpus::get_physical().min(num_cpus::get()));
+        let key = key(model, reads, threads);
         let kept = key.as_deref().filter(|_| how == Calibration::Kept).and_then(read);
         if let Some(speed) = kept {
             return Ok(Self { speed, is_measured: true });
         }
-        let speed = disk::measure(model, reads)?;
+        let speed = disk::measure(model, reads, threads)?;
         if let Some(disk) = key {
             // Without the record it is only measured again.
             _ = write(&Record { version: VERSION, disk, speed: speed.clone() });
@@ -80,7 +82,7 @@ fn check_direct_reads(model: &Model) -> Result<()> {
 }
 
 /// What a record is of. There is none where the system does not tell which disk holds the files.
-fn key(model: &Model, reads: DiskReads) -> Option<String> {
+fn key(model: &Model, reads: DiskReads, threads: usize) -> Option<String> {
     let option = match reads {
         DiskReads::Auto => "auto",
         DiskReads::Direct => "direct",
@@ -88,13 +90,14 @@ fn key(model: &Model, reads: DiskReads) -> Option<String> {
     };
     let expert_bytes: usize = experts_of(model).map(|experts| experts.shape.bytes() * model.config.experts).sum();
     let size = if expert_bytes < SMALL_MODEL_BYTES { "small" } else { "large" };
-    Some(format!("{KEY_PREFIX} disk {option} {size} {}", disk::identity(model)?))
+    Some(format!("{KEY_PREFIX} disk {option} {size} {threads} threads {}", disk::identity(model)?))
 }
 
 fn read(key: &str) -> Option<DiskSpeed> {
     let record: Record = serde_json::from_slice(&std::fs::read(path_for(key)?).ok()?).ok()?;
-    let DiskSpeed { bytes_per_second, latency_seconds, .. } = record.speed;
-    let is_plausible = bytes_per_second.is_normal() && bytes_per_second > 0.0 && latency_seconds >= 0.0;
+    let DiskSpeed { bytes_per_second, bytes_per_second_beside_cpu, latency_seconds, .. } = record.speed;
+    let is_rate = |rate: f64| rate.is_normal() && rate > 0.0;
+    let is_plausible = is_rate(bytes_per_second) && is_rate(bytes_per_second_beside_cpu) && latency_seconds >= 0.0;
     (record.version == VERSION && record.disk == key && is_plausible).then_some(record.speed)
 }
 

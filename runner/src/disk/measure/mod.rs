@@ -1,5 +1,6 @@
 //! How fast a model's disk gives up its experts, and in which mode.
 
+mod busy;
 mod landing;
 mod trial;
 
@@ -34,6 +35,8 @@ pub(crate) struct DiskSpeed {
     pub(crate) mode: ReadMode,
     /// With every reader busy.
     pub(crate) bytes_per_second: f64,
+    /// The same while the CPU's threads are busy too, which is what predictions use.
+    pub(crate) bytes_per_second_beside_cpu: f64,
     /// What a read alone takes beyond its bytes at that rate.
     pub(crate) latency_seconds: f64,
     /// Why the mode is ordinary, unless that was asked for. It is a clause that can follow "since".
@@ -57,12 +60,13 @@ pub(crate) fn identity(model: &Model) -> Option<String> {
     Some(format!("{}-reads-{}", Vec::from_iter(volumes).join("-"), typical_size.next_power_of_two()))
 }
 
-/// Reads scattered pieces of the model for less than half a second, or on a very slow disk for one round.
-pub(crate) fn measure(model: &Model, option: DiskReads) -> Result<DiskSpeed> {
-    measure_with(model, option, Files::new(ReadMode::Direct))
+/// Reads scattered pieces of the model for less than a second, or on a very slow disk for one round. `threads` is
+/// the number that will compute.
+pub(crate) fn measure(model: &Model, option: DiskReads, threads: usize) -> Result<DiskSpeed> {
+    measure_with(model, option, threads, Files::new(ReadMode::Direct))
 }
 
-pub(super) fn measure_with(model: &Model, option: DiskReads, direct_files: Files) -> Result<DiskSpeed> {
+pub(super) fn measure_with(model: &Model, option: DiskReads, threads: usize, direct_files: Files) -> Result<DiskSpeed> {
     let mut direct_files = direct_files.chosen_by(option);
     let direct = Trial::new(open_layers(model, &mut direct_files)?);
     let refusal = direct_files.refusal().map(str::to_owned);
@@ -95,12 +99,23 @@ pub(super) fn measure_with(model: &Model, option: DiskReads, direct_files: Files
     let why_slower = ordinary.and_then(|ordinary| why_direct_is_slower(&direct.rates, &ordinary.rates));
     let why_ordinary = if option == DiskReads::Auto { refusal.or(why_slower) } else { None };
     let is_ordinary = option == DiskReads::Ordinary || why_ordinary.is_some();
-    let chosen = if is_ordinary { ordinary.unwrap_or(direct) } else { direct };
+    let chosen = usize::from(is_ordinary && ordinary.is_some());
+    let chosen = &mut trials[chosen];
     let bytes_per_second = median(&chosen.rates);
+    let latency_seconds = chosen.latency(bytes_per_second, &mut buffers[0])?;
+
+    let mut bytes_per_second_beside_cpu = bytes_per_second;
+    if chosen.bytes() >= LEAST_BYTES_TO_COMPARE {
+        chosen.rates.clear();
+        let rounds = || (0..ROUNDS).try_for_each(|_| chosen.take_turn(TIME_FOR_RATE / ROUNDS, &mut buffers));
+        busy::beside_busy_threads(threads, rounds)?;
+        bytes_per_second_beside_cpu = median(&chosen.rates).min(bytes_per_second);
+    }
     Ok(DiskSpeed {
         mode: if is_ordinary { ReadMode::Ordinary } else { ReadMode::Direct },
         bytes_per_second,
-        latency_seconds: chosen.latency(bytes_per_second, &mut buffers[0])?,
+        bytes_per_second_beside_cpu,
+        latency_seconds,
         why_ordinary,
     })
 }

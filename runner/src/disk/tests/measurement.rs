@@ -15,7 +15,7 @@ fn a_tiny_model_has_a_speed_in_the_mode_that_was_asked_for() {
     first_layer(&model, &mut files).unwrap();
     let best_here = if files.refusal().is_some() { ReadMode::Ordinary } else { ReadMode::Direct };
     for (option, mode) in [(DiskReads::Auto, best_here), (DiskReads::Ordinary, ReadMode::Ordinary)] {
-        let speed = measure(&model, option).unwrap();
+        let speed = measure(&model, option, 2).unwrap();
         assert_eq!(speed.mode, mode);
         assert!(speed.bytes_per_second.is_normal() && speed.bytes_per_second > 0.0, "{speed:?}");
         assert!(speed.latency_seconds.is_finite() && speed.latency_seconds >= 0.0, "{speed:?}");
@@ -26,7 +26,7 @@ fn a_tiny_model_has_a_speed_in_the_mode_that_was_asked_for() {
 fn a_refusal_is_the_reason_for_ordinary_reads_or_an_error() {
     let file = TinyModel::mixtral().save_gguf();
     let model = model_at(file.path());
-    let measure = |option| measure_with(&model, option, files_with(ReadMode::Direct, refuses_at_opening));
+    let measure = |option| measure_with(&model, option, 2, files_with(ReadMode::Direct, refuses_at_opening));
     let speed = measure(DiskReads::Auto).unwrap();
     assert_eq!(speed.mode, ReadMode::Ordinary);
     assert!(speed.why_ordinary.unwrap().contains("refuses direct reads"));
@@ -60,5 +60,5 @@ fn a_dense_model_has_nothing_to_measure() {
     let file = TinyModel::recorded("llama").0.save_gguf();
     let model = model_at(file.path());
     assert_eq!(identity(&model), None);
-    assert!(measure(&model, DiskReads::Auto).unwrap_err().to_string().contains("no experts"));
+    assert!(measure(&model, DiskReads::Auto, 2).unwrap_err().to_string().contains("no experts"));
 }

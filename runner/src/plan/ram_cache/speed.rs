@@ -35,14 +35,14 @@ impl Planner<'_> {
     /// The same machine with the disk that holds the model.
     pub(in crate::plan) fn with_disk(&self, mut machine: Machine) -> Machine {
         let disk = &self.devices[HOST].disk.speed;
-        machine.disk = disk.bytes_per_second;
+        machine.disk = disk.bytes_per_second_beside_cpu;
         machine.disk_latency = disk.latency_seconds;
         machine
     }
 
     /// The seconds that the disk takes over one of a layer's experts, once it is busy.
     fn read_seconds(&self, layer: usize) -> f64 {
-        self.outline.layers[layer].expert.bytes as f64 / self.devices[HOST].disk.speed.bytes_per_second
+        self.outline.layers[layer].expert.bytes as f64 / self.devices[HOST].disk.speed.bytes_per_second_beside_cpu
     }
 
     /// The seconds that the disk takes, on average, for each expert of a layer that no GPU has.

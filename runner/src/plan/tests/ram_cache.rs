@@ -131,7 +131,7 @@ fn predictions_are_the_sums_worked_out_by_hand() {
         layer.memory = Memory::default();
     }
     let mut devices = cpu_with(10_000);
-    devices[HOST].disk.speed.bytes_per_second = 1e9;
+    devices[HOST].disk.speed.bytes_per_second_beside_cpu = 1e9;
     devices[HOST].disk.speed.latency_seconds = 1e-3;
     let plan = plan(model, &devices, stated(80)).unwrap();
     let chosen = &plan.alternatives[0];
