@@ -99,8 +99,8 @@ pub(super) fn measure_with(model: &Model, option: DiskReads, threads: usize, dir
     let why_slower = ordinary.and_then(|ordinary| why_direct_is_slower(&direct.rates, &ordinary.rates));
     let why_ordinary = if option == DiskReads::Auto { refusal.or(why_slower) } else { None };
     let is_ordinary = option == DiskReads::Ordinary || why_ordinary.is_some();
-    let chosen = usize::from(is_ordinary && ordinary.is_some());
-    let chosen = &mut trials[chosen];
+    let takes_ordinary_figures = is_ordinary && ordinary.is_some();
+    let chosen = if takes_ordinary_figures { &mut trials[1] } else { &mut trials[0] };
     let bytes_per_second = median(&chosen.rates);
     let latency_seconds = chosen.latency(bytes_per_second, &mut buffers[0])?;
 
