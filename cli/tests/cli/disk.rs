@@ -31,7 +31,7 @@ fn a_plan_goes_by_the_disk_that_was_measured_once() {
     let records = bench.path("cache/calibration").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let path = records.into_iter().find(|path| read_json(path).get("disk").is_some()).unwrap();
     let mut record = read_json(&path);
-    record["speed"]["bytes_per_second"] = EXPERT_BYTES.into();
+    record["speed"]["bytes_per_second_beside_cpu"] = EXPERT_BYTES.into();
     record["speed"]["why_ordinary"] = "of the weather".into();
     std::fs::write(&path, record.to_string()).unwrap();
     // Half of a token's experts are read, at one a second.

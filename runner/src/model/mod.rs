@@ -21,6 +21,8 @@ use hotseat_checkpoint::{Checkpoint, Config, Rope};
 pub(crate) use instruction::{
     Activations, Choice, HeadRope, Instruction, NextNorm, Operand, Pooling, Recurrence, StreamLogits,
 };
+#[cfg(test)]
+pub(crate) use memory::RecurrentState;
 pub(crate) use memory::{Indexer, Memory, with_context};
 pub(crate) use ngram_weights::NgramWeights;
 pub(crate) use prediction::{Contents, PredictionHead};

@@ -122,6 +122,7 @@ impl Plan {
             ));
         }
 
+        let parallel = self.limit_to_snapshots_in(free_ram, parallel);
         let fewest_snapshots_bytes = self.fewest_snapshots_bytes(parallel);
         let room_on = |device: usize| {
             let planned = planned_bytes(options, self.context, |context| self.sequence_bytes(device, context));
@@ -133,6 +134,22 @@ impl Plan {
         };
         let room = (0..self.devices.len()).map(room_on).collect();
         self.shared = SharedMemory { parallel, room, cache_ram_bytes };
+    }
+
+    /// An automatic RAM cache takes all that was not set aside, so further snapshots would come out of the margin.
+    fn limit_to_snapshots_in(&mut self, free_ram: u64, parallel: usize) -> usize {
+        let bytes_each = self.fewest_snapshots_bytes(1);
+        if !self.layout.has_automatic_ram_cache() || bytes_each == 0 {
+            return parallel;
+        }
+        let fitting = (free_ram / bytes_each).clamp(1, parallel as u64) as usize;
+        if fitting < parallel {
+            self.warnings.push(format!(
+                "the RAM cache leaves room for the snapshots of {fitting} requests at once, not {parallel}, so the \
+                 others will wait; state a smaller cache with --ram-cache-mib"
+            ));
+        }
+        fitting
     }
 
     fn fewest_snapshots_bytes(&self, parallel: usize) -> u64 {

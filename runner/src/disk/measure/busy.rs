@@ -37,3 +37,14 @@ impl Drop for RaiseOnDrop<'_> {
         self.0.store(true, Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_busy_threads_end_with_the_work_even_if_it_panics() {
+        assert_eq!(beside_busy_threads(3, || "done"), "done");
+        assert!(std::panic::catch_unwind(|| beside_busy_threads(3, || panic!("the work failed"))).is_err());
+    }
+}

@@ -60,7 +60,7 @@ pub(crate) fn identity(model: &Model) -> Option<String> {
     Some(format!("{}-reads-{}", Vec::from_iter(volumes).join("-"), typical_size.next_power_of_two()))
 }
 
-/// Reads scattered pieces of the model for less than a second, or on a very slow disk for one round. `threads` is
+/// Reads scattered pieces of the model for less than a second, or on a very slow disk for two rounds. `threads` is
 /// the number that will compute.
 pub(crate) fn measure(model: &Model, option: DiskReads, threads: usize) -> Result<DiskSpeed> {
     measure_with(model, option, threads, Files::new(ReadMode::Direct))
@@ -82,16 +82,7 @@ pub(super) fn measure_with(model: &Model, option: DiskReads, threads: usize, dir
 
     let model_bytes = trials.iter().map(Trial::bytes).max().unwrap_or(0);
     let mut buffers = (0..READERS).map(|_| Landing::new(model_bytes)).collect::<Result<Vec<_>>>()?;
-    let turn = TIME_FOR_RATE / (ROUNDS * trials.len() as u32);
-    let started = Instant::now();
-    for _ in 0..ROUNDS {
-        for trial in &mut trials {
-            trial.take_turn(turn, &mut buffers)?;
-        }
-        if started.elapsed() >= TIME_FOR_RATE {
-            break;
-        }
-    }
+    take_rounds(&mut trials, &mut buffers)?;
 
     // Ordinary reads that the page cache may have served say nothing of the disk. Direct ones then stand for them.
     let direct = &trials[0];
@@ -107,8 +98,7 @@ pub(super) fn measure_with(model: &Model, option: DiskReads, threads: usize, dir
     let mut bytes_per_second_beside_cpu = bytes_per_second;
     if chosen.bytes() >= LEAST_BYTES_TO_COMPARE {
         chosen.rates.clear();
-        let rounds = || (0..ROUNDS).try_for_each(|_| chosen.take_turn(TIME_FOR_RATE / ROUNDS, &mut buffers));
-        busy::beside_busy_threads(threads, rounds)?;
+        busy::beside_busy_threads(threads, || take_rounds(std::slice::from_mut(chosen), &mut buffers))?;
         bytes_per_second_beside_cpu = median(&chosen.rates).min(bytes_per_second);
     }
     Ok(DiskSpeed {
@@ -118,6 +108,21 @@ pub(super) fn measure_with(model: &Model, option: DiskReads, threads: usize, dir
         latency_seconds,
         why_ordinary,
     })
+}
+
+/// Adds a rate to each trial for each round.
+fn take_rounds(trials: &mut [Trial], buffers: &mut [Landing]) -> Result<()> {
+    let turn = TIME_FOR_RATE / (ROUNDS * trials.len() as u32);
+    let started = Instant::now();
+    for _ in 0..ROUNDS {
+        for trial in trials.iter_mut() {
+            trial.take_turn(turn, buffers)?;
+        }
+        if started.elapsed() >= TIME_FOR_RATE {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// Returns nothing unless ordinary reads were clearly faster in every round. Rates are in bytes a second.

@@ -1,6 +1,7 @@
 //! Experts that stay on disk. `large()` has 79,200 MiB of them, in 12,672 experts of 6.25 MiB.
 
 use super::*;
+use crate::model::RecurrentState;
 use crate::{CacheRam, DiskReads, RamCacheSize};
 
 /// A CPU alone, with 128 GiB of RAM of which so much is available.
@@ -217,6 +218,30 @@ fn a_servers_requests_and_kept_conversations_come_out_of_the_cache_and_not_out_o
     }
     // 999 further requests would take all of the cache.
     assert!(cache_mib(&serving(1000, CacheRam::Auto)) > 0.49 * lone_mib);
+}
+
+#[test]
+fn a_server_answers_only_the_requests_whose_snapshots_the_cache_leaves_room_for() {
+    // A snapshot is 44 layers of 4 MiB, and a request keeps five.
+    let snapshots_mib = 5.0 * 44.0 * 4.0;
+    let mut hybrid = large();
+    for layer in &mut hybrid.layers {
+        layer.memory.recurrent.push(RecurrentState::new(1 << 20, 0));
+    }
+    let serving = |parallel| {
+        let adjust = |options: &mut Options| {
+            automatic(options);
+            options.parallel = parallel;
+        };
+        plan(hybrid.clone(), &cpu_with(30_000), adjust).unwrap()
+    };
+    let few = serving(4);
+    assert!(few.parallel() == 4 && few.warnings.is_empty(), "{:?}", few.warnings);
+
+    let many = serving(64);
+    let free_mib = 27_000.0 - many.memory()[HOST].total_mib;
+    assert_eq!(many.parallel(), (free_mib / snapshots_mib) as usize);
+    assert_warns(&many, &["requests at once, not 64", "--ram-cache-mib"]);
 }
 
 #[test]
