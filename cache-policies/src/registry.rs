@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use crate::per_layer::PerLayer;
@@ -183,6 +184,11 @@ pub struct PolicyChoice {
     per_layer: bool,
     profile: Option<Arc<[u64]>>,
 }
+
+// Released types that hold a choice are both, and must stay so. A choice never changes, and only the function that
+// builds its policy keeps the compiler from seeing that.
+impl UnwindSafe for PolicyChoice {}
+impl RefUnwindSafe for PolicyChoice {}
 
 impl PolicyChoice {
     /// The policy's name, without parameters.

@@ -257,3 +257,10 @@ fn reordered_experts_stay_on_disk_too_and_an_ngram_table_takes_nothing_from_the_
     assert!(plan.ram_cache().is_some() && !plan.ngram_table_in_ram && plan.locking == Locking::On);
     assert!(plan.to_string().contains("--mlock covers the dense weights, and not this cache"), "{plan}");
 }
+
+/// The release's plans could, and they had no policy for RAM.
+#[test]
+fn a_plan_can_be_used_inside_catch_unwind() {
+    let plan = plan(large(), &cpu_with(30_000), automatic).unwrap();
+    assert!(std::panic::catch_unwind(|| plan.disk_tier().is_some()).unwrap());
+}
