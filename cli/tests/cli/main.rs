@@ -1,5 +1,6 @@
 //! The program, as a user's script sees it.
 
+mod bench;
 #[cfg(unix)]
 mod chat;
 mod clock;
@@ -7,17 +8,22 @@ mod compare;
 mod disk;
 mod drafts;
 mod figures;
+mod folders;
 mod hub;
 mod importing;
 mod kv;
+mod losses;
 #[cfg(unix)]
 mod mishaps;
 mod paced;
 mod pasted;
+mod planning;
 mod prompts;
 #[cfg(unix)]
 mod released;
 mod replies;
+mod rope;
+mod score;
 #[cfg(unix)]
 mod serve;
 mod signals;

@@ -62,6 +62,10 @@ pub struct Rules {
     pub keeps_stop: bool,
     /// Present if it is the assistant's turn in a chat. Otherwise all of its text is content.
     pub turn: Option<Turn>,
+    /// Whether every special token is written out as it is spelt. Otherwise one adds no text.
+    pub shows_special: bool,
+    /// Special tokens that are written out even without [`shows_special`](Self::shows_special).
+    pub preserved: Vec<u32>,
 }
 
 /// Something that has become known about a reply. A text is never empty, and goes on from the last of its kind.

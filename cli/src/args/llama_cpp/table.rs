@@ -217,7 +217,7 @@ const TEMPLATES: &[Entry] = &[
         .off("--no-skip-chat-parsing")
         .refused("--reasoning-format none leaves thoughts in the content, and /completion parses nothing"),
     switch("--no-prefill-assistant").off("--prefill-assistant").honoured(),
-    switch("-sp --special").remark("control tokens are not printed"),
+    switch("-sp --special").honoured(),
 ];
 
 const SERVER: &[Entry] = &[
@@ -275,7 +275,7 @@ const SERVER: &[Entry] = &[
     switch("--allow-unauthenticated-tools"),
     value("--mcp-servers-config").remark("the server runs no tools itself"),
     value("--mcp-servers-json").remark("the server runs no tools itself"),
-    switch("--spm-infill"),
+    switch("--spm-infill").honoured(),
     switch("--connect").refused("Hotseat opens no tunnel; leave it out"),
     value("--connect-code"),
     value("--ssl-key-file").refused(NO_TLS),
@@ -319,8 +319,8 @@ const BENCH: &[Entry] = &[
     value("-pg --n-prompt-gen").only("bench").taking(WholeValue).honoured(),
     value("-r --repetitions").only("bench").honoured(),
     value("--delay").only("bench").honoured(),
-    value("-o --output").only("bench").honoured().remark("`md`, `csv` and `json`."),
-    value("-oe --output-err").only("bench"),
+    value("-o --output").only("bench").honoured(),
+    value("-oe --output-err").only("bench").honoured(),
     switch("--progress"),
 ];
 

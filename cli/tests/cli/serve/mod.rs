@@ -2,9 +2,11 @@
 
 mod apis;
 mod clients;
+mod completions;
 mod constraints;
 mod disk;
 mod embedded;
+mod infill;
 mod limits;
 mod models;
 mod page;

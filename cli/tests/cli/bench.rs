@@ -1,0 +1,1 @@
+//! `bench`: its text, its rows and its baselines.

@@ -1,0 +1,1 @@
+//! What a refused prompt, or a second run, must not lose.

@@ -1,0 +1,1 @@
+//! `plan`, for a machine that is described.

@@ -1,0 +1,1 @@
+//! The rope and YaRN options.

@@ -1,0 +1,1 @@
+//! `score`: windows, base files and KL divergence.

@@ -1,0 +1,1 @@
+//! The raw routes, as evaluation harnesses use them.

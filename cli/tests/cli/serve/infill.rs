@@ -1,0 +1,1 @@
+//! `/infill`, as editors use it.
