@@ -31,6 +31,8 @@ pub struct Defaults {
     pub stops: Vec<String>,
     /// The schema or grammar that answers keep to, for a request that names none.
     pub form: Option<Form>,
+    /// Whether a reply to a prompt that is no conversation has its special tokens written out.
+    pub shows_special: bool,
 }
 
 /// All of a model that is not its engine, and so can be used while that is busy.

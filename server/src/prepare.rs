@@ -59,6 +59,7 @@ pub(crate) fn prepare(model: &Status, request: &Completion) -> Result<Prepared> 
     let constraint;
     let prompt = match &request.prompt {
         Prompt::Parts(parts) => {
+            rules.shows_special = settings.shows_special;
             constraint = constraint::of_completion(&request.fields, text)?;
             encode(parts, &text.tokenizer, context)?
         }

@@ -70,6 +70,9 @@ pub(crate) struct SamplingArgs {
     /// Never end a reply before its limit
     #[arg(long)]
     pub(crate) ignore_eos: bool,
+    /// [-sp] Write special tokens out as they are spelt
+    #[arg(long)]
+    pub(crate) special: bool,
 }
 
 /// Chooses between an option and the model's recommendation, and keeps a list of the recommendations that it took.

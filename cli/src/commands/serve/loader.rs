@@ -51,6 +51,7 @@ fn defaults(args: &Args, checkpoint: &Checkpoint) -> Result<Defaults> {
     defaults.seed = args.sampling.seed();
     defaults.most_tokens = args.sampling.most_tokens();
     defaults.ignore_eos = args.sampling.ignore_eos;
+    defaults.shows_special = args.sampling.special;
     defaults.stops = args.sampling.reverse_prompt.clone();
     defaults.form = args.form.form()?;
     defaults.chat_template = args.chat.template()?;
