@@ -31,6 +31,11 @@ impl ModelArgs {
         &self.model
     }
 
+    /// Names another model, and keeps the options for the hub.
+    pub(crate) fn set_path(&mut self, model: impl Into<PathBuf>) {
+        self.model = model.into();
+    }
+
     /// Fetches what is needed of the model, if it is on the hub.
     pub(crate) fn open(&self, need: Need) -> Result<Checkpoint> {
         // A hub name is text, so anything else is a path.
