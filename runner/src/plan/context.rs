@@ -84,18 +84,12 @@ impl Plan {
         let loses_asked_cache = options.cache.is_some() && self.cache().pools().len() < modest.cache().pools().len();
         let starts_offloading =
             self.layout.placement.has_experts_on_host() && !modest.layout.placement.has_experts_on_host();
-        self.layers_on_gpus() >= modest.layers_on_gpus()
+        self.gpu_layers() >= modest.gpu_layers()
             && !starts_offloading
             && self.micro_batch() >= modest.micro_batch().min(DEFAULT_MICRO_BATCH)
             && !loses_asked_cache
             && self.fits_gpus()
             && self.leaves_enough_ram(modest)
-    }
-
-    /// The output counts as a layer, as in `-ngl`.
-    pub(super) fn layers_on_gpus(&self) -> usize {
-        let placement = &self.layout.placement;
-        placement.layers.iter().filter(|place| place.device != HOST).count() + usize::from(placement.output != HOST)
     }
 
     /// A budget that is only assumed refuses nothing that was asked for, but a default keeps within it.

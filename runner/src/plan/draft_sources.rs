@@ -39,7 +39,7 @@ fn plan_without_head(outline: &Outline, devices: &[Described], options: &Options
     let plain = context::plan(&outline.with_drafts(DraftOutline::default()), devices, options)?;
     let objection = match with_drafts {
         Ok(plan) => {
-            let costs_layer = plan.layers_on_gpus() < plain.layers_on_gpus();
+            let costs_layer = plan.gpu_layers() < plain.gpu_layers();
             match plan.loss_against(&plain).or(costs_layer.then_some("cost the GPU a layer")) {
                 Some(loss) => format!("their memory would {loss}"),
                 None => return Ok(plan),

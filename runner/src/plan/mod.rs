@@ -23,6 +23,7 @@ mod prices;
 mod ram;
 mod ram_cache;
 mod report;
+mod settled;
 mod sharing;
 mod sizes;
 mod summary;

@@ -100,7 +100,7 @@ impl Plan {
     fn is_as_good_alone_as(&self, lone: &Self) -> bool {
         self.loss_against(lone).is_none()
             && self.micro_batch() >= lone.micro_batch()
-            && self.layers_on_gpus() >= lone.layers_on_gpus()
+            && self.gpu_layers() >= lone.gpu_layers()
             && self.longest_draft() >= lone.longest_draft()
             && self.outline.drafts.head.is_some() == lone.outline.drafts.head.is_some()
             && self.predicted_speed() >= LEAST_SPEED * lone.predicted_speed()
