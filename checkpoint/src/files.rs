@@ -11,20 +11,39 @@ const LARGEST: u64 = 256 << 20;
 
 /// Reads a file that is to be held in memory.
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    let file = File::open(path).map_err(Error::io(path))?;
+    if file.metadata().is_ok_and(|metadata| metadata.len() > LARGEST) {
+        return Err(too_large(path));
+    }
+    read_bytes_from(file, path)
+}
+
+/// The same from a pipe or any other reader, which messages call `name`.
+pub fn read_bytes_from(reader: impl Read, name: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(LARGEST + 1).read_to_end(&mut bytes)).map_err(Error::io(path))?;
+    reader.take(LARGEST + 1).read_to_end(&mut bytes).map_err(Error::io(name))?;
     if bytes.len() as u64 > LARGEST {
-        return Err(Error::invalid(
-            path,
-            format!("it is over the limit of {} MiB; is it the right file?", LARGEST >> 20),
-        ));
+        return Err(too_large(name));
     }
     Ok(bytes)
 }
 
+fn too_large(path: &Path) -> Error {
+    Error::invalid(path, format!("it is over the limit of {} MiB; is it the right file?", LARGEST >> 20))
+}
+
 /// UTF-8, or UTF-16 with a byte-order mark. Lines end in `\n` whatever they ended in.
 pub fn read_text(path: &Path) -> Result<String> {
-    match encoding_rs::UTF_8.decode(&read_bytes(path)?) {
+    decode(&read_bytes(path)?, path)
+}
+
+/// The same from a pipe or any other reader, which messages call `name`.
+pub fn read_text_from(reader: impl Read, name: &Path) -> Result<String> {
+    decode(&read_bytes_from(reader, name)?, name)
+}
+
+fn decode(bytes: &[u8], path: &Path) -> Result<String> {
+    match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         _ => Err(Error::invalid(path, "not UTF-8 text; save it as UTF-8")),
     }
