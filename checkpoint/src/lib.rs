@@ -44,7 +44,7 @@ pub use quantize::Quantization;
 pub use recommended::RecommendedSampling;
 pub use template::{Chat, ChatPrompt, ChatTemplate, Message};
 pub use tensor::{Tensor, Weights};
-pub use tokenizer::{TextStream, Tokenizer};
+pub use tokenizer::{InfillTokens, TextStream, Tokenizer};
 
 use crate::folder::Folder;
 use crate::gguf::Metadata;

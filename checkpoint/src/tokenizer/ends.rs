@@ -1,29 +1,96 @@
-//! The tokens that end a turn, known by their text, since many checkpoints declare only one of them.
+//! The tokens that end a reply. Many checkpoints declare only one of them, and converters give them any type, even that
+//! of ordinary text. So they are also known by their spelling.
+//!
+//! The rules are those of `llama_vocab::impl::load` in llama.cpp's `src/llama-vocab.cpp`, with GLM's and Gemma 3's added.
+
+use super::InfillTokens;
 
 /// After this token of GLM's comes a tool's result.
 const GLM_RESULT: &str = "<|observation|>";
+/// After its calls, Gemma 4 writes this first token of their results, and waits for the rest.
+const GEMMA4_RESULT: &str = "<|tool_response>";
+/// Ends a turn of Phi's, but only one of the messages in a turn of gpt-oss's or Solar's.
+const MESSAGE_END: &str = "<|end|>";
+/// Ends a text in SentencePiece's convention, but is HTML's tag in Gemma's vocabularies and PLaMo's.
+const SENTENCE_END: &str = "</s>";
 
-const USUAL: [&str; 9] = [
+/// These end a reply in every vocabulary that has them.
+const ALWAYS: [&str; 21] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<｜end▁of▁sentence｜>",
+    "<EOT>",
+    "_<EOT>",
+    "<end_of_utterance>",
+    GLM_RESULT,
+    // gpt-oss and Solar
     "<|return|>",
     "<|call|>",
-    GLM_RESULT,
-    "<｜end▁of▁sentence｜>",
+    "<|calls|>",
+    "<|flush|>",
+    // Gemma
+    "<eos>",
+    "<end_of_turn>",
+    "<turn|>",
+    GEMMA4_RESULT,
+    // Kimi and MiniMax
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
 ];
 
-/// Gemma's. After its calls, Gemma 4 writes the first token of their results and waits for the rest.
-pub(super) const GEMMA: [&str; 4] = ["<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"];
+/// What a vocabulary's spellings say about its ends.
+pub(super) struct SpeltEnds {
+    /// The tokens that end a reply, whether or not the files declare them.
+    pub(super) ids: Vec<u32>,
+    /// `<|end|>`, where a turn goes on after it.
+    message_end: Option<u32>,
+    /// `</s>`, where it is ordinary text.
+    pub(super) html_tag: Option<u32>,
+}
 
-/// Those that a vocabulary has. `special_id` finds a special token by its text.
-pub(super) fn undeclared(special_id: impl Fn(&str) -> Option<u32>) -> Vec<u32> {
-    let mut ends: Vec<u32> = USUAL.into_iter().chain(GEMMA).filter_map(&special_id).collect();
-    // GLM has no token that closes a turn: it opens the user's. Other families have that token, and do not end with it.
-    if special_id(GLM_RESULT).is_some() {
-        ends.extend(special_id("<|user|>"));
+impl SpeltEnds {
+    /// `id_of` finds a token of any type by its text. `declared` are the ends that the files name.
+    pub(super) fn new(id_of: impl Fn(&str) -> Option<u32>, declared: &[u32]) -> Self {
+        let has = |text: &str| id_of(text).is_some();
+        let ids = ALWAYS.into_iter().filter_map(&id_of).collect();
+        let mut ends = Self { ids, message_end: None, html_tag: None };
+
+        // GLM has no token that closes a turn: it opens the user's. Other families have that token, and do not end with it.
+        if has(GLM_RESULT) {
+            ends.ids.extend(id_of("<|user|>"));
+        }
+
+        let ends_calls = has("<|call|>") || has("<|calls|>");
+        let ends_answers = has("<|return|>") || has("<|flush|>");
+        if ends_calls && ends_answers {
+            ends.message_end = id_of(MESSAGE_END);
+        } else {
+            ends.ids.extend(id_of(MESSAGE_END));
+        }
+
+        let is_plamo = id_of("<|plamo:eos|>").is_some_and(|id| declared.contains(&id));
+        // llama.cpp does end Gemma 3 at this tag, which cuts a page of HTML short.
+        let is_gemma3 = has("<start_of_turn>");
+        if has(GEMMA4_RESULT) || is_plamo {
+            ends.html_tag = id_of(SENTENCE_END);
+        } else if !is_gemma3 {
+            ends.ids.extend(id_of(SENTENCE_END));
+        }
+        ends
     }
-    ends
+
+    /// All the ends of a reply, in ascending order. The two exceptions hold even against a file that declares them.
+    pub(super) fn with(self, declared: &[u32], infill: &InfillTokens) -> Vec<u32> {
+        let mut ends = self.ids;
+        ends.extend(declared);
+        ends.extend(infill.ends());
+        ends.retain(|&id| Some(id) != self.message_end && Some(id) != self.html_tag);
+        ends.sort_unstable();
+        ends.dedup();
+        ends
+    }
 }

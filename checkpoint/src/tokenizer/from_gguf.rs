@@ -7,8 +7,9 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{AddedToken, SplitDelimiterBehavior};
 
+use super::ends::SpeltEnds;
 use super::pre_tokenizer::PreTokenizer;
-use super::{Spelling, Tokenizer, ends};
+use super::{InfillTokens, Spelling, Tokenizer};
 use crate::gguf::{Metadata, Value};
 
 type Built<T> = tokenizers::Result<T>;
@@ -16,6 +17,7 @@ type Built<T> = tokenizers::Result<T>;
 /// Finding a piece's merges takes the square of its length.
 const LONGEST_PIECE: usize = 4096;
 
+const NORMAL: u64 = 1;
 const UNKNOWN: u64 = 2;
 const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
@@ -36,6 +38,11 @@ impl Model {
             "gemma4" => Ok(Self::Gemma4),
             other => Err(format!("its tokenizer `{other}` is not supported, only `gpt2`, `llama` and `gemma4`").into()),
         }
+    }
+
+    /// The end token of a file that declares none. SentencePiece numbers `<unk>`, `<s>` and `</s>` from 0.
+    fn default_eos(self) -> Option<u32> {
+        (self == Self::SentencePiece).then_some(2)
     }
 
     fn wants_bos(self, metadata: &Metadata) -> Built<bool> {
@@ -59,23 +66,48 @@ impl Tokenizer {
             Model::SentencePiece => sentence_piece(metadata, &tokens, vocabulary)?,
             Model::Gemma4 => gemma4(metadata, vocabulary)?,
         };
-        let kinds = metadata.array("tokenizer.ggml.token_type").unwrap_or_default().iter().map(Value::integer);
-        let added = tokens.iter().zip(kinds).filter_map(|(&token, kind)| {
-            // Converters give Gemma's end tokens any type, even that of ordinary text.
-            let kind = if ends::GEMMA.contains(&token) { CONTROL } else { kind? };
-            let is_added = matches!(kind, UNKNOWN | CONTROL | USER_DEFINED);
-            is_added.then(|| AddedToken::from(token, kind != USER_DEFINED).normalized(false))
-        });
-        inner.add_tokens(added)?;
+        let id_of_key = |name: &str| declared_id(metadata.0.get(&format!("tokenizer.ggml.{name}_token_id"))?, &tokens);
+        let id_of_text = |text: &str| inner.token_to_id(text);
 
-        let id_of = |name: &str| u32::try_from(metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?).ok();
-        let bos = if model.wants_bos(metadata)? { id_of("bos") } else { None };
-        let listed = metadata.array("tokenizer.ggml.eos_token_ids").unwrap_or_default().iter();
-        let listed = listed.filter_map(|id| u32::try_from(id.integer()?).ok());
-        let ends = ["eos", "eot", "eom"].into_iter().filter_map(id_of).chain(listed).collect();
+        let eos = id_of_key("eos").or(model.default_eos().filter(|&id| (id as usize) < tokens.len()));
+        let mut declared_ends = Vec::from_iter([eos, id_of_key("eot"), id_of_key("eom")].into_iter().flatten());
+        let listed = metadata.array("tokenizer.ggml.eos_token_ids").unwrap_or_default();
+        declared_ends.extend(listed.iter().filter_map(|id| declared_id(id, &tokens)));
+
+        // As in llama.cpp, a token that is known by its spelling is a control token, whatever type the file gives it.
+        let spelt_ends = SpeltEnds::new(id_of_text, &declared_ends);
+        let mut controls = spelt_ends.ids;
+        let infill = InfillTokens::new(|role| {
+            let declared = role.keys.iter().find_map(|name| id_of_key(name));
+            declared.or_else(|| role.by_spelling(id_of_text).inspect(|&id| controls.push(id)))
+        });
+        let mut kinds = token_kinds(metadata, tokens.len());
+        for id in controls {
+            kinds[id as usize] = CONTROL;
+        }
+        if let Some(id) = spelt_ends.html_tag {
+            kinds[id as usize] = NORMAL;
+        }
+        let added = tokens.iter().zip(kinds).filter(|(_, kind)| matches!(*kind, UNKNOWN | CONTROL | USER_DEFINED));
+        inner
+            .add_tokens(added.map(|(&token, kind)| AddedToken::from(token, kind != USER_DEFINED).normalized(false)))?;
+
+        let bos = if model.wants_bos(metadata)? { id_of_key("bos") } else { None };
         let spelling = if model == Model::ByteLevel { Spelling::ByteLevel } else { Spelling::Pieces };
-        Ok(Self { takes_line_breaks_whole: model == Model::Gemma4, ..Self::new(inner, spelling, bos, ends) })
+        let tokenizer = Self::new(inner, spelling, bos, &declared_ends, infill);
+        Ok(Self { takes_line_breaks_whole: model == Model::Gemma4, ..tokenizer })
     }
+}
+
+/// The id that a key holds. Converters write one beyond the vocabulary, such as -1, for a token that the model lacks.
+fn declared_id(value: &Value, tokens: &[&str]) -> Option<u32> {
+    u32::try_from(value.integer()?).ok().filter(|&id| (id as usize) < tokens.len())
+}
+
+/// The type of each of `count` tokens.
+fn token_kinds(metadata: &Metadata, count: usize) -> Vec<u64> {
+    let listed = metadata.array("tokenizer.ggml.token_type").unwrap_or_default();
+    (0..count).map(|id| listed.get(id).and_then(Value::integer).unwrap_or(NORMAL)).collect()
 }
 
 /// Cuts a text before and after each match.

@@ -4,6 +4,7 @@ mod ends;
 mod from_gguf;
 #[cfg(test)]
 pub(crate) mod gemma_tests;
+mod infill;
 mod pre_tokenizer;
 mod stream;
 #[cfg(test)]
@@ -12,9 +13,11 @@ mod windows;
 
 use std::collections::HashMap;
 
+pub use infill::InfillTokens;
 use serde_json::Value;
 pub use stream::TextStream;
 
+use self::ends::SpeltEnds;
 use self::windows::Encoder;
 use crate::folder::Folder;
 use crate::{Error, Result};
@@ -40,6 +43,7 @@ pub struct Tokenizer {
     /// What a sequence starts with.
     bos: Option<u32>,
     ends: Vec<u32>,
+    infill: InfillTokens,
     /// Whether a run of line breaks that is a token is taken whole, whatever the merges would make of it.
     takes_line_breaks_whole: bool,
 }
@@ -50,14 +54,17 @@ pub(crate) fn token_text(entry: &Value) -> Option<&str> {
 }
 
 impl Tokenizer {
-    fn new(inner: tokenizers::Tokenizer, spelling: Spelling, bos: Option<u32>, mut ends: Vec<u32>) -> Self {
-        let added: HashMap<_, _> =
-            inner.get_added_tokens_decoder().iter().map(|(&id, token)| (id, token.special)).collect();
-        let special_id = |text: &str| inner.token_to_id(text).filter(|id| added.get(id) == Some(&true));
-        ends.extend(ends::undeclared(special_id));
-        ends.sort_unstable();
-        ends.dedup();
-        Self { inner, spelling, added, bos, ends, takes_line_breaks_whole: false }
+    /// `declared_ends` are the end tokens that the files name.
+    fn new(
+        inner: tokenizers::Tokenizer,
+        spelling: Spelling,
+        bos: Option<u32>,
+        declared_ends: &[u32],
+        infill: InfillTokens,
+    ) -> Self {
+        let added = inner.get_added_tokens_decoder().iter().map(|(&id, token)| (id, token.special)).collect();
+        let ends = SpeltEnds::new(|text| inner.token_to_id(text), declared_ends).with(declared_ends, &infill);
+        Self { inner, spelling, added, bos, ends, infill, takes_line_breaks_whole: false }
     }
 
     pub(crate) fn from_folder(folder: &Folder) -> Result<Self> {
@@ -84,7 +91,8 @@ impl Tokenizer {
                 ends.extend(declared.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
             }
         }
-        Ok(Self::new(inner, if byte_level { Spelling::ByteLevel } else { Spelling::Pieces }, bos, ends))
+        let infill = InfillTokens::new(|role| role.by_spelling(|text| inner.token_to_id(text)));
+        Ok(Self::new(inner, if byte_level { Spelling::ByteLevel } else { Spelling::Pieces }, bos, &ends, infill))
     }
 
     /// Whether the text of a special token, such as `<|im_end|>`, encodes as that token. It does at first.
@@ -152,6 +160,16 @@ impl Tokenizer {
     /// The tokens that end a reply.
     pub fn end_tokens(&self) -> &[u32] {
         &self.ends
+    }
+
+    /// The BOS token that [`encode_prompt`](Self::encode_prompt) starts a prompt with, if the model wants one.
+    pub fn first_token(&self) -> Option<u32> {
+        self.bos
+    }
+
+    /// The tokens with which the model is asked to fill in the middle of a file.
+    pub fn infill_tokens(&self) -> &InfillTokens {
+        &self.infill
     }
 
     /// The bytes that a token stands for, which may be part of a character. A special token has none.
