@@ -128,6 +128,27 @@ mod tests {
     }
 
     #[test]
+    fn each_limit_is_named() {
+        const TEXT: [u8; 4] = 8u32.to_le_bytes();
+        const LIST: [u8; 4] = 9u32.to_le_bytes();
+        let number = |value: u64| value.to_le_bytes();
+        let start = |tensors, keys| [&MAGIC[..], &3u32.to_le_bytes(), &number(tensors), &number(keys)].concat();
+        let one_key = |value: &[u8]| [&start(0, 1), &number(0)[..], value].concat();
+        let list_of_one_list = [&LIST[..], &number(1)].concat();
+        for (file, limit) in [
+            (start(1 << 21, 0), "2097152 tensors, over the limit of 1048576"),
+            (start(0, 1 << 21), "keys, over the limit of 1048576"),
+            (one_key(&[&TEXT[..], &number(1 << 29)].concat()), "limit of 256 MiB"),
+            (one_key(&[&LIST[..], &TEXT, &number(1 << 25)].concat()), "limit of 16777216"),
+            (one_key(&[&LIST[..], &list_of_one_list.repeat(4)].concat()), "lists 5 deep, over the limit of 4"),
+            (header(&[], &[("a", &[1; 5], DType::F32)]), "5 dimensions for tensor a, over the limit of 4"),
+        ] {
+            let problem = parse(&file).unwrap_err();
+            assert!(problem.contains(limit), "{problem}");
+        }
+    }
+
+    #[test]
     fn a_repeated_name_and_an_absurd_text_are_refused() {
         let mut file = header(&[], &[("a", &[8], DType::F32), ("a", &[8], DType::F32)]);
         file.extend([0; 64]);

@@ -18,6 +18,11 @@ fn truncated(within: &str) -> String {
     format!("the file is truncated within {within}; download it again")
 }
 
+/// No real file comes near a limit, so one that is past it is most likely damaged.
+fn over_limit(claim: &str, limit: &str) -> String {
+    format!("the header is damaged: it claims {claim}, over the limit of {limit}; download it again")
+}
+
 pub(crate) fn is_cut_short(problem: &str) -> bool {
     problem == truncated("its header")
 }
@@ -45,12 +50,16 @@ impl Cursor<'_> {
 
     fn count(&mut self, what: &str) -> Parsed<u64> {
         let count = self.u64()?;
-        if count > MOST_ENTRIES { Err(format!("the header is damaged: it claims {count} {what}")) } else { Ok(count) }
+        if count > MOST_ENTRIES {
+            return Err(over_limit(&format!("{count} {what}"), &MOST_ENTRIES.to_string()));
+        }
+        Ok(count)
     }
 
     fn string(&mut self) -> Parsed<String> {
         let len = self.u64()?;
-        let damaged = || format!("the header is damaged: it claims a text of {len} bytes");
+        let damaged =
+            || over_limit(&format!("a text of {len} bytes"), &format!("{} MiB for all texts", MOST_TEXT_BYTES >> 20));
         self.text_bytes_left = self.text_bytes_left.checked_sub(len).ok_or_else(damaged)?;
         let bytes = self.rest.split_off(..len as usize).ok_or_else(|| truncated("its header"))?;
         Ok(String::from_utf8_lossy(bytes).into_owned())
@@ -69,10 +78,12 @@ impl Cursor<'_> {
             8 => Value::String(self.string()?),
             9 if depth < MOST_NESTING => {
                 let (kind, len) = (self.u32()?, self.u64()?);
-                let damaged = || format!("the header is damaged: it claims a list of {len} values");
+                let damaged =
+                    || over_limit(&format!("a list of {len} values"), &format!("{MOST_VALUES} for all lists"));
                 self.values_left = self.values_left.checked_sub(len).ok_or_else(damaged)?;
                 Value::Array((0..len).map(|_| self.value(kind, depth + 1)).collect::<Parsed<_>>()?)
             }
+            9 => return Err(over_limit(&format!("lists {} deep", depth + 1), &MOST_NESTING.to_string())),
             10 | 11 => Value::Integer(i64::from_le_bytes(self.bytes()?)),
             12 => Value::Float(f64::from_le_bytes(self.bytes()?)),
             _ => return Err(format!("the header is damaged: it has a value of kind {kind}")),
@@ -81,8 +92,14 @@ impl Cursor<'_> {
 
     fn tensor_entry(&mut self) -> Parsed<Entry> {
         let (name, dimensions) = (self.string()?, self.u32()?);
-        if !(1..=MOST_DIMENSIONS).contains(&dimensions) {
-            return Err(format!("the header is damaged: tensor {name} has {dimensions} dimensions"));
+        if dimensions == 0 {
+            return Err(format!("the header is damaged: tensor {name} has 0 dimensions"));
+        }
+        if dimensions > MOST_DIMENSIONS {
+            return Err(over_limit(
+                &format!("{dimensions} dimensions for tensor {name}"),
+                &MOST_DIMENSIONS.to_string(),
+            ));
         }
         let shape = (0..dimensions).map(|_| Ok(usize::try_from(self.u64()?).unwrap_or(usize::MAX)));
         let mut shape = shape.collect::<Parsed<Vec<_>>>()?;
