@@ -49,6 +49,17 @@ fn decode(bytes: &[u8], path: &Path) -> Result<String> {
     }
 }
 
+/// Parses the text of a JSON file, which messages call `name`.
+pub fn parse_json<T: serde::de::DeserializeOwned>(text: &str, name: &Path) -> Result<T> {
+    serde_json::from_str(text)
+        .map_err(|error| Error::invalid(name, format!("not valid JSON: {}", with_json_limit(&error))))
+}
+
+/// The message of an error of serde_json's, which by itself does not say how deep JSON may be.
+pub fn with_json_limit(error: &dyn std::fmt::Display) -> String {
+    error.to_string().replace("recursion limit exceeded", "it reaches the limit of 128 levels")
+}
+
 /// Waits until no other process is making `path`, and keeps them out while the result lives.
 pub(crate) fn lock(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), std::fs::create_dir_all)?;

@@ -67,6 +67,7 @@ enum Source {
 /// A model on disk. Each part is read when it is asked for, so a tokenizer needs no weights.
 pub struct Checkpoint {
     name: String,
+    /// The file or folder that was named.
     path: PathBuf,
     source: Source,
     /// Known already for a GGUF file, and after quantising.
@@ -80,20 +81,31 @@ impl fmt::Debug for Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a GGUF file (any shard of a split one), or a folder of safetensors (or a file in it).
+    /// Opens a GGUF file, a folder of safetensors, or a safetensors file or index with the other files of its folder.
+    /// Any shard of a split model stands for all of them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let folder = match path.extension() {
-            _ if path.is_dir() => path,
-            Some(extension) if extension == "safetensors" && path.is_file() => path.parent().unwrap_or(path),
-            _ => {
-                let (metadata, weights) = gguf::open(path)?;
-                let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                return Ok(Self { name, path: path.into(), source: Source::Gguf(metadata), weights: Some(weights) });
-            }
-        };
-        let name = hub::repo_of_snapshot(folder).unwrap_or_else(|| folder.display().to_string());
-        Ok(Self { name, path: folder.into(), source: Source::Folder(Folder(folder.into())), weights: None })
+        let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+        let name_of = |folder: &Path| hub::repo_of_snapshot(folder).unwrap_or_else(|| folder.display().to_string());
+        if path.is_dir() {
+            let source = Source::Folder(Folder(path.into()));
+            return Ok(Self { name: name_of(path), path: path.into(), source, weights: None });
+        }
+        if path.is_file() && (folder::is_weights(&file_name) || folder::is_index(&file_name)) {
+            let folder = Folder::of(path);
+            // Results must not pass for those of the folder's own weights.
+            let named_files = folder.weight_files_with(&file_name).ok();
+            let is_own = named_files.is_some() && named_files == folder.weight_files().ok();
+            let name = if is_own { name_of(&folder.0) } else { path.display().to_string() };
+            return Ok(Self { name, path: path.into(), source: Source::Folder(folder), weights: None });
+        }
+        let (metadata, weights) = gguf::open(path)?;
+        Ok(Self {
+            name: file_name.into_owned(),
+            path: path.into(),
+            source: Source::Gguf(metadata),
+            weights: Some(weights),
+        })
     }
 
     /// Enough of a model to plan for it, by its path or hub name. Of one that is not here only the headers are
@@ -132,7 +144,7 @@ impl Checkpoint {
     pub fn architecture(&self) -> Result<String> {
         match &self.source {
             Source::Gguf(metadata) => config::gguf_architecture(metadata).map(str::to_owned),
-            Source::Folder(folder) => config::json_architecture(&folder.required_json("config.json")?),
+            Source::Folder(folder) => config::json_architecture(&folder.required_config()?),
         }
         .map_err(|problem| Error::invalid(&self.path, problem))
     }
@@ -141,14 +153,21 @@ impl Checkpoint {
     pub fn config(&self) -> Result<Config> {
         match &self.source {
             Source::Gguf(metadata) => Config::from_gguf(metadata),
-            Source::Folder(folder) => Config::from_json(&folder.required_json("config.json")?),
+            Source::Folder(folder) => Config::from_json(&folder.required_config()?),
         }
         .map_err(|problem| Error::invalid(&self.path, problem))
     }
 
     /// Its tensors.
     pub fn weights(&self) -> Result<Weights> {
-        self.weights.clone().map_or_else(|| Folder(self.path.clone()).weights(), Ok)
+        match (&self.weights, &self.source) {
+            (None, Source::Folder(folder)) if folder.0 == self.path => folder.weights(&folder.weight_files()?),
+            (None, Source::Folder(folder)) => {
+                let named = self.path.file_name().unwrap_or_default().to_string_lossy();
+                folder.weights(&folder.weight_files_with(&named)?)
+            }
+            (known, _) => Ok(known.clone().unwrap_or_default()),
+        }
     }
 
     /// Replaces float matrices with quantised ones, which are made once and kept in the user's cache folder.

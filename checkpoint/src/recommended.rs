@@ -4,10 +4,12 @@ use std::ops::RangeInclusive;
 
 use serde_json::Value as Json;
 
+use crate::folder::GENERATION_CONFIG;
 use crate::gguf::{Metadata, Value};
 use crate::{Checkpoint, Result, Source};
 
-/// The settings in a GGUF file's `general.sampling.*`, or in a folder's `generation_config.json`.
+/// The settings in a GGUF file's `general.sampling.*`, or in a folder's `generation_config.json`. A folder without
+/// that file may have them in `config.json`.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct RecommendedSampling {
@@ -35,9 +37,10 @@ impl Checkpoint {
     pub fn recommended_sampling(&self) -> Result<RecommendedSampling> {
         Ok(match &self.source {
             Source::Gguf(metadata) => RecommendedSampling::from_gguf(metadata),
-            Source::Folder(folder) => {
-                RecommendedSampling::from_json(&folder.json("generation_config.json")?.unwrap_or_default())
-            }
+            Source::Folder(folder) => match folder.json(GENERATION_CONFIG)? {
+                Some(config) => RecommendedSampling::from_json(&config),
+                None => RecommendedSampling::from_model_config(&folder.config()?.unwrap_or_default()),
+            },
         })
     }
 }
@@ -74,6 +77,13 @@ impl RecommendedSampling {
         sampling
     }
 
+    /// As in `GenerationConfig.from_model_config`, the language model's own settings fill in for the outer ones.
+    fn from_model_config(config: &Json) -> Self {
+        let layers = [&config["text_config"], config].into_iter().filter_map(Json::as_object);
+        let settings = layers.flatten().filter(|(_, value)| !value.is_null());
+        Self::from_json(&settings.map(|(name, value)| (name.clone(), value.clone())).collect())
+    }
+
     /// Notes one setting, under either format's name for it. `number` is `None` if its value is no number.
     fn take(&mut self, name: &str, number: Option<f64>, shown: &str) {
         let within = |range: RangeInclusive<f64>| number.filter(|number| range.contains(number));
@@ -88,6 +98,7 @@ impl RecommendedSampling {
             "mirostat" | "xtc_probability" | "no_repeat_ngram_size" => number == Some(0.0),
             "typical_p" => number == Some(1.0),
             "sequence" => false,
+            "stop_strings" | "bad_words_ids" | "sequence_bias" => shown == "[]",
             // The rest are token ids, lengths, and the parameters of samplers that one of the above turns on.
             _ => true,
         };
@@ -141,6 +152,16 @@ mod tests {
         };
         assert_eq!(RecommendedSampling::from_gguf(&metadata), expected);
         assert_eq!(RecommendedSampling::from_json(&config), expected);
+    }
+
+    #[test]
+    fn the_model_s_own_configuration_stands_in() {
+        let config =
+            json!({"top_p": 0.5, "top_k": null, "text_config": {"top_p": 0.9, "top_k": 7, "stop_strings": ["Q:"]}});
+        let sampling = RecommendedSampling::from_model_config(&config);
+        assert_eq!(sampling.top_p, Some(0.5));
+        assert_eq!(sampling.top_k, Some(7));
+        assert_eq!(sampling.unused, [r#"stop_strings = ["Q:"]"#]);
     }
 
     #[test]

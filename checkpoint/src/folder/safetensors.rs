@@ -1,68 +1,19 @@
-//! A folder in the layout of Hugging Face transformers.
+//! The tensors in a folder's safetensors files.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use hotseat_backend_api::{DType, HostBytes};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
-use serde_json::Value;
 
+use super::Folder;
 use crate::location::Place;
 use crate::reorder::NIBBLE_BYTES;
-use crate::tensor::{Storage, WeightFile, map_weights, unsupported_type};
-use crate::{Error, Result, Tensor, Weights, config, files};
-
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
-pub(crate) const SINGLE_FILE: &str = "model.safetensors";
-
-pub(crate) struct Folder(pub(crate) PathBuf);
+use crate::tensor::{Storage, WeightFile, unsupported_type};
+use crate::{Error, Result, Tensor, Weights, files};
 
 impl Folder {
-    pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
-        match files::read_text(&self.0.join(name)) {
-            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(None),
-            text => text.map(Some),
-        }
-    }
-
-    /// An object of settings, with its keys in lower case.
-    pub(crate) fn json(&self, name: &str) -> Result<Option<Value>> {
-        let parse = |text: String| serde_json::from_str(&text).map(|json| config::fields(&json).into());
-        let damaged = |error| Error::invalid(&self.0.join(name), format!("not valid JSON: {error}"));
-        self.text(name)?.map(parse).transpose().map_err(damaged)
-    }
-
-    pub(crate) fn required_json(&self, name: &str) -> Result<Value> {
-        self.json(name)?.ok_or_else(|| self.lacks(name))
-    }
-
-    pub(crate) fn lacks(&self, name: &str) -> Error {
-        Error::invalid(&self.0, format!("the folder has no {name}; name a whole safetensors model, or a GGUF file"))
-    }
-
-    /// The names of the files that hold the weights.
-    pub(crate) fn weight_files(&self) -> Result<BTreeSet<String>> {
-        let Some(index) = self.json(INDEX)? else { return Ok([SINGLE_FILE.to_owned()].into()) };
-        let shards = index["weight_map"].as_object().into_iter().flat_map(|map| map.values()).filter_map(Value::as_str);
-        let shards: BTreeSet<String> = shards.map(str::to_owned).collect();
-        match shards.iter().find(|name| !crate::hub::is_within(name)) {
-            Some(name) => {
-                Err(Error::invalid(&self.0.join(INDEX), format!("it names {name}, which is outside the folder")))
-            }
-            None => Ok(shards),
-        }
-    }
-
-    pub(crate) fn weights(&self) -> Result<Weights> {
-        let open = |name: String| match self.0.join(&name) {
-            path if path.exists() => Ok((map_weights(&path)?, path)),
-            _ => Err(self.lacks(&name)),
-        };
-        self.weights_in(self.weight_files()?.into_iter().map(open))
-    }
-
     pub(crate) fn weights_in(&self, files: impl IntoIterator<Item = Result<(WeightFile, PathBuf)>>) -> Result<Weights> {
         let (mut weights, mut raw) = (Weights::default(), RawTensors::new());
         for file in files {
@@ -142,11 +93,15 @@ fn read_safetensors(path: &Path, file: &WeightFile, weights: &mut Weights, raw: 
         |problem: &dyn std::fmt::Display| Error::invalid(path, format!("not a valid safetensors file: {problem}"));
     let truncated = || Error::invalid(path, "the file is truncated, or longer than its header says; download it again");
     let data = header_end(&file.bytes).ok_or_else(truncated)?;
-    if data > LONGEST_HEADER {
-        return Err(invalid(&format!("it claims a header of {data} bytes")));
+    let header_bytes = data - size_of::<u64>();
+    if header_bytes > LONGEST_HEADER {
+        let limit = LONGEST_HEADER >> 20;
+        return Err(invalid(&format!(
+            "it claims a header of {header_bytes} bytes, over the limit of {limit} MiB; download it again"
+        )));
     }
     let header = file.bytes.get(size_of::<u64>()..data).ok_or_else(truncated)?;
-    let header: Metadata = serde_json::from_slice(header).map_err(|error| invalid(&error))?;
+    let header: Metadata = serde_json::from_slice(header).map_err(|error| invalid(&files::with_json_limit(&error)))?;
     if header.data_len() != file.len - data {
         return Err(truncated());
     }

@@ -5,12 +5,7 @@
 use std::path::PathBuf;
 
 use super::Need;
-use crate::folder::{Folder, INDEX, SINGLE_FILE};
-
-const CONFIG: &str = "config.json";
-/// The small files of a safetensors model that Hotseat reads besides its configuration. Any of them may be absent.
-const TEXT_FILES: [&str; 5] =
-    ["generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", INDEX];
+use crate::folder::{CONFIG, Folder, INDEX, SINGLE_FILE, is_index, is_side_file};
 
 /// In order of preference, where no quant is named.
 const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
@@ -61,12 +56,16 @@ impl Choice {
             Self::Safetensors => {
                 require(CONFIG)?;
                 files.push(fetch(CONFIG)?);
-                for name in TEXT_FILES.into_iter().filter(|name| has(name)) {
+                for name in names.iter().filter(|name| is_side_file(name, has) || *name == INDEX) {
                     files.push(fetch(name)?);
                 }
                 let folder = Folder(files[0].with_file_name(""));
+                let configured = folder.configured_weights().map_err(|error| error.to_string())?;
+                if let Some(index) = configured.filter(|name| is_index(name) && name != INDEX && has(name)) {
+                    files.push(fetch(&index)?);
+                }
                 if need == Need::Everything {
-                    weights.extend(folder.weight_files().map_err(|error| error.to_string())?);
+                    weights = folder.weight_files_among(has).map_err(|error| error.to_string())?;
                 }
                 Some(folder.0)
             }
@@ -290,6 +289,37 @@ mod tests {
         for wanted in [Wanted::Any, Wanted::Quant("q8_0"), Wanted::File("Q8_0/m-Q8_0-00002-of-00002.gguf")] {
             assert_chosen(&names, wanted, shards);
         }
+    }
+
+    /// The names that are fetched from a repository of these files.
+    fn fetched(files: &[(&str, &str)]) -> Vec<String> {
+        let cache = tempfile::tempdir().unwrap();
+        let names: Vec<String> = files.iter().map(|(name, _)| (*name).into()).collect();
+        let mut fetched = Vec::new();
+        let fetch = |name: &str| {
+            let (_, contents) = files.iter().find(|(listed, _)| *listed == name).unwrap();
+            let path = cache.path().join(name);
+            crate::files::write_whole(&path, contents.as_bytes()).unwrap();
+            fetched.push(name.to_owned());
+            Ok(path)
+        };
+        Choice::Safetensors.gather(Need::Everything, &names, fetch).unwrap();
+        fetched
+    }
+
+    #[test]
+    fn the_side_files_are_fetched_with_the_weights_that_transformers_would_take() {
+        let index = r#"{"weight_map": {"a": "shard.safetensors"}}"#;
+        let side_files = "added_tokens.json additional_chat_templates/tool_use.jinja chat_template.json \
+                          special_tokens_map.json tokenizer.json";
+        let mut files = vec![(CONFIG, "{}"), (INDEX, index), (SINGLE_FILE, ""), ("shard.safetensors", "")];
+        files.extend(side_files.split(' ').chain(["README.md", "vocab.json"]).map(|name| (name, "")));
+        assert_eq!(fetched(&files), words(&format!("{CONFIG} {INDEX} {side_files} {SINGLE_FILE}")));
+
+        let own_index = "own.safetensors.index.json";
+        let config = format!(r#"{{"transformers_weights": "{own_index}"}}"#);
+        let files = [(CONFIG, &*config), (own_index, index), (SINGLE_FILE, ""), ("shard.safetensors", "")];
+        assert_eq!(fetched(&files), [CONFIG, own_index, "shard.safetensors"]);
     }
 
     #[test]

@@ -85,6 +85,11 @@ impl ChatTemplate {
     /// audio or a video is refused with [`Error::NotText`].
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
         media::refuse_in_messages(chat.messages)?;
+        self.chosen_by(chat.variables.get("tools"))?.own_text_of(chat)
+    }
+
+    /// The prompt as this very template writes it, whether or not the model has another for tools.
+    pub(super) fn own_text_of(&self, chat: &Chat) -> Result<String> {
         self.text_of(&self.prepare(chat)?)
     }
 
@@ -93,6 +98,10 @@ impl ChatTemplate {
     /// with the excess.
     pub fn encode_chat(&self, chat: &Chat, tokenizer: &Tokenizer, most_tokens: usize) -> Result<ChatPrompt> {
         media::refuse_in_messages(chat.messages)?;
+        self.chosen_by(chat.variables.get("tools"))?.prompt_of(chat, tokenizer, most_tokens)
+    }
+
+    fn prompt_of(&self, chat: &Chat, tokenizer: &Tokenizer, most_tokens: usize) -> Result<ChatPrompt> {
         self.check_size(chat, tokenizer, most_tokens)?;
         let mut prepared = self.prepare(chat)?;
         let text = self.text_of(&prepared)?;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::tests::bos_and_eos;
 use super::*;
 use crate::tokenizer::gemma_tests::gemma4;
 
@@ -29,7 +30,7 @@ const QWEN38: &str = "{% if enable_thinking is undefined or enable_thinking is t
     {{ level if level in ('xhigh', 'medium', 'low') else raise_exception('no such effort') }}{% endif %}";
 
 fn template(source: &str) -> ChatTemplate {
-    ChatTemplate::new(source, |name| Some(format!("<{name}>"))).unwrap()
+    ChatTemplate::new(source, &bos_and_eos()).unwrap()
 }
 
 fn chat(messages: &Value, variables: Value) -> Chat<'_> {

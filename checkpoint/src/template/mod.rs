@@ -11,7 +11,7 @@ mod tests;
 mod thinking;
 mod tojson;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
@@ -20,9 +20,8 @@ use minijinja::{Environment, ErrorKind, Output, State, Value};
 use serde::Serialize;
 
 pub use self::chat::{Chat, ChatPrompt};
-use crate::folder::Folder;
+use crate::folder::{DeclaredTokens, Folder};
 use crate::gguf::Metadata;
-use crate::tokenizer::token_text;
 use crate::{Checkpoint, Error, Result, Source};
 
 const NAME: &str = "chat";
@@ -55,37 +54,50 @@ pub struct ChatTemplate {
     source: String,
     /// The variables that it takes from outside.
     inputs: HashSet<String>,
+    /// The model's second template, for conversations with tools. If that is malformed, only they are refused.
+    tool_use: Option<Box<Result<Self, String>>>,
 }
 
+/// The texts of special tokens, by the variables in which a template finds them: `bos_token` and the like.
+type TokenVariables = BTreeMap<String, String>;
+
 fn failure(error: minijinja::Error) -> Error {
+    const REMEDY: &str = "shorten the conversation, or use another template";
     Error::Template(match error.kind() {
-        ErrorKind::OutOfFuel => format!("it has not ended after {FUEL} steps"),
-        ErrorKind::WriteFailure => format!("it writes more than {} MiB", LONGEST_PROMPT >> 20),
+        ErrorKind::OutOfFuel => {
+            format!("it has not ended within the limit of {} million steps; {REMEDY}", FUEL / 1_000_000)
+        }
+        ErrorKind::WriteFailure => format!("it writes more than the limit of {} MiB; {REMEDY}", LONGEST_PROMPT >> 20),
         _ => error.to_string(),
     })
 }
 
-/// The text of the token `bos` or `eos`.
-fn token_in_gguf(metadata: &Metadata, name: &str) -> Option<String> {
-    let id = metadata.integer(&format!("tokenizer.ggml.{name}_token_id"))?;
-    metadata.array("tokenizer.ggml.tokens")?.get(id as usize)?.string().map(str::to_owned)
-}
-
-/// The same from `tokenizer_config.json`.
-fn token_in_settings(settings: &serde_json::Value, name: &str) -> Option<String> {
-    token_text(&settings[format!("{name}_token")]).map(str::to_owned)
+/// The special tokens that a GGUF file declares, under the names that they had in the folder it was converted from.
+fn tokens_in_gguf(metadata: &Metadata) -> TokenVariables {
+    // The format does spell `seperator` so.
+    const VARIABLE_BY_KEY: [(&str, &str); 6] = [
+        ("bos", "bos_token"),
+        ("eos", "eos_token"),
+        ("unknown", "unk_token"),
+        ("seperator", "sep_token"),
+        ("padding", "pad_token"),
+        ("mask", "mask_token"),
+    ];
+    let text_of = |key: &str| {
+        let id = metadata.integer(&format!("tokenizer.ggml.{key}_token_id"))?;
+        metadata.array("tokenizer.ggml.tokens")?.get(id as usize)?.string()
+    };
+    VARIABLE_BY_KEY.into_iter().filter_map(|(key, variable)| Some((variable.into(), text_of(key)?.into()))).collect()
 }
 
 impl Checkpoint {
-    /// A template to use in place of the model's own. It gets the model's `bos_token` and `eos_token`.
+    /// A template to use in place of the model's own. It gets the model's named tokens, such as `bos_token`.
     pub fn chat_template_from(&self, source: &str) -> Result<ChatTemplate> {
-        match &self.source {
-            Source::Gguf(metadata) => ChatTemplate::new(source, |name| token_in_gguf(metadata, name)),
-            Source::Folder(folder) => {
-                let settings = folder.json("tokenizer_config.json")?.unwrap_or_default();
-                ChatTemplate::new(source, |name| token_in_settings(&settings, name))
-            }
-        }
+        let tokens = match &self.source {
+            Source::Gguf(metadata) => tokens_in_gguf(metadata),
+            Source::Folder(folder) => DeclaredTokens::read(folder)?.template_variables(),
+        };
+        ChatTemplate::new(source, &tokens)
     }
 }
 
@@ -104,7 +116,7 @@ fn print_as_python(out: &mut Output, state: &mut State, value: &Value) -> Result
 }
 
 impl ChatTemplate {
-    fn new(source: &str, token: impl Fn(&str) -> Option<String>) -> Result<Self> {
+    fn new(source: &str, tokens: &TokenVariables) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
         environment.set_fuel(Some(FUEL));
@@ -123,25 +135,53 @@ impl ChatTemplate {
             let written = write!(text, "{}", chrono::Local::now().format(format));
             written.map(|()| text).map_err(|_| refuse(format!("`{format}` is no time format")))
         });
-        for name in ["bos", "eos"] {
-            environment.add_global(format!("{name}_token"), token(name).unwrap_or_default());
+        // Templates join these two to other text without asking whether the model has them.
+        for name in ["bos_token", "eos_token"] {
+            environment.add_global(name, "");
+        }
+        for (name, text) in tokens {
+            environment.add_global(name.clone(), text.clone());
         }
         environment.add_template_owned(NAME, without_generation_tags(source)).map_err(failure)?;
         let inputs = environment.get_template(NAME).map_err(failure)?.undeclared_variables(false).into_iter().collect();
-        Ok(Self { environment, source: source.into(), inputs })
+        Ok(Self { environment, source: source.into(), inputs, tool_use: None })
+    }
+
+    /// A model's own template. As in llama.cpp, one for tools serves every conversation if there is no other.
+    fn of_model(default: Option<&str>, tool_use: Option<&str>, tokens: &TokenVariables) -> Result<Option<Self>> {
+        let Some(source) = default.or(tool_use) else { return Ok(None) };
+        let compile = |source| {
+            Box::new(Self::new(source, tokens).map_err(|error| match error {
+                Error::Template(problem) => format!("the model's template `tool_use` is malformed: {problem}"),
+                other => other.to_string(),
+            }))
+        };
+        Ok(Some(Self { tool_use: tool_use.map(compile), ..Self::new(source, tokens)? }))
     }
 
     pub(crate) fn from_gguf(metadata: &Metadata) -> Result<Option<Self>> {
-        let token = |name: &str| token_in_gguf(metadata, name);
-        metadata.string("tokenizer.chat_template").map(|source| Self::new(source, token)).transpose()
+        let default = metadata.string("tokenizer.chat_template");
+        Self::of_model(default, metadata.string("tokenizer.chat_template.tool_use"), &tokens_in_gguf(metadata))
     }
 
     pub(crate) fn from_folder(folder: &Folder) -> Result<Option<Self>> {
-        let settings = folder.json("tokenizer_config.json")?.unwrap_or_default();
-        let (file, declared) = (folder.text("chat_template.jinja")?, &settings["chat_template"]);
-        let named = || declared.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
-        let token = |name: &str| token_in_settings(&settings, name);
-        file.as_deref().or(declared.as_str()).or_else(named).map(|source| Self::new(source, token)).transpose()
+        let templates = folder.templates()?;
+        let tokens = DeclaredTokens::read(folder)?.template_variables();
+        Self::of_model(templates.default.as_deref(), templates.tool_use.as_deref(), &tokens)
+    }
+
+    /// The template that renders a conversation with `tools`: the model's `tool_use` if it has one, and otherwise this
+    /// one. The methods that render choose it by themselves.
+    pub fn for_tools(&self) -> Result<&Self> {
+        match self.tool_use.as_deref() {
+            Some(template) => template.as_ref().map_err(|problem| Error::Template(problem.clone())),
+            None => Ok(self),
+        }
+    }
+
+    /// The template for a conversation whose variable `tools` has this value. As in transformers, an empty list counts.
+    fn chosen_by(&self, tools: Option<&serde_json::Value>) -> Result<&Self> {
+        if tools.is_some_and(|tools| !tools.is_null()) { self.for_tools() } else { Ok(self) }
     }
 
     /// The template as the model has it.
@@ -157,7 +197,7 @@ impl ChatTemplate {
 
     /// The prompt for any variables that the template may read: `messages`, `tools`, `add_generation_prompt` and its own.
     pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
-        self.run(variables).map_err(failure)
+        self.chosen_by(variables.get("tools"))?.run(variables).map_err(failure)
     }
 
     fn run(&self, variables: &impl Serialize) -> Result<String, minijinja::Error> {

@@ -37,7 +37,7 @@ impl Kept {
         let prompt_for = |messages: Value, tools: Value| {
             let mut chat = Chat::new(messages.as_array().map_or(&[], Vec::as_slice), serde_json::Map::new());
             chat.variables.insert("tools".into(), tools);
-            template.render_chat(&chat).unwrap_or_default()
+            template.own_text_of(&chat).unwrap_or_default()
         };
         let turn = |role: &str, content: &str| json!({"role": role, "content": content});
         let talk = json!([

@@ -5,8 +5,12 @@ use serde_json::json;
 use super::*;
 use crate::tokenizer::tests::{ADDED, both_kinds};
 
+pub(super) fn bos_and_eos() -> TokenVariables {
+    ["bos", "eos"].map(|name| (format!("{name}_token"), format!("<{name}>"))).into()
+}
+
 fn render(source: &str) -> Result<String> {
-    ChatTemplate::new(source, |name| Some(format!("<{name}>")))?.prompt(&[Message::new("user", " <hi> ")])
+    ChatTemplate::new(source, &bos_and_eos())?.prompt(&[Message::new("user", " <hi> ")])
 }
 
 #[test]
@@ -33,7 +37,8 @@ fn tojson_is_json_dumps() {
         ("(ensure_ascii=true, sort_keys=true, separators=(',', ':'))", r#"{"a":{},"z":["<\u00e9>",1.0,1e-05,null]}"#),
         ("(indent=1)", "{\n \"z\": [\n  \"<é>\",\n  1.0,\n  1e-05,\n  null\n ],\n \"a\": {}\n}"),
     ] {
-        let template = ChatTemplate::new(&format!("{{{{ value | tojson{options} }}}}"), |_| None).unwrap();
+        let template =
+            ChatTemplate::new(&format!("{{{{ value | tojson{options} }}}}"), &TokenVariables::new()).unwrap();
         assert_eq!(template.render(&serde_json::json!({"value": value})).unwrap(), want);
     }
 }
@@ -69,7 +74,7 @@ fn turn(role: &str, content: &str) -> serde_json::Value {
 /// The added tokens in a prompt, whose ids must spell the same text as those of the plain prompt do.
 #[track_caller]
 fn markers(source: &str, messages: &[serde_json::Value], tools: serde_json::Value) -> String {
-    let template = ChatTemplate::new(source, |_| None).unwrap();
+    let template = ChatTemplate::new(source, &TokenVariables::new()).unwrap();
     let chat = Chat::new(messages, [("tools".to_owned(), tools)].into_iter().collect());
     let [byte_level, pieces] = both_kinds().map(|tokenizer| {
         let prompt = template.encode_chat(&chat, &tokenizer, usize::MAX).unwrap();
@@ -118,7 +123,7 @@ fn the_assistant_s_own_thought_keeps_its_tags() {
 
 #[test]
 fn text_without_markers_has_the_ids_of_the_plain_prompt() {
-    let template = ChatTemplate::new(CHATML, |_| None).unwrap();
+    let template = ChatTemplate::new(CHATML, &TokenVariables::new()).unwrap();
     let messages = [Message::new("user", "a <b> <|im_enx|> aaaa"), Message::new("assistant", "im_end")];
     for tokenizer in both_kinds() {
         let plain = tokenizer.encode_prompt(&template.prompt(&messages).unwrap()).unwrap();
@@ -128,7 +133,7 @@ fn text_without_markers_has_the_ids_of_the_plain_prompt() {
 
 #[test]
 fn a_huge_conversation_is_refused_only_for_what_the_template_keeps() {
-    let template = ChatTemplate::new(CHATML, |_| None).unwrap();
+    let template = ChatTemplate::new(CHATML, &TokenVariables::new()).unwrap();
     let [tokenizer, _] = both_kinds();
     let encode = |messages: &[_]| template.encode_chat(&Chat::new(messages, serde_json::Map::new()), &tokenizer, 100);
     let huge = "x".repeat(2 << 20);
@@ -143,7 +148,7 @@ fn a_huge_conversation_is_refused_only_for_what_the_template_keeps() {
 fn a_huge_thought_argument_or_remark_beside_a_call_is_refused_before_rendering() {
     let source = "{% for m in messages %}{{ raise_exception('rendered') if m | tojson | length > 1000 }}\
                   {{ m.reasoning_content }}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}";
-    let template = ChatTemplate::new(source, |_| None).unwrap();
+    let template = ChatTemplate::new(source, &TokenVariables::new()).unwrap();
     let [tokenizer, _] = both_kinds();
     let huge = "x".repeat(2 << 20);
     let calls = |arguments| json!([{"function": {"name": "edit", "arguments": arguments}}]);
@@ -159,7 +164,7 @@ fn a_huge_thought_argument_or_remark_beside_a_call_is_refused_before_rendering()
 }
 
 fn repaired(source: &str, messages: serde_json::Value) -> String {
-    let template = ChatTemplate::new(source, |_| None).unwrap();
+    let template = ChatTemplate::new(source, &TokenVariables::new()).unwrap();
     let mut chat = Chat::new(messages.as_array().unwrap(), Default::default());
     chat.translates = true;
     template.render_chat(&chat).unwrap()

@@ -94,3 +94,60 @@ impl SpeltEnds {
         ends
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::Tokenizer;
+    use crate::gguf::{Metadata, Value};
+
+    /// A GGUF vocabulary of ordinary tokens, with each of `keys` as a `tokenizer.ggml.NAME_token_id`.
+    fn vocabulary(tokens: &str, keys: &[(&str, i64)]) -> Tokenizer {
+        let entries = [
+            ("model", Value::String("gpt2".into())),
+            ("pre", Value::String("gpt-2".into())),
+            ("tokens", Value::Array(tokens.split(' ').map(|token| Value::String(token.into())).collect())),
+            ("merges", Value::Array(Vec::new())),
+        ];
+        let entries = entries.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value));
+        let ids = keys.iter().map(|&(name, id)| (format!("tokenizer.ggml.{name}_token_id"), Value::Integer(id)));
+        Tokenizer::from_gguf(&Metadata(entries.chain(ids).collect())).unwrap()
+    }
+
+    #[test]
+    fn an_end_is_known_by_its_spelling_whatever_its_type() {
+        let spellings = "<|eot_id|> <|end|> </s> <EOT> _<EOT> [EOT] [EOS] [e~[ <end_of_utterance> <|flush|> \
+                         <|file_sep|> <|repo_name|> <reponame> <|fim_pad|> [PAD]";
+        for spelling in spellings.split(' ') {
+            let tokenizer = vocabulary(&format!("a <|fim_prefix|> {spelling}"), &[]);
+            assert_eq!(tokenizer.end_tokens(), [2], "{spelling}");
+            assert_eq!(tokenizer.encode(&format!("a{spelling}")).unwrap(), [0, 2], "{spelling}");
+            assert!(tokenizer.bytes(2).is_empty(), "{spelling}");
+        }
+    }
+
+    #[test]
+    fn a_turn_of_messages_goes_on_after_each_even_if_the_file_declares_its_end() {
+        assert_eq!(vocabulary("<|end|> <|return|> <|call|>", &[("eot", 0)]).end_tokens(), [1, 2]);
+        assert_eq!(vocabulary("<|end|> <|flush|> <|calls|>", &[]).end_tokens(), [1, 2]);
+        assert_eq!(vocabulary("<|end|> <|return|>", &[]).end_tokens(), [0, 1]);
+    }
+
+    #[test]
+    fn html_s_tag_ends_no_reply_of_gemma_s() {
+        for tokens in ["</s> <|tool_response>", "</s> <end_of_turn> <start_of_turn>"] {
+            let tokenizer = vocabulary(tokens, &[]);
+            assert_eq!(tokenizer.end_tokens(), [1]);
+            assert_eq!(tokenizer.bytes(0), b"</s>");
+        }
+        assert_eq!(vocabulary("</s> <|plamo:eos|>", &[("eos", 1)]).end_tokens(), [1]);
+    }
+
+    #[test]
+    fn a_key_goes_before_a_spelling_unless_it_is_beyond_the_vocabulary() {
+        let keys = [("prefix", 0), ("fim_pre", 1), ("fim_suf", 1), ("fim_sep", 2), ("fim_mid", 99), ("eos", 99)];
+        let tokenizer = vocabulary("a b c <|file_sep|> <|fim_prefix|> <|fim_middle|>", &keys);
+        let infill = tokenizer.infill_tokens();
+        assert_eq!([infill.prefix, infill.suffix, infill.middle, infill.pad], [Some(0), Some(1), Some(5), None]);
+        assert_eq!(tokenizer.end_tokens(), [2]);
+    }
+}

@@ -1,14 +1,11 @@
 //! Rebuilding a tokenizer from GGUF metadata, so that it splits text as llama.cpp does.
 
+use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::{self, Prepend, Replace};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::pre_tokenizers::sequence::Sequence;
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{AddedToken, SplitDelimiterBehavior};
 
 use super::ends::SpeltEnds;
-use super::pre_tokenizer::PreTokenizer;
+use super::pre_tokenizer::{self, PreTokenizer, split_by};
 use super::{InfillTokens, Spelling, Tokenizer};
 use crate::gguf::{Metadata, Value};
 
@@ -110,11 +107,6 @@ fn token_kinds(metadata: &Metadata, count: usize) -> Vec<u64> {
     (0..count).map(|id| listed.get(id).and_then(Value::integer).unwrap_or(NORMAL)).collect()
 }
 
-/// Cuts a text before and after each match.
-fn split_by(pattern: &str) -> Built<Split> {
-    Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)
-}
-
 fn listed_merges(metadata: &Metadata) -> Built<Merges> {
     let merges = metadata.strings("tokenizer.ggml.merges").ok_or("its tokenizer has no merges")?;
     let halves = merges.iter().filter_map(|merge| merge.split_once(' '));
@@ -123,12 +115,9 @@ fn listed_merges(metadata: &Metadata) -> Built<Merges> {
 
 fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Built<tokenizers::Tokenizer> {
     let PreTokenizer { patterns, whole_pieces, .. } = PreTokenizer::of(metadata)?;
-    let mut steps = patterns.iter().map(|pattern| Ok(split_by(pattern)?.into())).collect::<Built<Vec<_>>>()?;
-    steps.push(ByteLevel::new(false, false, false).into());
-
     let model = BPE::builder().vocab_and_merges(vocabulary, listed_merges(metadata)?).ignore_merges(*whole_pieces);
     let mut tokenizer = tokenizers::Tokenizer::new(model.build()?);
-    tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+    tokenizer.with_pre_tokenizer(Some(pre_tokenizer::byte_level(patterns)?));
     Ok(tokenizer)
 }
 

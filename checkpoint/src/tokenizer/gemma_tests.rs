@@ -4,6 +4,7 @@
 use serde_json::json;
 
 use super::*;
+use crate::folder::Folder;
 use crate::gguf::{Metadata, Value};
 
 const NORMAL: i64 = 1;

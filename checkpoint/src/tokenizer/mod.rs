@@ -1,6 +1,7 @@
 //! Text to ids and back.
 
 mod ends;
+mod from_folder;
 mod from_gguf;
 #[cfg(test)]
 pub(crate) mod gemma_tests;
@@ -14,16 +15,11 @@ mod windows;
 use std::collections::HashMap;
 
 pub use infill::InfillTokens;
-use serde_json::Value;
 pub use stream::TextStream;
 
 use self::ends::SpeltEnds;
 use self::windows::Encoder;
-use crate::folder::Folder;
 use crate::{Error, Result};
-
-/// Opens a turn of Gemma 4's, and is in no other vocabulary.
-const GEMMA4_TURN: &str = "<|turn>";
 
 /// How a vocabulary spells bytes.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,11 +44,6 @@ pub struct Tokenizer {
     takes_line_breaks_whole: bool,
 }
 
-/// A token's text in `tokenizer_config.json`, where it is a string or an object.
-pub(crate) fn token_text(entry: &Value) -> Option<&str> {
-    entry.as_str().or_else(|| entry["content"].as_str())
-}
-
 impl Tokenizer {
     /// `declared_ends` are the end tokens that the files name.
     fn new(
@@ -65,34 +56,6 @@ impl Tokenizer {
         let added = inner.get_added_tokens_decoder().iter().map(|(&id, token)| (id, token.special)).collect();
         let ends = SpeltEnds::new(|text| inner.token_to_id(text), declared_ends).with(declared_ends, &infill);
         Self { inner, spelling, added, bos, ends, infill, takes_line_breaks_whole: false }
-    }
-
-    pub(crate) fn from_folder(folder: &Folder) -> Result<Self> {
-        const FILE: &str = "tokenizer.json";
-        let invalid = |error| Error::invalid(&folder.0.join(FILE), format!("not a valid tokenizer: {error}"));
-        let text = folder.text(FILE)?.ok_or_else(|| folder.lacks(FILE))?;
-        let mut inner: tokenizers::Tokenizer = text.parse().map_err(invalid)?;
-        inner.with_padding(None).with_truncation(None).map_err(invalid)?;
-        let byte_level = serde_json::to_string(&inner.get_decoder()).is_ok_and(|decoder| decoder.contains("ByteLevel"));
-
-        let settings = folder.json("tokenizer_config.json")?.unwrap_or_default();
-        let id_of = |key: &str| inner.token_to_id(token_text(&settings[key])?);
-        let bos = match settings["add_bos_token"].as_bool() {
-            // Gemma 4 needs BOS, but its files for chat leave that to the template.
-            _ if inner.token_to_id(GEMMA4_TURN).is_some() => id_of("bos_token"),
-            Some(wanted) => id_of("bos_token").filter(|_| wanted),
-            None => inner.encode("", true).map_err(invalid)?.get_ids().first().copied(),
-        };
-        let mut ends = Vec::from_iter(id_of("eos_token"));
-        for file in ["config.json", "generation_config.json"] {
-            let settings = folder.json(file)?.unwrap_or_default();
-            for declared in [&settings["eos_token_id"], &settings["text_config"]["eos_token_id"]] {
-                let declared = declared.as_array().map_or(std::slice::from_ref(declared), Vec::as_slice);
-                ends.extend(declared.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-            }
-        }
-        let infill = InfillTokens::new(|role| role.by_spelling(|text| inner.token_to_id(text)));
-        Ok(Self::new(inner, if byte_level { Spelling::ByteLevel } else { Spelling::Pieces }, bos, &ends, infill))
     }
 
     /// Whether the text of a special token, such as `<|im_end|>`, encodes as that token. It does at first.

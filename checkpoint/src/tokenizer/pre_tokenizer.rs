@@ -1,15 +1,20 @@
 //! The pre-tokenizers that GGUF files name. Each pattern is that of the model's own `tokenizer.json`.
 
+use tokenizers::SplitDelimiterBehavior;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+
 use crate::gguf::Metadata;
 
 macro_rules! pattern {
     ($($alternative:expr),+) => { concat!($($alternative, "|"),+, r"\s*[\r\n]+|\s+(?!\S)|\s+") };
 }
 
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-const QWEN2: &str =
+pub(super) const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
+pub(super) const QWEN2: &str =
     pattern!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?\p{L}+", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n]*");
-const QWEN35: &str = pattern!(
+pub(super) const QWEN35: &str = pattern!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
     r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",
     r"\p{N}",
@@ -77,4 +82,19 @@ impl PreTokenizer {
             )
         })
     }
+}
+
+/// Cuts a text before and after each match.
+pub(super) fn split_by(pattern: &str) -> tokenizers::Result<Split> {
+    Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)
+}
+
+/// Cuts a text by each pattern in turn, and spells each byte as a printable character.
+pub(super) fn byte_level(patterns: &[&str]) -> tokenizers::Result<Sequence> {
+    let mut steps = Vec::new();
+    for pattern in patterns {
+        steps.push(split_by(pattern)?.into());
+    }
+    steps.push(ByteLevel::new(false, false, false).into());
+    Ok(Sequence::new(steps))
 }

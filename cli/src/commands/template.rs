@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use hotseat_checkpoint::files::parse_json;
 use hotseat_checkpoint::{Chat, Need, media};
 use serde_json::Value;
 
@@ -12,7 +13,7 @@ use crate::files;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// JSON with `messages`, and optionally `tools`, `add_generation_prompt` and the template's own variables
+    /// JSON with `messages`, and optionally `tools`, `add_generation_prompt` and the template's own variables; `-` reads standard input
     #[arg(short, long)]
     file: PathBuf,
     /// Repair what the template would leave out, as `serve` does. Without it, only what the template refuses is repaired
@@ -26,8 +27,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let name = args.file.display();
-    let request: Value =
-        serde_json::from_str(&files::read_text(&args.file)?).with_context(|| format!("{name}: not valid JSON"))?;
+    let request: Value = parse_json(&files::read_text(&args.file)?, &args.file)?;
     let (Value::Object(own_variables), Value::Array(messages)) = (&request, &request["messages"]) else {
         bail!("{name}: it needs a list of `messages`")
     };
@@ -37,7 +37,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         Some(source) => checkpoint.chat_template_from(&source)?,
         None => checkpoint.chat_template()?.context("the model has no chat template")?,
     };
-    if request["tools"].get(0).is_some() && !template.source().contains("tool") {
+    if request["tools"].get(0).is_some() && !template.for_tools()?.source().contains("tool") {
         tracing::warn!("the chat template has no place for tools, so they are left out; `serve` refuses them");
     }
     // As in a request to the server, the file's own variables overrule the options.

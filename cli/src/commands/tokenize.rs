@@ -1,6 +1,6 @@
 //! `hotseat tokenize`.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -11,7 +11,7 @@ use crate::files;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The text, which is taken byte for byte and given no BOS
+    /// The text, which is taken byte for byte and given no BOS; `-` reads standard input
     #[arg(short, long)]
     file: PathBuf,
     /// Treat the text of special tokens as plain text
@@ -26,5 +26,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let text = text.with_context(|| format!("{}: not UTF-8 text", args.file.display()))?;
     let mut tokenizer = args.model.open(Need::Text)?.tokenizer()?;
     tokenizer.set_parse_special(!args.no_parse_special);
-    Ok(writeln!(std::io::stdout(), "{:?}", tokenizer.encode(&text)?)?)
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    writeln!(out, "{:?}", tokenizer.encode(&text)?)?;
+    Ok(out.flush()?)
 }

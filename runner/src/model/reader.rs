@@ -35,7 +35,9 @@ impl Reader {
         let config = checkpoint.config()?;
         let weights = checkpoint.weights()?;
         let is_used = |root: &&str| weights.names().any(|name| name.starts_with(root));
-        let root = MULTIMODAL_ROOTS.into_iter().find(is_used).unwrap_or("model.");
+        // A model that was saved without its output matrix, as transformers' base class, has no root at all.
+        let plain_root = if weights.get("embed_tokens.weight").is_some() { "" } else { "model." };
+        let root = MULTIMODAL_ROOTS.into_iter().find(is_used).unwrap_or(plain_root);
         Ok(Self {
             family,
             config,
@@ -61,13 +63,18 @@ impl Reader {
 
         let hidden = self.config.hidden;
         let embedding_name = format!("{}embed_tokens", self.root);
-        let embedding_names = ("token_embd", embedding_name.as_str());
+        let mut embedding_names = ("token_embd", embedding_name.as_str());
         let is_nested = self.root.starts_with("language_model.");
         let output_names = ("output", if is_nested { "language_model.lm_head" } else { "lm_head" });
         let mut top = Scope::new(&mut self, String::new(), 0);
+        // Tied weights are stored once, and transformers takes them under either name.
+        let may_be_tied = top.config().tied != Some(false);
+        if may_be_tied && !top.has(embedding_names) && top.has(output_names) {
+            embedding_names = output_names;
+        }
         let shape = [top.dimension(embedding_names, 0), hidden];
         let embedding = top.weight(embedding_names, &shape)?;
-        let has_own_output = top.has(output_names) || top.config().tied == Some(false);
+        let has_own_output = top.has(output_names) || !may_be_tied;
         let output = if has_own_output { Some(top.weight(output_names, &shape)?) } else { None };
 
         self.refuse_left_over_tensors()?;

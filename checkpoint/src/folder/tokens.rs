@@ -1,0 +1,214 @@
+//! The tokens that a folder declares beside its `tokenizer.json`.
+//!
+//! The rules are those of `_from_pretrained` in transformers' `tokenization_utils_base.py`, and of
+//! `TokenizersBackend.__init__` in `tokenization_utils_tokenizers.py`.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tokenizers::AddedToken;
+
+use super::{Folder, TOKENIZER, newest_listed};
+use crate::{Error, Result};
+
+pub(super) const SETTINGS: &str = "tokenizer_config.json";
+/// These two older files count only where the settings have no `added_tokens_decoder`.
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const ADDED_TOKENS: &str = "added_tokens.json";
+
+pub(super) const FILES: [&str; 3] = [SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS];
+
+/// The names that every tokenizer has, in the order in which new tokens get their ids. A model's own names follow.
+const STANDARD_NAMES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// The named tokens that a `tokenizer_class` has unless the files say otherwise, from each class's `__init__`.
+fn class_defaults(class: &str) -> &'static [(&'static str, &'static str)] {
+    const END: &str = "<|endoftext|>";
+    match class {
+        "LlamaTokenizer" => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
+        "GemmaTokenizer" => &[
+            ("bos_token", "<bos>"),
+            ("eos_token", "<eos>"),
+            ("unk_token", "<unk>"),
+            ("pad_token", "<pad>"),
+            ("mask_token", "<mask>"),
+        ],
+        "Qwen2Tokenizer" | "Qwen3_5Tokenizer" => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+        "GPT2Tokenizer" => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
+        "GPTNeoXTokenizer" => {
+            &[("bos_token", END), ("eos_token", END), ("unk_token", END), ("pad_token", "<|padding|>")]
+        }
+        _ => &[],
+    }
+}
+
+/// A token as the side files describe it.
+#[derive(Clone, Default, Deserialize)]
+struct Declared {
+    content: String,
+    #[serde(default)]
+    single_word: bool,
+    #[serde(default)]
+    lstrip: bool,
+    #[serde(default)]
+    rstrip: bool,
+    /// Unless the file says, a token is matched in normalised text if it is not special.
+    normalized: Option<bool>,
+    #[serde(default)]
+    special: bool,
+}
+
+impl Declared {
+    /// A special token, from its text or from an object that describes it.
+    fn special(value: &Value) -> Option<Self> {
+        let token = match value {
+            Value::String(text) => Self { content: text.clone(), ..Self::default() },
+            _ => Self::deserialize(value).ok()?,
+        };
+        Some(Self { special: true, ..token })
+    }
+
+    fn to_added(&self) -> AddedToken {
+        AddedToken::from(self.content.clone(), self.special)
+            .single_word(self.single_word)
+            .lstrip(self.lstrip)
+            .rstrip(self.rstrip)
+            .normalized(self.normalized.unwrap_or(!self.special))
+    }
+}
+
+/// A special token that a template can use by its name, such as `bos_token`.
+struct Named {
+    name: String,
+    token: Declared,
+}
+
+/// What the side files say about a folder's tokenizer.
+pub(crate) struct DeclaredTokens {
+    /// `tokenizer_config.json`, with any `special_tokens_map.json` laid over it.
+    pub(crate) settings: Value,
+    /// The tokens that are matched whole, by the ids that the files give them.
+    added: BTreeMap<u32, Declared>,
+    /// Whether `added` comes from the older files, which yield to `tokenizer.json`.
+    is_legacy: bool,
+    named: Vec<Named>,
+    /// The special tokens that have no name.
+    extra: Vec<Declared>,
+}
+
+impl DeclaredTokens {
+    pub(crate) fn read(folder: &Folder) -> Result<Self> {
+        let mut settings = object(folder.json(SETTINGS)?);
+        let mut extra = extra_tokens(&settings);
+        let is_legacy = settings.get("added_tokens_decoder").is_none_or(Value::is_null);
+        let mut added = BTreeMap::new();
+        if is_legacy {
+            let special_tokens = object(folder.json(SPECIAL_TOKENS)?);
+            if extra.is_empty() || special_tokens.contains_key("extra_special_tokens") {
+                extra.extend(extra_tokens(&special_tokens));
+            }
+            overlay(&mut settings, special_tokens);
+            let ids: HashMap<String, u32> = folder.exact_json(ADDED_TOKENS)?.unwrap_or_default();
+            for (content, id) in ids {
+                let special = extra.iter().any(|token| token.content == content);
+                added.insert(id, Declared { content, special, ..Declared::default() });
+            }
+        } else {
+            added = serde_json::from_value(settings["added_tokens_decoder"].take()).map_err(|error| {
+                let problem = format!("added_tokens_decoder must give a token for each id: {error}");
+                Error::invalid(&folder.0.join(SETTINGS), problem)
+            })?;
+        }
+        let mut tokens = Self { settings: settings.into(), added, is_legacy, named: Vec::new(), extra };
+        tokens.named = named_tokens(&tokens.settings, tokens.class());
+        Ok(tokens)
+    }
+
+    /// The `tokenizer_class`, without the `Fast` of older files. It is empty if the files name none.
+    pub(crate) fn class(&self) -> &str {
+        self.settings["tokenizer_class"].as_str().unwrap_or_default().trim_end_matches("Fast")
+    }
+
+    /// The name of the file that describes the tokenizer.
+    pub(crate) fn tokenizer_file(&self) -> &str {
+        newest_listed(&self.settings["fast_tokenizer_files"], "tokenizer").unwrap_or(TOKENIZER)
+    }
+
+    /// The text of the token that has a name, such as `bos_token`.
+    pub(crate) fn text_of(&self, name: &str) -> Option<&str> {
+        self.named.iter().find(|named| named.name == name).map(|named| named.token.content.as_str())
+    }
+
+    /// The text of each named token, by its name.
+    pub(crate) fn template_variables(&self) -> BTreeMap<String, String> {
+        self.named.iter().map(|named| (named.name.clone(), named.token.content.clone())).collect()
+    }
+
+    /// Adds the tokens that `tokenizer` lacks, and corrects those that it describes otherwise. As in transformers, a
+    /// token outside the vocabulary gets the next free id: the ids in the files only give the order.
+    pub(crate) fn add_to(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+        let present = tokenizer.get_added_tokens_decoder();
+        let by_text: HashMap<&str, &AddedToken> = present.values().map(|token| (&*token.content, token)).collect();
+        let mut known: HashSet<&str> = by_text.keys().copied().collect();
+        let mut additions = Vec::new();
+        for (id, declared) in &self.added {
+            let is_settled = match by_text.get(declared.content.as_str()) {
+                Some(&token) => self.is_legacy || *token == declared.to_added(),
+                None => self.is_legacy && present.contains_key(id),
+            };
+            if !is_settled {
+                let is_named = self.named.iter().any(|named| named.token.content == declared.content);
+                additions.push(Declared { special: declared.special || is_named, ..declared.clone() }.to_added());
+                known.insert(&declared.content);
+            }
+        }
+        for token in self.named.iter().map(|named| &named.token).chain(&self.extra) {
+            if known.insert(&token.content) {
+                additions.push(token.to_added());
+            }
+        }
+        if !additions.is_empty() {
+            tokenizer.add_tokens(additions)?;
+        }
+        Ok(())
+    }
+}
+
+fn object(json: Option<Value>) -> Map<String, Value> {
+    if let Some(Value::Object(fields)) = json { fields } else { Map::new() }
+}
+
+/// Lays `special_tokens_map.json` over the settings. It overrules them only in the standard names.
+fn overlay(settings: &mut Map<String, Value>, special_tokens: Map<String, Value>) {
+    for (key, value) in special_tokens {
+        match (settings.get_mut(&key), value) {
+            (Some(Value::Object(own)), Value::Object(more)) if key == "extra_special_tokens" => own.extend(more),
+            (Some(Value::String(_)), _) if !STANDARD_NAMES.contains(&key.as_str()) => {}
+            (_, value) => _ = settings.insert(key, value),
+        }
+    }
+}
+
+/// The list `extra_special_tokens`, or else the same list under its older name.
+fn extra_tokens(settings: &Map<String, Value>) -> Vec<Declared> {
+    let list = |key: &str| settings.get(key)?.as_array().filter(|list| !list.is_empty());
+    let listed = list("extra_special_tokens").or(list("additional_special_tokens"));
+    listed.into_iter().flatten().filter_map(Declared::special).collect()
+}
+
+/// Each key that ends in `_token` names one, and so does each key of `extra_special_tokens` where that is an object.
+fn named_tokens(settings: &Value, class: &str) -> Vec<Named> {
+    let mut values: Map<String, Value> = STANDARD_NAMES.iter().map(|&name| (name.into(), Value::Null)).collect();
+    for &(name, text) in class_defaults(class) {
+        values.insert(name.into(), text.into());
+    }
+    let keys = settings.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"));
+    let extra = settings["extra_special_tokens"].as_object().into_iter().flatten();
+    for (name, value) in keys.chain(extra) {
+        values.insert(name.clone(), value.clone());
+    }
+    // A null takes a default away, and `add_bos_token` is no token.
+    values.into_iter().filter_map(|(name, value)| Some(Named { name, token: Declared::special(&value)? })).collect()
+}
