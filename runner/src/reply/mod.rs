@@ -56,13 +56,16 @@ use crate::{Error, Generation};
 pub struct Rules {
     /// The most tokens that it may have, counting an end token.
     pub most_tokens: Option<usize>,
-    /// Strings that end it, in a thought too. An empty one is found after the first token.
+    /// Strings that end it, by default in a thought too. An empty one is found after the first token.
     pub stops: Vec<String>,
+    /// Whether, in a [`turn`](Self::turn), a stop string counts only in the answer: not in a thought, in its markers or
+    /// in the space around it.
+    pub stops_skip_thoughts: bool,
     /// Whether its text runs to the end of the token that completes a stop string. Otherwise it ends before the string.
     pub keeps_stop: bool,
     /// Present if it is the assistant's turn in a chat. Otherwise all of its text is content.
     pub turn: Option<Turn>,
-    /// Whether every special token is written out as it is spelt. Otherwise one adds no text.
+    /// Whether special tokens are written out as they are spelt, the end token too. Otherwise they add no text.
     pub shows_special: bool,
     /// Special tokens that are written out even without [`shows_special`](Self::shows_special).
     pub preserved: Vec<u32>,
@@ -118,6 +121,9 @@ pub struct Reply<'a> {
     has_stopped: bool,
     characters: TextStream,
     stops: Stops,
+    stops_skip_thoughts: bool,
+    shows_special: bool,
+    preserved: Vec<u32>,
     /// Present in a chat.
     splitter: Option<Splitter>,
 }
@@ -131,6 +137,9 @@ impl<'a> Reply<'a> {
             has_stopped: false,
             characters: TextStream::default(),
             stops: Stops::new(rules.stops, rules.keeps_stop),
+            stops_skip_thoughts: rules.stops_skip_thoughts,
+            shows_special: rules.shows_special,
+            preserved: rules.preserved,
             splitter: rules.turn.map(Splitter::new),
         }
     }
@@ -177,30 +186,44 @@ impl<'a> Reply<'a> {
             return Vec::new();
         }
         self.room -= 1;
+        let mut events = Vec::new();
         if self.tokenizer.end_tokens().contains(&token) {
-            return self.finish(Stop::EndToken(token));
+            if self.shows(token) {
+                self.read(&self.tokenizer.spelling(token), &mut events);
+            }
+            events.extend(self.finish(Stop::EndToken(token)));
+            return events;
         }
 
-        let mut events = vec![Event::Token(token)];
-        let bytes = self.bytes_of(token);
-        let text = self.characters.push(&bytes);
-        let checked = self.stops.push(&text);
-        self.split(checked.text, &mut events);
-        if let Some(stop) = checked.stop {
+        events.push(Event::Token(token));
+        if let Some(stop) = self.read(&self.bytes_of(token), &mut events) {
             events.extend(self.finish(Stop::String(stop)));
         }
         events
     }
 
     /// Ends the reply, and returns all that was held back, with `stop` last. If it has ended already, there is nothing.
-    pub fn finish(&mut self, stop: Stop) -> Vec<Event> {
+    ///
+    /// If only the end shows that a stop string was in the answer, that string is given as the reason.
+    pub fn finish(&mut self, mut stop: Stop) -> Vec<Event> {
         let mut events = Vec::new();
         if self.has_stopped {
             return events;
         }
         self.has_stopped = true;
-        let held = self.stops.take_held();
-        self.split(held, &mut events);
+        if self.stops_skip_thoughts
+            && let Some(splitter) = &mut self.splitter
+        {
+            let found = self.stops.finish_turn(splitter, &mut events);
+            if let Some(string) = found
+                && stop != Stop::Aborted
+            {
+                stop = Stop::String(string);
+            }
+        } else {
+            let held = self.stops.take_held();
+            self.split(held, &mut events);
+        }
         if let Some(splitter) = self.splitter.take() {
             let ending = if matches!(stop, Stop::EndToken(_)) { Ending::ByModel } else { Ending::CutOff };
             splitter.finish(ending, &mut events);
@@ -209,8 +232,29 @@ impl<'a> Reply<'a> {
         events
     }
 
-    /// A special token has no bytes, unless it is a marker that the splitter has to see.
+    /// Takes a token's bytes through the three stages, and returns the stop string that they complete.
+    fn read(&mut self, bytes: &[u8], events: &mut Vec<Event>) -> Option<String> {
+        let text = self.characters.push(bytes);
+        if self.stops_skip_thoughts
+            && let Some(splitter) = &mut self.splitter
+        {
+            return self.stops.push_in_turn(&text, splitter, events);
+        }
+        let checked = self.stops.push(&text);
+        self.split(checked.text, events);
+        checked.stop
+    }
+
+    /// Whether a token is written out even if it is special.
+    fn shows(&self, token: u32) -> bool {
+        self.shows_special || self.preserved.contains(&token)
+    }
+
+    /// A special token has no bytes, unless it is shown, or is a marker that the splitter has to see.
     fn bytes_of(&self, token: u32) -> Vec<u8> {
+        if self.shows(token) {
+            return self.tokenizer.spelling(token);
+        }
         if let Some(splitter) = &self.splitter {
             let spelling = self.tokenizer.spelling(token);
             if splitter.reads_marker(&spelling) {

@@ -44,6 +44,8 @@ pub(super) struct Splitter {
     thought_has_calls: bool,
     /// Whether space is dropped until something else comes, as it is after a thought's markers.
     is_skipping_space: bool,
+    /// Whether a thought has come to its end.
+    has_thought: bool,
 }
 
 impl Splitter {
@@ -72,6 +74,7 @@ impl Splitter {
             markdown: Markdown::default(),
             thought_has_calls: false,
             is_skipping_space: false,
+            has_thought: false,
         }
     }
 

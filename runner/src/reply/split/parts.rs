@@ -3,7 +3,7 @@
 use super::{Calls, Part, Splitter};
 use crate::reply::calls::{CallReader, Tool};
 use crate::reply::header::Header;
-use crate::reply::input::{Known, NeedsText};
+use crate::reply::input::{Input, Known, NeedsText};
 use crate::reply::output::Audience;
 use crate::reply::turn::{THOUGHT_END, THOUGHT_START};
 use crate::reply::{Event, channels, gemma};
@@ -26,6 +26,25 @@ impl Splitter {
         }
         self.enter(part);
         Ok(())
+    }
+
+    /// Whether the first character of `next` would belong to the answer, if that were pushed now. Calls are part of the
+    /// answer. Thoughts are not, nor are their markers, the space around them, or the headers of gpt-oss's messages.
+    pub(in crate::reply) fn would_be_answer(&self, mut next: Input) -> Known<bool> {
+        match self.part {
+            Part::Content => Ok(true),
+            Part::Thought(_) | Part::ChannelName | Part::Header => Ok(false),
+            Part::Undecided => {
+                let unread = self.input.unread();
+                let is_leading_space = unread.trim().is_empty() && next.text.starts_with(char::is_whitespace);
+                if self.has_thought && is_leading_space {
+                    return Ok(false);
+                }
+                next.text.insert_str(0, unread);
+                let begins_thought = next.ahead().skip_after_space(&[THOUGHT_START, gemma::CHANNEL_START])?;
+                Ok(!begins_thought)
+            }
+        }
     }
 
     /// Gemma 4 may repeat the marker, or leave the name out. All that is in a channel is a thought, as for its template.
@@ -59,6 +78,7 @@ impl Splitter {
     /// `marker` is the next thing in the input.
     pub(super) fn end_part(&mut self, marker: &'static str) {
         let is_kept_thought = self.is_in_kept_thought();
+        self.has_thought |= matches!(self.part, Part::Thought(_));
         // Where gpt-oss has left out the end of a message, the marker is the start of the next header.
         let is_next_header = self.turn.has_channels() && !channels::ENDS.contains(&marker);
         if !is_next_header {

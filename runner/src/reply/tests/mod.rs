@@ -1,4 +1,5 @@
 mod calls;
+mod stops;
 
 use hotseat_checkpoint::Checkpoint;
 use hotseat_test_models::{TinyModel, VOCABULARY};
