@@ -55,6 +55,12 @@ impl Counters {
         (self.accesses > 0).then(|| self.hits as f64 / self.accesses as f64)
     }
 
+    /// The share of accesses whose expert the policy held, even if its upload was late. A shadow or a replay is never
+    /// late, so this is the rate to compare theirs with.
+    pub fn policy_hit_rate(&self) -> Option<f64> {
+        (self.accesses > 0).then(|| (self.hits + self.late) as f64 / self.accesses as f64)
+    }
+
     /// The share of the experts that no GPU had which the RAM cache held, if it was asked for any.
     pub fn ram_hit_rate(&self) -> Option<f64> {
         let accesses = self.ram_hits + self.ram_misses;

@@ -1,10 +1,10 @@
 //! `/metrics`, in Prometheus's text format. What llama-server has too keeps its name, so that dashboards work.
 
 use hotseat_cache_policies::Counts;
-use prometheus::{Counter, Gauge, IntCounterVec, Opts, Registry, Result, TextEncoder};
+use prometheus::{Counter, Gauge, GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
 
 use crate::queue::Shared;
-use crate::status::Status;
+use crate::status::{Status, policy_hit_rate};
 
 /// The figures at this moment. With no model, there are only the server's own.
 pub(crate) fn text(shared: &Shared) -> Result<String> {
@@ -70,6 +70,10 @@ impl Scrape {
         ] {
             self.counter(name, help, total as f64)?;
         }
+        if let Some(rate) = decode.policy_hit_rate() {
+            let help = "The share of experts that the policy held, late or not. Compare the shadows' with this.";
+            self.gauge("hotseat_cache_policy_hit_rate", help, rate)?;
+        }
         self.gauge("hotseat_cache_resident", "Experts in the cache.", status.resident_count() as f64)?;
         self.gauge("hotseat_cache_slots", "Experts that the cache can hold.", status.slots as f64)?;
         let help = "1 if the cache is only counted, there being no GPU.";
@@ -102,6 +106,9 @@ impl Scrape {
             self.counter_by_policy("hotseat_shadow_hits_total", "Experts that another policy would have hit.")?;
         let misses =
             self.counter_by_policy("hotseat_shadow_misses_total", "Experts that another policy would have missed.")?;
+        let help = "The share of experts that another policy would have held.";
+        let rates = GaugeVec::new(Opts::new("hotseat_shadow_policy_hit_rate", help), &["policy"])?;
+        self.registry.register(Box::new(rates.clone()))?;
         for (index, (policy, counts)) in shadows.iter().enumerate() {
             // A policy that is shadowed twice is one series, and must not be counted twice.
             if shadows[..index].iter().any(|(earlier, _)| earlier == policy) {
@@ -109,6 +116,9 @@ impl Scrape {
             }
             hits.with_label_values(&[policy]).inc_by(counts.hits);
             misses.with_label_values(&[policy]).inc_by(counts.misses);
+            if let Some(rate) = policy_hit_rate(counts) {
+                rates.with_label_values(&[policy]).set(rate);
+            }
         }
         Ok(())
     }

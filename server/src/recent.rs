@@ -38,13 +38,15 @@ impl Tally {
 
     fn json(&self, policy: &str) -> Value {
         let accesses = self.hits + self.misses;
+        let policy_hit_rate = (accesses > 0).then(|| self.hits as f64 / accesses as f64);
         json!({
             "policy": policy,
             "hits": self.hits,
             "misses": self.misses,
             "prefetches": self.prefetches,
             "fetches": self.misses + self.prefetches,
-            "hit_rate": (accesses > 0).then(|| self.hits as f64 / accesses as f64),
+            "hit_rate": policy_hit_rate,
+            "policy_hit_rate": policy_hit_rate,
         })
     }
 }

@@ -97,8 +97,14 @@ impl Status {
     /// The counters at the top level are those of decoding since the model was loaded, under whichever policies.
     pub(crate) fn cache(&self, shared: &Shared) -> Value {
         let shadow = |(policy, counts): &(String, Counts)| {
-            let hit_rate = (counts.accesses() > 0).then(|| 1.0 - counts.miss_rate());
-            json!({"policy": policy, "hits": counts.hits, "misses": counts.misses, "uploads": counts.uploads, "hit_rate": hit_rate})
+            json!({
+                "policy": policy,
+                "hits": counts.hits,
+                "misses": counts.misses,
+                "uploads": counts.uploads,
+                "hit_rate": policy_hit_rate(counts),
+                "policy_hit_rate": policy_hit_rate(counts),
+            })
         };
         let live = shared.settings.policies.kinds().iter().filter(|kind| self.signals.suffice_for(kind));
         let own = json!({
@@ -109,6 +115,7 @@ impl Status {
             "simulated": self.is_simulated,
             "upload_mib": self.allowance.map(|bytes| bytes as f64 / MIB),
             "hit_rate": self.stats.decode.hit_rate(),
+            "policy_hit_rate": self.stats.decode.policy_hit_rate(),
             "ram_cache": self.ram_cache(),
             "decode": self.stats.decode,
             "prefill": self.stats.prefill,
@@ -151,6 +158,11 @@ impl Status {
             "build_info": BUILD,
         })
     }
+}
+
+/// A shadow uploads nothing, so every expert that its policy holds is a hit.
+pub(crate) fn policy_hit_rate(shadow: &Counts) -> Option<f64> {
+    (shadow.accesses() > 0).then(|| shadow.hits as f64 / shadow.accesses() as f64)
 }
 
 /// What `/props` gives while there is no model: the same fields, empty, as llama-server's router does.

@@ -81,6 +81,33 @@ fn a_model_s_fingerprint_depends_on_its_weights_and_not_on_its_name_or_options()
     assert_ne!(fingerprint_of(&TinyModel::qwen3_moe(1, true), "--alias one"), fingerprint);
 }
 
+/// Any wgpu device, a software one too. Only CI insists on having one.
+fn gpu_id(bench: &Bench) -> Option<&'static str> {
+    let devices = bench.json("devices -o json");
+    if devices.as_array().unwrap().iter().any(|device| device["id"] == "wgpu0") {
+        return Some("wgpu0");
+    }
+    assert!(std::env::var_os("CI").is_none(), "there is no wgpu device");
+    eprintln!("skipped: there is no wgpu device");
+    None
+}
+
+#[test]
+fn a_policy_does_not_lose_to_its_own_shadow_on_a_slow_link() {
+    let bench = Bench::new();
+    let Some(gpu) = gpu_id(&bench) else { return };
+    let options = format!("{CACHED} -dev {gpu} -cmoe --on-miss cpu --link-limit 0.0001 --shadow lru");
+    let server = Server::start(&bench, &options);
+    server.chat(json!({}));
+    let cache = server.get("/v1/cache");
+    let held = number(&cache["hits"]) + number(&cache["late"]);
+    let want = held as f64 / number(&cache["accesses"]) as f64;
+    assert!(number(&cache["late"]) > 0 && cache["hit_rate"].as_f64() < Some(want), "{cache}");
+    for tally in [&cache, &cache["shadows"][0], &cache["recent"]["live"], &cache["recent"]["shadows"][0]] {
+        assert!((tally["policy_hit_rate"].as_f64().unwrap() - want).abs() < 1e-12, "{tally}");
+    }
+}
+
 #[test]
 fn a_shadow_of_the_live_policy_gets_its_figures_with_drafts_prefetches_and_a_warm_start() {
     let bench = Bench::new();

@@ -1,6 +1,6 @@
 // The cache panel: the live policy beside its shadows, over the same recent tokens. The server does the counting.
 
-const hitPercentage = tally => 100 * (tally.hit_rate ?? 0);
+const hitPercentage = tally => 100 * (tally.policy_hit_rate ?? 0);
 const fetchesPerToken = (tally, tokens) => tally.fetches / tokens;
 
 const cachePanel = {
@@ -92,7 +92,7 @@ function drawComparison(recent) {
   fill(body, policies, () => policies.map(comparisonRow));
   for (const [place, tally] of tallies.entries()) {
     const [, hits, fetches] = body.rows[place].cells;
-    const hasFigures = tally.hit_rate !== null;
+    const hasFigures = tally.policy_hit_rate !== null;
     setText(hits, hasFigures ? `${hitPercentage(tally).toFixed(1)}%` : "–");
     setText(fetches, hasFigures ? fetchesPerToken(tally, recent.tokens).toFixed(1) : "–");
     fetches.title = `${formatCount(tally.misses)} missed and ${formatCount(tally.prefetches)} prefetched in all`;
