@@ -29,24 +29,36 @@ impl Study {
     /// A row for each policy at each size, or with a breakdown for each part of those. Only the former have the miss
     /// rate's interval and the predicted speeds, and for a trace with drafts `tokens`, `drafted` and `accepted`.
     pub fn rows(&self, breakdown: Option<Breakdown>) -> Vec<Row> {
-        let mut rows = Vec::new();
-        for contender in &self.contenders {
-            let provenance = self.provenance(contender);
-            for (layout, outcome) in self.layouts.iter().zip(&contender.outcomes) {
-                let replay = self.caches(contender, layout);
-                let parts = match breakdown {
-                    Some(breakdown) => self.parts(outcome, breakdown),
-                    None => vec![self.whole(outcome)],
-                };
-                for figures in parts {
-                    let mut row = replay.clone();
-                    row.extend(figures);
-                    row.extend(provenance.clone());
-                    rows.push(row);
-                }
-            }
-        }
-        rows
+        self.each_row(breakdown).collect()
+    }
+
+    /// The same rows, each made only when it is asked for. A row takes some kilobytes, and there may be millions.
+    pub fn each_row(&self, breakdown: Option<Breakdown>) -> impl Iterator<Item = Row> {
+        self.contenders.iter().flat_map(move |contender| {
+            let replays = self.layouts.iter().zip(&contender.outcomes);
+            replays.flat_map(move |(layout, outcome)| self.rows_of_replay(contender, layout, outcome, breakdown))
+        })
+    }
+
+    fn rows_of_replay<'a>(
+        &'a self,
+        contender: &Contender,
+        layout: &Layout,
+        outcome: &'a Outcome,
+        breakdown: Option<Breakdown>,
+    ) -> impl Iterator<Item = Row> {
+        let caches = self.caches(contender, layout);
+        let provenance = self.provenance(contender);
+        let parts = match breakdown {
+            Some(breakdown) => self.parts(outcome, breakdown),
+            None => Box::new(std::iter::once(self.whole(outcome))),
+        };
+        parts.map(move |figures| {
+            let mut row = caches.clone();
+            row.extend(figures);
+            row.extend(provenance.clone());
+            row
+        })
     }
 
     /// The first columns, which say what was replayed. `policy` and `size` are always the device's.
@@ -120,8 +132,8 @@ impl Study {
     }
 
     /// The figures of each part of a replay, after a column that says which part it is.
-    fn parts(&self, outcome: &Outcome, breakdown: Breakdown) -> Vec<Row> {
-        let part = |name: Value, counts: &Counts, ram: Option<&RamCounts>| {
+    fn parts<'a>(&'a self, outcome: &'a Outcome, breakdown: Breakdown) -> Box<dyn Iterator<Item = Row> + 'a> {
+        let part = move |name: Value, counts: &Counts, ram: Option<&RamCounts>| {
             let mut row = table::row(name);
             row.extend(self.figures(counts, ram));
             row
@@ -131,32 +143,23 @@ impl Study {
             Breakdown::Layer => {
                 let shape = &self.header.shape;
                 let on_disk = ram.map(|_| self.header.ram_shape());
-                let is_on_disk = |layer: usize| on_disk.as_ref().is_some_and(|shape| shape.pools[layer].is_some());
-                let layers = (0..shape.layers()).filter(|&layer| shape.pools[layer].is_some() || is_on_disk(layer));
-                let row = |layer| {
+                let is_on_disk = move |layer: usize| on_disk.as_ref().is_some_and(|shape| shape.pools[layer].is_some());
+                let layers =
+                    (0..shape.layers()).filter(move |&layer| shape.pools[layer].is_some() || is_on_disk(layer));
+                Box::new(layers.map(move |layer| {
                     part(json!({"layer": layer}), &outcome.by_layer[layer], ram.map(|ram| &ram.by_layer[layer]))
-                };
-                layers.map(row).collect()
+                }))
             }
-            Breakdown::Request => {
-                let mut rows = Vec::new();
-                for (nth, (id, counts)) in outcome.by_request.iter().enumerate() {
-                    rows.push(part(json!({"request": id}), counts, ram.map(|ram| &ram.by_request[nth])));
+            Breakdown::Request => Box::new(outcome.by_request.iter().enumerate().map(move |(nth, (id, counts))| {
+                let mut row = part(json!({"request": id}), counts, ram.map(|ram| &ram.by_request[nth]));
+                if let Some(time) = outcome.timing.as_ref().and_then(|timing| timing.by_request.get(nth)) {
+                    row.extend(table::row(json!({"tokens": time.tokens, "predicted_seconds": time.seconds})));
                 }
-                if let Some(timing) = &outcome.timing {
-                    for (row, time) in rows.iter_mut().zip(&timing.by_request) {
-                        row.extend(table::row(json!({"tokens": time.tokens, "predicted_seconds": time.seconds})));
-                    }
-                }
-                rows
-            }
-            Breakdown::Time => {
-                let mut rows = Vec::new();
-                for (nth, (step, counts)) in outcome.by_time.iter().enumerate() {
-                    rows.push(part(json!({"first_step": step}), counts, ram.map(|ram| &ram.by_time[nth])));
-                }
-                rows
-            }
+                row
+            })),
+            Breakdown::Time => Box::new(outcome.by_time.iter().enumerate().map(move |(nth, (step, counts))| {
+                part(json!({"first_step": step}), counts, ram.map(|ram| &ram.by_time[nth]))
+            })),
         }
     }
 

@@ -1,5 +1,8 @@
 //! Rows of named values, and their text as Markdown or CSV.
 
+use std::borrow::Borrow;
+use std::io::{self, Write};
+
 use serde_json::{Map, Value};
 
 /// A table's row: values by the name of their column, in order. Rows of one table may differ in their columns.
@@ -23,24 +26,42 @@ pub(crate) struct Grid {
 impl Grid {
     /// `escape` makes text safe for the table's format. Numbers do not pass through it.
     pub(crate) fn new(rows: &[Row], escape: impl Fn(&str) -> String) -> Self {
-        let mut names: Vec<&String> = Vec::new();
-        for name in rows.iter().flat_map(Row::keys) {
-            if !names.contains(&name) {
-                names.push(name);
+        let names = column_names(rows.iter());
+        Self {
+            header: names.iter().map(|name| escape(name)).collect(),
+            body: rows.iter().map(|row| cells(row, &names, &escape)).collect(),
+        }
+    }
+}
+
+/// Every column that any row has, in the order of first appearance.
+fn column_names(rows: impl Iterator<Item = impl Borrow<Row>>) -> Vec<String> {
+    let mut names = Row::new();
+    for row in rows {
+        for name in row.borrow().keys() {
+            if !names.contains_key(name) {
+                names.insert(name.clone(), Value::Null);
             }
         }
-        let cell = |value: Option<&Value>| match value {
-            None | Some(Value::Null) => String::new(),
-            Some(Value::String(text)) => escape(text),
-            Some(value) => value.to_string(),
-        };
-        let line = |row: &Row| names.iter().map(|&name| cell(row.get(name))).collect();
-        Self { header: names.iter().map(|name| escape(name)).collect(), body: rows.iter().map(line).collect() }
+    }
+    names.into_iter().map(|(name, _)| name).collect()
+}
+
+fn cells(row: &Row, names: &[String], escape: impl Fn(&str) -> String) -> Vec<String> {
+    names.iter().map(|name| cell(row.get(name), &escape)).collect()
+}
+
+fn cell(value: Option<&Value>, escape: impl Fn(&str) -> String) -> String {
+    match value {
+        None | Some(Value::Null) => String::new(),
+        Some(Value::String(text)) => escape(text),
+        Some(value) => value.to_string(),
     }
 }
 
 /// How a column of a Markdown table is laid out.
 struct Column {
+    name: String,
     /// In characters.
     width: usize,
     /// Whether it is aligned to the right.
@@ -51,15 +72,29 @@ impl Column {
     /// Markdown's rule under a header needs this many characters.
     const LEAST_WIDTH: usize = 3;
 
-    fn of(grid: &Grid, index: usize) -> Self {
-        let mut width = grid.header[index].chars().count().max(Self::LEAST_WIDTH);
-        let mut is_numeric = true;
-        for line in &grid.body {
-            let cell = &line[index];
-            width = width.max(cell.chars().count());
-            is_numeric &= cell.is_empty() || cell.starts_with(|first: char| first.is_ascii_digit() || first == '-');
+    /// Every column that any row has, in the order of first appearance, each as wide as its widest cell.
+    fn all(rows: impl Iterator<Item = impl Borrow<Row>>) -> Vec<Self> {
+        let mut columns: Vec<Self> = Vec::new();
+        for row in rows {
+            for (name, value) in row.borrow() {
+                let index = columns.iter().position(|column| column.name == *name).unwrap_or_else(|| {
+                    columns.push(Self::named(name));
+                    columns.len() - 1
+                });
+                columns[index].make_room(&cell(Some(value), escape_markdown));
+            }
         }
-        Self { width, is_numeric }
+        columns
+    }
+
+    fn named(name: &str) -> Self {
+        let width = escape_markdown(name).chars().count().max(Self::LEAST_WIDTH);
+        Self { name: name.to_owned(), width, is_numeric: true }
+    }
+
+    fn make_room(&mut self, cell: &str) {
+        self.width = self.width.max(cell.chars().count());
+        self.is_numeric &= cell.is_empty() || cell.starts_with(|first: char| first.is_ascii_digit() || first == '-');
     }
 
     fn rule(&self) -> String {
@@ -68,39 +103,71 @@ impl Column {
     }
 
     fn pad(&self, cell: &str) -> String {
-        let width = self.width;
-        if self.is_numeric { format!("{cell:>width$}") } else { format!("{cell:width$}") }
+        let padding = " ".repeat(self.width.saturating_sub(cell.chars().count()));
+        if self.is_numeric { format!("{padding}{cell}") } else { format!("{cell}{padding}") }
     }
+}
+
+fn escape_markdown(text: &str) -> String {
+    text.replace('|', "\\|").replace(char::is_control, " ")
+}
+
+fn escape_formula(text: &str) -> String {
+    const FORMULA_STARTS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
+    if text.starts_with(FORMULA_STARTS) { format!("'{text}") } else { text.into() }
 }
 
 /// A Markdown table, padded so that it also reads as plain text.
 pub fn markdown(rows: &[Row]) -> String {
-    let grid = Grid::new(rows, |text| text.replace('|', "\\|").replace(char::is_control, " "));
-    let columns: Vec<Column> = (0..grid.header.len()).map(|index| Column::of(&grid, index)).collect();
-    let line = |cells: &[String]| {
-        let padded: Vec<String> = columns.iter().zip(cells).map(|(column, cell)| column.pad(cell)).collect();
-        format!("| {} |\n", padded.join(" | "))
-    };
-    let rule: Vec<String> = columns.iter().map(Column::rule).collect();
-
-    let mut text = line(&grid.header);
-    text += &line(&rule);
-    for cells in &grid.body {
-        text += &line(cells);
-    }
-    text
+    in_memory(|out| write_markdown(|| rows.iter(), out))
 }
 
 /// CSV with a header. Text that a spreadsheet would run as a formula gets a `'` before it.
 pub fn csv(rows: &[Row]) -> String {
-    const FORMULA_STARTS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
-    let grid = Grid::new(rows, |text| if text.starts_with(FORMULA_STARTS) { format!("'{text}") } else { text.into() });
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    for cells in std::iter::once(&grid.header).chain(&grid.body) {
-        writer.write_record(cells).expect("a grid's lines are equally long");
-    }
-    let bytes = writer.into_inner().expect("writing to memory does not fail");
+    in_memory(|out| write_csv(|| rows.iter(), out))
+}
+
+fn in_memory(write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
+    let mut bytes = Vec::new();
+    write(&mut bytes).expect("writing to memory does not fail");
     String::from_utf8(bytes).expect("the cells are text")
+}
+
+/// [`markdown`] for more rows than memory holds. `rows` is called twice, since the widths must be known first.
+pub fn write_markdown<I>(rows: impl Fn() -> I, mut out: impl Write) -> io::Result<()>
+where
+    I: Iterator<Item: Borrow<Row>>,
+{
+    let columns = Column::all(rows());
+    let mut write_line = |cell_in: &dyn Fn(&Column) -> String| {
+        let padded: Vec<String> = columns.iter().map(|column| column.pad(&cell_in(column))).collect();
+        writeln!(out, "| {} |", padded.join(" | "))
+    };
+    write_line(&|column| escape_markdown(&column.name))?;
+    write_line(&Column::rule)?;
+    for row in rows() {
+        write_line(&|column| cell(row.borrow().get(&column.name), escape_markdown))?;
+    }
+    Ok(())
+}
+
+/// [`csv()`] for more rows than memory holds. `rows` is called twice, since the columns must be known first.
+pub fn write_csv<I>(rows: impl Fn() -> I, out: impl Write) -> io::Result<()>
+where
+    I: Iterator<Item: Borrow<Row>>,
+{
+    let names = column_names(rows());
+    let header = names.iter().map(|name| escape_formula(name)).collect();
+    let body = rows().map(|row| cells(row.borrow(), &names, escape_formula));
+    let mut writer = csv::Writer::from_writer(out);
+    for line in std::iter::once(header).chain(body) {
+        // The writer's own error is passed on, so that a caller can tell a closed pipe.
+        writer.write_record(&line).map_err(|error| match error.into_kind() {
+            csv::ErrorKind::Io(error) => error,
+            other => io::Error::other(format!("{other:?}")),
+        })?;
+    }
+    writer.flush()
 }
 
 #[cfg(test)]
