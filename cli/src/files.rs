@@ -1,12 +1,37 @@
 //! Files that users name: read as they were saved, and written whole or not at all.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Stdin, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, bail};
-pub(crate) use hotseat_checkpoint::files::{read_bytes, read_text};
+use anyhow::{Context, Result, bail, ensure};
+use hotseat_checkpoint::files;
 use tempfile::NamedTempFile;
+
+/// The name of a file that stands for standard input.
+const STANDARD_INPUT: &str = "-";
+
+pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    if path == STANDARD_INPUT {
+        return Ok(files::read_bytes_from(standard_input()?, "standard input".as_ref())?);
+    }
+    Ok(files::read_bytes(path)?)
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    if path == STANDARD_INPUT {
+        return Ok(files::read_text_from(standard_input()?, "standard input".as_ref())?);
+    }
+    Ok(files::read_text(path)?)
+}
+
+/// A second reader would get nothing, and take that for an empty file.
+fn standard_input() -> Result<Stdin> {
+    static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+    ensure!(!IS_TAKEN.swap(true, Ordering::Relaxed), "standard input can be read only once; give - to one option");
+    Ok(std::io::stdin())
+}
 
 /// Refuses outputs that are inputs, or each other.
 pub(crate) fn keep_apart<'a>(
@@ -26,7 +51,7 @@ pub(crate) fn keep_apart<'a>(
 }
 
 /// A terminal, a pipe or the like, which must not be replaced by a file.
-fn is_stream(path: &Path) -> bool {
+pub(crate) fn is_stream(path: &Path) -> bool {
     path.starts_with("/dev") && !path.starts_with("/dev/shm") || path.metadata().is_ok_and(|kind| !kind.is_file())
 }
 

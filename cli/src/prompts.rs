@@ -4,14 +4,60 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::console::note;
 use crate::files;
+use crate::speaker::is_refusal;
 
-pub(crate) fn read(path: &Path) -> Result<Vec<String>> {
+/// One request of a list.
+#[derive(Debug)]
+pub(crate) struct Listed {
+    /// Counted from 1.
+    pub(crate) line: usize,
+    pub(crate) text: String,
+    /// Whether it was written as JSON, which has escapes of its own.
+    pub(crate) is_json: bool,
+}
+
+/// Has `answer` reply to each prompt. One that is refused is named, and the rest go on. It fails at once only if all are.
+pub(crate) fn answer_each(prompts: &[Listed], mut answer: impl FnMut(&str) -> Result<()>) -> Result<Refused> {
+    let mut refused = Refused { count: 0, total: prompts.len() };
+    for prompt in prompts {
+        match answer(&prompt.text) {
+            Err(error) if is_refusal(&error) => {
+                note!("error: the prompt on line {} is left out: {error:#}", prompt.line);
+                refused.count += 1;
+            }
+            outcome => outcome?,
+        }
+    }
+    if refused.count == refused.total {
+        refused.check()?;
+    }
+    Ok(refused)
+}
+
+/// How many prompts got no reply.
+#[derive(Clone, Copy, Default)]
+#[must_use]
+pub(crate) struct Refused {
+    pub(crate) count: usize,
+    pub(crate) total: usize,
+}
+
+impl Refused {
+    /// Fails if there are any. It is called last, so that the other prompts' results are kept.
+    pub(crate) fn check(self) -> Result<()> {
+        ensure!(self.count == 0, "{} of {} prompts got no reply, for the causes above", self.count, self.total);
+        Ok(())
+    }
+}
+
+pub(crate) fn read(path: &Path) -> Result<Vec<Listed>> {
     let warn = |warning| tracing::warn!("{}: {warning}", path.display());
     parse(&files::read_text(path)?, warn).with_context(|| path.display().to_string())
 }
 
-pub(crate) fn parse(text: &str, warn: impl FnOnce(String)) -> Result<Vec<String>> {
+pub(crate) fn parse(text: &str, warn: impl FnOnce(String)) -> Result<Vec<Listed>> {
     if serde_json::from_str::<Vec<serde::de::IgnoredAny>>(text).is_ok() || text.lines().any(|line| line.trim() == "{") {
         bail!("this is one JSON document; put each request on a line of its own");
     }
@@ -23,9 +69,11 @@ pub(crate) fn parse(text: &str, warn: impl FnOnce(String)) -> Result<Vec<String>
             "line {number} is plain text among JSON, and is sent as a prompt; if it is a title, start it with #"
         ));
     }
-    let prompts = lines
-        .map(|(number, line)| prompt(line).with_context(|| format!("line {number}")))
-        .collect::<Result<Vec<_>>>()?;
+    let mut prompts = Vec::new();
+    for (number, line) in lines {
+        let text = prompt(line).with_context(|| format!("line {number}"))?;
+        prompts.push(Listed { line: number, text, is_json: is_json(line) });
+    }
     ensure!(!prompts.is_empty(), "there are no prompts in it");
     Ok(prompts)
 }
@@ -52,7 +100,9 @@ mod tests {
     fn a_list_mixes_text_and_json_with_a_warning() {
         let (text, mut warning) =
             ("one\n\n# a remark\n{\"topic\": 1, \"Prompt\": \"two\\nlines\"}\n{braces} three\n", String::new());
-        assert_eq!(parse(text, |own| warning = own).unwrap(), ["one", "two\nlines", "{braces} three"]);
+        let prompts = parse(text, |own| warning = own).unwrap();
+        let lines: Vec<_> = prompts.iter().map(|prompt| (prompt.line, &*prompt.text)).collect();
+        assert_eq!(lines, [(1, "one"), (4, "two\nlines"), (5, "{braces} three")]);
         assert!(warning.starts_with("line 1 is plain text"));
         for (text, cause) in [
             ("a\n{\"text\": \"b\"}", "line 2"),

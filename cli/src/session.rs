@@ -14,8 +14,8 @@ use serde_json::json;
 use crate::args::EngineArgs;
 use crate::console::note;
 use crate::files::{self, Output};
-use crate::traces::OnTraceFailure;
-use crate::{App, tiers, traces};
+use crate::traces::{OnTraceFailure, recording};
+use crate::{App, tiers};
 
 pub(crate) const INTERRUPTED: u8 = 130;
 
@@ -68,7 +68,8 @@ pub(crate) fn prepare<'a>(
     Ok(options)
 }
 
-/// Loads the model and runs `work`. The summary and the statistics are written however that ends.
+/// Loads the model and runs `work`. The summary and the statistics are written however that ends, unless it is refused
+/// before its first token: empty figures must not replace those of an earlier run.
 pub(crate) fn run<T>(
     app: &App,
     args: &EngineArgs,
@@ -79,6 +80,11 @@ pub(crate) fn run<T>(
     let _guard = Guard::new();
     let (session, mut engine) = Session::open(app, args, checkpoint, options, OnTraceFailure::Fail)?;
     let outcome = work(&mut engine);
+    let stats = engine.stats();
+    let has_run = stats.prefill.tokens + stats.decode.tokens > 0;
+    if !has_run && outcome.as_ref().is_err_and(|error| !is_interrupt(error)) {
+        return outcome;
+    }
     let saved = session.close(&engine);
     outcome.and_then(|value| saved.map(|()| value))
 }
@@ -116,9 +122,10 @@ impl Session {
         let stats = args.stats.as_deref().map(Output::create).transpose()?;
         let timeline =
             args.timeline.as_deref().map(Output::create).transpose()?.map(|file| (file, options.timeline.clone()));
+        let trace = args.trace.as_deref().map(|path| recording::open(path, on_trace_failure)).transpose()?;
         let mut engine = Engine::load(checkpoint, &app.plugins, options)?;
-        if let Some(path) = &args.trace {
-            engine.record(traces::create(path, on_trace_failure)?)?;
+        if let Some(trace) = trace {
+            engine.record(trace)?;
         }
         introduce(&engine);
         Ok((Self { stats, timeline }, engine))
@@ -189,7 +196,17 @@ fn summarise(engine: &Engine) {
     for line in tiers::summary(engine.plan(), &stats) {
         note!("{line}");
     }
-    for (policy, counts) in engine.shadows().filter(|(_, counts)| counts.accesses() > 0) {
+    summarise_shadows(engine);
+}
+
+/// A shadow is never late, so the live policy is put beside it with its late uploads counted as hits.
+fn summarise_shadows(engine: &Engine) {
+    let decode = engine.stats().decode;
+    let Some(live_rate) = decode.policy_hit_rate() else { return };
+    if engine.shadows().next().is_some() {
+        note!("live    {:.1}% hits, counting late ones, and {} uploads", 100.0 * live_rate, decode.uploads);
+    }
+    for (policy, counts) in engine.shadows() {
         note!("shadow  {:.1}% hits and {} uploads under {policy}", 100.0 * (1.0 - counts.miss_rate()), counts.uploads);
     }
 }

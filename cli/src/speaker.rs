@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use hotseat_checkpoint::{Chat, ChatTemplate, Checkpoint, Message, Tokenizer};
@@ -12,21 +12,28 @@ use hotseat_runner::{Engine, Sampler};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::args::{ChatArgs, FormArgs, ReasoningFormat, SamplingArgs};
+use crate::args::{ChatArgs, FormArgs, ReasoningFormat, SamplingArgs, unescaped};
 use crate::files;
+use crate::prompts::{self, Listed};
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Reply")]
 pub(crate) struct ReplyArgs {
     /// [-sys] A system prompt
     #[arg(long, value_name = "TEXT", conflicts_with = "raw", overrides_with = "system_prompt_file")]
-    pub(crate) system_prompt: Option<String>,
+    system_prompt: Option<String>,
     /// [-sysf] A file that holds the system prompt
     #[arg(long, value_name = "FILE", conflicts_with = "raw")]
     system_prompt_file: Option<PathBuf>,
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
+    /// Read \n, \t and the like in prompts, their files, and --reverse-prompt
+    #[arg(short, long)]
+    escape: bool,
+    /// Take backslashes as they are, without a warning
+    #[arg(long)]
+    no_escape: bool,
     #[command(flatten)]
     pub(crate) sampling: SamplingArgs,
     #[command(flatten)]
@@ -39,6 +46,26 @@ impl ReplyArgs {
     /// The files that these options read.
     pub(crate) fn inputs(&self) -> [&Option<PathBuf>; 4] {
         [&self.system_prompt_file, &self.chat.chat_template_file, &self.form.grammar_file, &self.form.json_schema_file]
+    }
+
+    /// A text from the command line or from a file, with its escapes read if that was asked for.
+    pub(crate) fn with_escapes_read(&self, text: &str) -> String {
+        if self.escape && !self.no_escape { unescaped(text) } else { text.to_owned() }
+    }
+
+    /// Warns of a typed prompt that seems to count on llama-cli's default of reading escapes.
+    pub(crate) fn warn_of_escapes_in(&self, prompt: &str) {
+        if !self.escape && !self.no_escape && prompt.contains(r"\n") {
+            tracing::warn!(r"\n in the prompt stays as it is; -e makes it a line break, as llama-cli does");
+        }
+    }
+
+    pub(crate) fn read_list(&self, path: &Path) -> Result<Vec<Listed>> {
+        let mut list = prompts::read(path)?;
+        for prompt in list.iter_mut().filter(|prompt| !prompt.is_json) {
+            prompt.text = self.with_escapes_read(&prompt.text);
+        }
+        Ok(list)
     }
 
     fn template(&self, checkpoint: &Checkpoint) -> Result<Option<ChatTemplate>> {
@@ -100,8 +127,10 @@ impl Speaker {
         let seed = args.sampling.seed().unwrap_or_else(|| RandomState::new().hash_one(()));
         let mut rules = Rules::default();
         rules.most_tokens = args.sampling.most_tokens();
-        rules.stops = args.sampling.reverse_prompt.clone();
+        rules.stops = args.sampling.reverse_prompt.iter().map(|stop| args.with_escapes_read(stop)).collect();
+        rules.stops_skip_thoughts = true;
         rules.keeps_stop = true;
+        rules.shows_special = args.sampling.special;
         let form = match args.form.form()? {
             Some(form) => Some((form, Vocabulary::new(&tokenizer)?)),
             None => None,
@@ -110,7 +139,7 @@ impl Speaker {
             form,
             reasoning_format: None,
             template_variables: args.chat.variables(),
-            system: system.map(|text| Message::new("system", text)),
+            system: system.map(|text| Message::new("system", args.with_escapes_read(&text))),
             sampler: Sampler::new(sampling, seed),
             rules,
             tokenizer,
@@ -144,6 +173,11 @@ impl Speaker {
             constraint = Constraint::for_chat(vocabulary, &reply)?;
         }
         Ok(Prompt { ids: prompt.ids, turn: Some(turn), constraint })
+    }
+
+    /// Whether the prompt for a conversation can be made in at most so many tokens.
+    pub(crate) fn fits(&self, conversation: &[impl Serialize], most_tokens: usize) -> bool {
+        self.prompt(conversation, most_tokens).is_ok()
     }
 
     /// Streams the reply to a conversation, ends the line, and returns the reply as the assistant's message. Messages
@@ -185,12 +219,30 @@ impl Speaker {
                     Event::Stop(Stop::ContextFull) => {
                         tracing::warn!("the reply stops here because the context is full; raise -c");
                     }
+                    // The template ends the turn itself, so the history must not have the token too.
+                    Event::Stop(Stop::EndToken(token)) if self.rules.shows_special => {
+                        shown.drop_ending(&String::from_utf8_lossy(&self.tokenizer.spelling(token)));
+                    }
                     _ => {}
                 }
             }
             Ok(())
         })
     }
+}
+
+/// Whether a prompt has more tokens than the context holds.
+pub(crate) fn is_overflow(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(hotseat_checkpoint::Error::TooLong { .. }))
+        || matches!(error.downcast_ref(), Some(hotseat_runner::Error::ContextFull { .. }))
+}
+
+/// Whether the template, the tokenizer or the context cannot take a prompt, while the engine is as good as before.
+pub(crate) fn is_refusal(error: &anyhow::Error) -> bool {
+    use hotseat_runner::Error::{EmptyPrompt, UnknownToken};
+    is_overflow(error)
+        || error.is::<hotseat_checkpoint::Error>()
+        || matches!(error.downcast_ref(), Some(EmptyPrompt | UnknownToken { .. }))
 }
 
 /// As much of a reply as has been printed.
@@ -203,6 +255,14 @@ pub(crate) struct Shown {
 impl Shown {
     pub(crate) fn is_empty(&self) -> bool {
         self.content.is_empty() && self.thought.is_empty()
+    }
+
+    fn drop_ending(&mut self, ending: &str) {
+        for text in [&mut self.content, &mut self.thought] {
+            if text.ends_with(ending) {
+                text.truncate(text.len() - ending.len());
+            }
+        }
     }
 
     pub(crate) fn into_message(self) -> Value {

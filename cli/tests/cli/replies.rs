@@ -162,3 +162,16 @@ fn a_grammar_or_a_schema_on_the_command_line_holds_for_every_reply() {
     bench.assert_refused("run -m . -dev cpu -p hi --grammar root::=absent", 2, "absent");
     bench.assert_refused("run -m . -dev cpu -p hi -jf choice.gbnf", 1, "choice.gbnf: it is not valid JSON");
 }
+
+#[test]
+fn special_tokens_are_printed_on_request_and_the_end_token_stays_out_of_the_history() {
+    let bench = reciting(&["Yes."]);
+    assert_eq!(bench.run("run -m . -dev cpu -p hi --raw --special").out, "Yes.<end>\n");
+    bench.write("lines", "one\ntwo\n");
+    let prompt_tokens = |options: &str| {
+        let lines = std::fs::File::open(bench.path("lines")).unwrap();
+        assert_eq!(bench.attempt(&format!("run -m . -dev cpu --stats s.json{options}"), lines).status, 0);
+        read_json(&bench.path("s.json"))["timings"]["prompt_n"].clone()
+    };
+    assert_eq!(prompt_tokens(" -sp"), prompt_tokens(""));
+}

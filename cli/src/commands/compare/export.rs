@@ -42,15 +42,28 @@ impl Target {
         Ok(Self { path: path.into(), format })
     }
 
-    pub(super) fn write(&self, trace: &Trace) -> Result<()> {
-        let mut file = Output::create(&self.path)?;
-        let written = match self.format {
+    /// Shows a bad path before there is a trace to write.
+    pub(super) fn create(&self) -> Result<Export> {
+        Ok(Export { target: self.clone(), file: Output::create(&self.path)? })
+    }
+}
+
+/// A target whose file is ready to be written.
+pub(super) struct Export {
+    target: Target,
+    file: Output,
+}
+
+impl Export {
+    pub(super) fn write(self, trace: &Trace) -> Result<()> {
+        let Self { target, mut file } = self;
+        let written = match target.format {
             ExportFormat::JsonLines => trace.write(file.writer()),
             ExportFormat::GzippedJsonLines => write_gzipped(trace, file.writer()),
             ExportFormat::NumPy => export::numpy(trace, file.writer()),
             ExportFormat::OracleGeneral => export::oracle_general(trace, file.writer()),
         };
-        written.with_context(|| format!("cannot write {}", self.path.display()))?;
+        written.with_context(|| format!("cannot write {}", target.path.display()))?;
         file.finish()
     }
 }

@@ -34,6 +34,14 @@ impl FigureArgs {
     pub(super) fn are_wanted(&self) -> bool {
         self.report.is_some() || self.plots.is_some()
     }
+
+    /// Makes the folder of `--plots`, and tries whether a file can be written in it.
+    pub(super) fn make_plots_folder(&self) -> Result<()> {
+        let Some(folder) = &self.plots else { return Ok(()) };
+        let made = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+        made.with_context(|| format!("cannot write plots into {}; give --plots another folder", folder.display()))?;
+        Ok(())
+    }
 }
 
 /// Takes a measure's name, and lists the measures in the help.
@@ -75,7 +83,6 @@ pub(super) fn write_plots(report: &Report, args: &Args) -> Result<()> {
     }
     files::keep_apart(paths.iter().chain(args.outputs()), args.inputs())?;
 
-    std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     for (path, content) in paths.iter().zip(contents) {
         let mut file = Output::create(path)?;
         file.write(content.as_bytes())?;

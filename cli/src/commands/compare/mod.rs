@@ -15,12 +15,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use figures::FigureArgs;
-use hotseat_lab::{Breakdown, Measure, PROVENANCE_COLUMNS, Report, Study};
+use hotseat_lab::{Breakdown, Measure, PROVENANCE_COLUMNS, Presentation, Report, Study};
 use machine::MachineArgs;
 
 use crate::App;
 use crate::args::{EngineArgs, WrongUsage, within};
 use crate::files::{self, Output};
+use crate::prompts::Refused;
 use crate::speaker::ReplyArgs;
 use crate::table::{self, Format, Row};
 
@@ -149,22 +150,38 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     files::keep_apart(args.outputs(), args.inputs())?;
     let design = replay::design(app, args)?;
     let presentation = figures::presentation(args, &design)?;
+    // The report may be meant to go into the plots' folder.
+    args.figures.make_plots_folder()?;
     let page = args.figures.report.as_deref().map(Output::create).transpose()?;
+    let export = args.export.as_ref().map(export::Target::create).transpose()?;
 
-    let traces = if args.traces.is_empty() { vec![record::record(app, args, &design)?] } else { args.traces.clone() };
-    if let Some(target) = &args.export {
+    let mut traces = args.traces.clone();
+    let mut refused = Refused::default();
+    if traces.is_empty() {
+        let recording = record::record(app, args, &design)?;
+        traces.push(recording.path);
+        refused = recording.refused;
+    }
+    let open = |path: &Path| batch::open(path, &args.stated.stated(), args.batch);
+    if let Some(export) = export {
         let [path] = &traces[..] else { bail!("--export takes one trace") };
-        return target.write(&batch::open(path, &args.stated.stated(), args.batch)?.trace);
+        export.write(&open(path)?.trace)?;
+    } else {
+        let mut studies = Vec::new();
+        for path in &traces {
+            studies.push(replay::study(&design, open(path)?)?);
+        }
+        present(&studies, &presentation, page, args)?;
     }
-    let mut studies = Vec::new();
-    for path in &traces {
-        studies.push(replay::study(&design, batch::open(path, &args.stated.stated(), args.batch)?)?);
-    }
+    refused.check()
+}
 
+/// Writes the report to `page` and the plots to their folder, and prints the results.
+fn present(studies: &[Study], presentation: &Presentation, page: Option<Output>, args: &Args) -> Result<()> {
     if !args.prints_ranking() && !args.figures.are_wanted() {
-        return print_rows(&studies, args);
+        return print_rows(studies, args);
     }
-    let report = Report::new(&studies, &presentation)?;
+    let report = Report::new(studies, presentation)?;
     if let Some(mut file) = page {
         file.write(report.html().as_bytes())?;
         file.finish()?;
@@ -176,19 +193,22 @@ pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
     } else if args.prints_ranking() {
         Ok(std::io::stdout().write_all(report.markdown().as_bytes())?)
     } else {
-        print_rows(&studies, args)
+        print_rows(studies, args)
     }
 }
 
-/// Prints one table with the rows of all studies.
+/// Prints one table with the rows of all studies. By request there may be millions, so none is kept.
 fn print_rows(studies: &[Study], args: &Args) -> Result<()> {
     let breakdown = args.by.map(Breakdown::from);
-    let rows: Vec<Row> = studies.iter().flat_map(|study| study.rows(breakdown)).collect();
-    table::print(args.output, &rows, Row::clone, without_provenance)
+    let rows = || studies.iter().flat_map(|study| study.each_row(breakdown));
+    if args.output == Format::Md {
+        table::stream(args.output, || rows().map(without_provenance))
+    } else {
+        table::stream(args.output, rows)
+    }
 }
 
-fn without_provenance(row: &Row) -> Row {
-    let mut row = row.clone();
+fn without_provenance(mut row: Row) -> Row {
     row.retain(|column, _| !PROVENANCE_COLUMNS.contains(&column.as_str()));
     row
 }

@@ -1,5 +1,6 @@
 //! Recording a trace to compare on.
 
+use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -11,16 +12,23 @@ use hotseat_runner::{CacheBudget, Signals};
 use super::Args;
 use crate::args::{DraftUse, WrongUsage};
 use crate::console::{self, note};
+use crate::prompts::Refused;
 use crate::speaker::Speaker;
 use crate::{App, prompts, session};
 
 const BUILT_IN_PROMPTS: &str = include_str!("prompts.txt");
 const REPLY_TOKENS: i64 = 160;
 
-/// Returns where the trace is: at `--trace`, or in the user's cache folder.
-pub(super) fn record(app: &App, args: &Args, design: &Design) -> Result<PathBuf> {
+pub(super) struct Recording {
+    /// Where the trace is: at `--trace`, or in the user's cache folder.
+    pub(super) path: PathBuf,
+    /// The prompts that are not in it.
+    pub(super) refused: Refused,
+}
+
+pub(super) fn record(app: &App, args: &Args, design: &Design) -> Result<Recording> {
     let prompts = match &args.prompts {
-        Some(path) => prompts::read(path)?,
+        Some(path) => args.reply.read_list(path)?,
         None => prompts::parse(BUILT_IN_PROMPTS, drop)?,
     };
     if let Some(batch) = args.batch.filter(|&batch| batch > prompts.len()) {
@@ -47,18 +55,23 @@ pub(super) fn record(app: &App, args: &Args, design: &Design) -> Result<PathBuf>
     let checkpoint = engine_args.checkpoint()?;
     options.drafts = engine_args.drafts(DraftUse::OnRequest, &checkpoint)?;
     let mut speaker = Speaker::new(&checkpoint, &reply)?;
-    session::run(app, &engine_args, &checkpoint, &options, |engine| {
+    let refused = session::run(app, &engine_args, &checkpoint, &options, |engine| {
         note!("trace   {} requests into {}; give that file to compare again", prompts.len(), path.display());
         let bar = console::bar("recording", prompts.len() as u64, "{pos} of {len} requests");
-        bar.wrap_iter(prompts.iter()).try_for_each(|prompt| {
-            speaker.reply(engine, &[Message::new("user", prompt)], &mut std::io::sink()).map(drop)
+        prompts::answer_each(&prompts, |prompt| {
+            let reply = speaker.reply(engine, &[Message::new("user", prompt)], &mut std::io::sink());
+            bar.inc(1);
+            reply.map(drop)
         })
     })?;
-    Ok(path)
+    Ok(Recording { path, refused })
 }
 
 fn new_path() -> Result<PathBuf> {
     let folder = hotseat_checkpoint::files::cache_folder()?.join("traces");
     std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    Ok(folder.join(format!("{}.jsonl.gz", SystemTime::UNIX_EPOCH.elapsed()?.as_millis())))
+    // The time sorts the names. The random part keeps runs apart that start together, even in different containers.
+    let milliseconds = SystemTime::UNIX_EPOCH.elapsed()?.as_millis();
+    let random = RandomState::new().hash_one(()) as u32;
+    Ok(folder.join(format!("{milliseconds}-{random:08x}.jsonl.gz")))
 }

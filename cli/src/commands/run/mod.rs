@@ -10,7 +10,7 @@ use anyhow::Result;
 use hotseat_checkpoint::Message;
 
 use self::chat::Chat;
-use crate::args::{DraftUse, EngineArgs, ReasoningFormat, unescaped};
+use crate::args::{DraftUse, EngineArgs, ReasoningFormat};
 use crate::speaker::{ReplyArgs, Speaker};
 use crate::{App, files, prompts, session};
 
@@ -19,7 +19,7 @@ pub(crate) struct Args {
     /// The prompt. With none, chat
     #[arg(short, long, group = "input")]
     pub(crate) prompt: Option<String>,
-    /// A file that holds the prompt
+    /// A file that holds the prompt; - is standard input
     #[arg(short, long, group = "input")]
     file: Option<PathBuf>,
     /// A file with one request a line: plain text, or JSON with a `prompt` field
@@ -31,12 +31,6 @@ pub(crate) struct Args {
     /// [-st] End a chat after its first reply
     #[arg(long)]
     single_turn: bool,
-    /// Read \n, \t and the like in --prompt, --system-prompt and --reverse-prompt
-    #[arg(short, long)]
-    escape: bool,
-    /// Take backslashes as they are, without a warning
-    #[arg(long)]
-    no_escape: bool,
     /// How thoughts are shown: between [Start thinking] and [End thinking], unless this is none. By default a thought
     /// that the model opens itself keeps its tags
     #[arg(long, value_name = "FORMAT")]
@@ -48,46 +42,33 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    fn with_escapes_read(&self) -> Self {
-        let mut args = self.clone();
-        if self.no_escape {
-            return args;
+    /// The one prompt, from `--prompt` or `--file`.
+    fn prompt(&self) -> Result<Option<String>> {
+        if let Some(typed) = &self.prompt {
+            self.reply.warn_of_escapes_in(typed);
         }
-        if self.escape {
-            let stops = &mut args.reply.sampling.reverse_prompt;
-            for text in args.prompt.iter_mut().chain(&mut args.reply.system_prompt).chain(stops) {
-                *text = unescaped(text);
-            }
-        } else if self.prompt.as_ref().is_some_and(|prompt| prompt.contains(r"\n")) {
-            tracing::warn!(r"\n in the prompt stays as it is; -e makes it a line break, as llama-cli does");
-        }
-        args
+        let from_file = self.file.as_deref().map(files::read_text).transpose()?;
+        let text = from_file.or_else(|| self.prompt.clone());
+        Ok(text.map(|text| self.reply.with_escapes_read(&text)))
     }
 }
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
-    let args = &args.with_escapes_read();
     let inputs = [&[&args.file, &args.prompts][..], &args.reply.inputs()].concat();
     let mut options = session::prepare(app, &args.engine, &inputs, &[])?;
-    let prompts = match (&args.file, &args.prompts) {
-        (Some(file), _) => vec![files::read_text(file)?],
-        (_, Some(list)) => prompts::read(list)?,
-        _ => Vec::from_iter(args.prompt.clone()),
-    };
-    let has_prompt = args.prompt.is_some() || args.file.is_some() || args.prompts.is_some();
+    let prompt = args.prompt()?;
+    let list = args.prompts.as_deref().map(|path| args.reply.read_list(path)).transpose()?;
     let checkpoint = args.engine.checkpoint()?;
     let mut speaker = Speaker::new(&checkpoint, &args.reply)?;
     options.drafts = args.engine.drafts(DraftUse::ByDefault, &checkpoint)?;
     speaker.reasoning_format = args.reasoning_format;
-    let goes_on = !has_prompt || (args.interactive && !args.single_turn);
+    let goes_on = args.interactive && !args.single_turn;
     session::run(app, &args.engine, &checkpoint, &options, |engine| {
-        if goes_on {
-            let first_message = prompts.into_iter().next();
-            return Chat::new(engine, &mut speaker, args.single_turn)?.run(first_message);
+        let mut answer = |text: &str| speaker.reply(engine, &[Message::new("user", text)], &mut io::stdout()).map(drop);
+        match (list, prompt) {
+            (Some(list), _) => prompts::answer_each(&list, answer)?.check(),
+            (None, Some(prompt)) if !goes_on => answer(&prompt),
+            (None, first_message) => Chat::new(engine, &mut speaker, args.single_turn)?.run(first_message),
         }
-        for prompt in prompts {
-            speaker.reply(engine, &[Message::new("user", prompt)], &mut io::stdout())?;
-        }
-        Ok(())
     })
 }
