@@ -3,9 +3,11 @@
 mod families;
 mod indexer;
 mod json;
+mod limits;
 mod ngrams;
 mod parts;
 mod rope;
+mod rope_options;
 mod settings;
 mod streams;
 mod windows;
@@ -17,6 +19,7 @@ pub(crate) use json::fields;
 pub use ngrams::{NgramHash, Ngrams};
 pub use parts::{DeltaNet, Latent, Router};
 pub use rope::Rope;
+pub use rope_options::{RopeOptions, RopeScaling};
 use serde_json::Value as Json;
 use settings::Settings;
 pub use streams::Streams;
@@ -24,9 +27,6 @@ pub use streams::Streams;
 use crate::gguf::Metadata;
 
 type Parsed<T> = Result<T, String>;
-
-const MOST_LAYERS: usize = 1024;
-const LONGEST_HEAD: usize = 4096;
 
 /// A model's sizes and constants. What the tensors' shapes already say is left to them.
 ///
@@ -154,9 +154,11 @@ impl Config {
             Some(head_dim) => head_dim,
             None => settings.size(("attention.key_length", &["head_dim"]), Some(hidden / heads))?,
         };
+        limits::HEAD.check(head_dim)?;
         let rotated_dims = if family.has_rope { read_rotated_dims(settings, head_dim, latent)? } else { 0 };
 
         let experts = settings.count(("expert_count", &["num_local_experts", "num_experts", "n_routed_experts"]))?;
+        limits::EXPERTS.check(experts)?;
         let top_k = match experts {
             0 => 0,
             _ => settings
@@ -164,7 +166,7 @@ impl Config {
         };
         let router = Router::read(settings)?;
         let eligible_experts = experts / router.groups * router.kept_groups.min(router.groups);
-        if top_k > eligible_experts || experts > u16::MAX.into() {
+        if top_k > eligible_experts {
             return Err(format!("it routes each token to {top_k} of {experts} experts in {} group(s)", router.groups));
         }
 
@@ -238,10 +240,10 @@ impl Config {
 fn read_layers(settings: &Settings, prediction_layers: usize) -> Parsed<usize> {
     let blocks = settings.size(("block_count", &["num_hidden_layers"]), None)?;
     let layers = if settings.is_gguf() { blocks.saturating_sub(prediction_layers) } else { blocks };
-    if !(1..=MOST_LAYERS).contains(&layers) {
-        return Err(format!("it has {layers} layers, and a model has 1 to {MOST_LAYERS}"));
+    if layers == 0 {
+        return Err(format!("it has 0 layers beside its {prediction_layers} for multi-token prediction"));
     }
-    Ok(layers)
+    limits::LAYERS.check(layers)
 }
 
 /// How many of a head's dimensions the rope turns.
@@ -258,8 +260,12 @@ fn read_rotated_dims(settings: &Settings, head_dim: usize, latent: Option<Latent
 }
 
 fn check_rotation(rotated_dims: usize, head_dim: usize) -> Parsed<()> {
-    if !(2..=head_dim).contains(&rotated_dims) || rotated_dims % 2 == 1 || head_dim > LONGEST_HEAD {
-        return Err(format!("it rotates {rotated_dims} dimensions of heads that have {head_dim}"));
+    limits::HEAD.check(head_dim)?;
+    if !(2..=head_dim).contains(&rotated_dims) || rotated_dims % 2 == 1 {
+        return Err(format!(
+            "it rotates {rotated_dims} dimensions of heads that have {head_dim}, and a rope turns at least one whole pair, \
+             within the head"
+        ));
     }
     Ok(())
 }

@@ -2,9 +2,9 @@
 
 use hotseat_backend_api::op::DeltaHeads;
 
-use super::Parsed;
 use super::families::Family;
 use super::settings::{Names, Settings};
+use super::{Parsed, limits};
 
 /// The sizes of latent attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,7 @@ impl Latent {
         };
         let head_dim = either(("attention.key_length_mla", &[]), ("attention.key_length", &["qk_nope_head_dim"]))?;
         let value_dim = either(("attention.value_length_mla", &[]), ("attention.value_length", &["v_head_dim"]))?;
+        limits::HEAD.check(value_dim)?;
         let interleaved = settings.flag(("", &["rope_interleave"]))?.unwrap_or(true);
         let head_dim = head_dim + if settings.is_gguf() { 0 } else { rotated_dims };
         Ok(Some((Self { rank, rotated_dims, value_dim, interleaved }, head_dim)))
@@ -86,6 +87,7 @@ impl DeltaNet {
 
     pub(super) fn checked(self) -> Parsed<Self> {
         let Self { heads, taps, .. } = self;
+        limits::HEAD.check(heads.key_dim.max(heads.value_dim))?;
         if !heads.divide() || taps < 2 {
             return Err(format!("its linear attention has {taps} taps and {heads:?}, which is not supported"));
         }

@@ -11,6 +11,9 @@ use crate::gguf::{Metadata, Value};
 /// A setting's key in GGUF (after the architecture's prefix), and its spellings in `config.json`.
 pub(super) type Names = (&'static str, &'static [&'static str]);
 
+/// The largest number that [`Value::count`] takes.
+const LARGEST_COUNT: i64 = 1 << 24;
+
 /// The file that settings are looked up in.
 #[derive(Clone, Copy)]
 enum Source<'a> {
@@ -97,6 +100,9 @@ impl<'a> Settings<'a> {
         let (name, value) = self.find(names);
         let wrong = |value: &Value| match value {
             Value::String(text) => format!("{name} cannot be the text {text:?}"),
+            Value::Integer(number) if *number > LARGEST_COUNT => {
+                format!("{name} cannot be {number}, which is over the limit of {LARGEST_COUNT} for any size")
+            }
             other => format!("{name} cannot be {other}"),
         };
         value.map(|value| convert(&value).ok_or_else(|| wrong(&value))).transpose()

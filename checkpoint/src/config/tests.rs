@@ -85,6 +85,43 @@ fn what_cannot_be_honoured_is_named() {
 }
 
 #[test]
+fn a_size_beyond_a_limit_is_named_with_the_limit() {
+    const LONG_HEAD: &str = "it has 8192 dimensions in a head, which is over the limit of 4096";
+    let in_gguf = |key: &str, size| {
+        let mut settings = vec![
+            ("block_count", 3),
+            ("embedding_length", 64),
+            ("context_length", 99),
+            ("attention.head_count", 4),
+            ("attention.layer_norm_rms_epsilon", 1),
+            ("expert_used_count", 2),
+        ];
+        settings.push((key, size));
+        let entries = settings.into_iter().map(|(key, size)| (format!("x.{key}"), Value::Integer(size)));
+        Config::read(&Settings::of_gguf(&Metadata(entries.collect()), "x"), &Family::PLAIN)
+    };
+    for (json_key, gguf_key, most, beyond, refusal) in [
+        ("num_hidden_layers", "block_count", 1024, 1025, "it has 1025 layers, which is over the limit of 1024"),
+        ("num_experts", "expert_count", 65535, 65536, "it has 65536 experts a layer, which is over the limit of 65535"),
+        ("head_dim", "attention.key_length", 4096, 8192, LONG_HEAD),
+    ] {
+        assert_eq!(with(json!({json_key: beyond})).unwrap_err(), refusal);
+        assert_eq!(in_gguf(gguf_key, beyond).unwrap_err(), refusal);
+        assert!(with(json!({json_key: most})).is_ok() && in_gguf(gguf_key, most).is_ok());
+    }
+
+    let latent = json!({"kv_lora_rank": 32, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8192});
+    let linear = json!({
+        "linear_conv_kernel_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8192, "linear_value_head_dim": 16,
+    });
+    assert_eq!(with(latent).unwrap_err(), LONG_HEAD);
+    assert_eq!(with(linear).unwrap_err(), LONG_HEAD);
+    assert_eq!(local_and_global_json(8192, &LOCAL_AND_GLOBAL).unwrap_err(), LONG_HEAD);
+    assert!(with(json!({"head_dim": 1 << 30})).unwrap_err().contains("over the limit of 16777216"));
+}
+
+#[test]
 fn layers_repeat_the_model_wide_shape_with_their_own_windows() {
     let config = with(json!({"model_type": "gpt_oss", "num_key_value_heads": 2, "sliding_window": 5})).unwrap();
     let shape = |window| LayerShape {
@@ -151,7 +188,7 @@ fn local_and_global_gguf(family: &Family) -> Parsed<Config> {
 #[test]
 fn a_family_shapes_its_own_layers() {
     // Of two pairs, the second turns at the inverse root of the base.
-    let rope = |second| Rope { frequencies: vec![1.0, second], magnitude: 1.0, latent_scale: 1.0 };
+    let rope = |second| Rope { frequencies: vec![1.0, second], ..Rope::with_base(1.0, 4) };
     let local = LayerShape {
         heads: 4,
         kv_heads: 4,

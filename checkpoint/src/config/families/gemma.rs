@@ -59,6 +59,12 @@ pub(super) fn window(settings: &Settings) -> Parsed<Option<usize>> {
 
 /// The rope of a layer whose head length is settled.
 pub(super) fn rope(settings: &Settings, family: &Family, shape: &LayerShape, slides: bool) -> Parsed<Rope> {
+    let mut rope = read_rope(settings, family, shape, slides)?;
+    rope.parameters.is_sliding = slides;
+    Ok(rope)
+}
+
+fn read_rope(settings: &Settings, family: &Family, shape: &LayerShape, slides: bool) -> Parsed<Rope> {
     let trained_context = settings.size(("context_length", &["max_position_embeddings"]), None)?;
     if let Some(json) = settings.json() {
         check_rotation(shape.head_dim, shape.head_dim)?;
@@ -95,7 +101,7 @@ fn rope_in_json(json: &Json, family: &Family, dims: usize, slides: bool, trained
     let own = json!({"rope_parameters": parameters});
     let settings = Settings::of_json(&own);
     if own["rope_parameters"]["rope_type"] == "proportional" {
-        return Rope::read_proportional(&settings, dims);
+        return Rope::read_proportional(&settings, dims, trained_context);
     }
     Rope::read(&settings, family, dims, trained_context)
 }

@@ -4,14 +4,15 @@ use hotseat_backend_api::op::Activation;
 use serde_json::{Value as Json, json};
 
 use super::Family;
-use crate::config::Parsed;
 use crate::config::settings::Settings;
+use crate::config::{LayerShape, Parsed};
 
 pub(super) const FAMILY: Family = Family {
     names: &["gpt_oss"],
     defaults,
     slides: |layer, sliding| sliding.as_listed(layer).unwrap_or(layer.is_multiple_of(2)),
     expert_activation,
+    shape_layers,
     ..Family::PLAIN
 };
 
@@ -31,6 +32,14 @@ fn defaults() -> Json {
             "original_max_position_embeddings": 4096,
         },
     })
+}
+
+/// All layers have the same rope, but llama.cpp's options change the base and the factor of only the global ones.
+fn shape_layers(_: &Settings, shapes: &mut [LayerShape]) -> Parsed<()> {
+    for shape in shapes {
+        shape.rope.parameters.is_sliding = shape.window.is_some();
+    }
+    Ok(())
 }
 
 fn expert_activation(settings: &Settings) -> Parsed<Activation> {
