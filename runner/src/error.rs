@@ -64,8 +64,12 @@ pub enum Error {
     /// The trace could not be written.
     #[error("cannot write the trace: {0}")]
     Trace(std::io::Error),
-    /// The model computed an infinity or a NaN.
-    #[error("the model's activations are not finite; its weights are probably damaged, so download them again")]
+    /// The model computed an infinity or a NaN. Either a key or a value was too large for the KV cache, whose f16
+    /// numbers and scales end at 65,504, or a weight is not finite.
+    #[error(
+        "the model's activations are not finite; its keys or values may be too large for the KV cache, so give \
+         -ctk f32 -ctv f32. If it fails with those too, its weights are at fault: replace the file"
+    )]
     NotFinite,
     /// [`Interrupt::raise`](crate::Interrupt::raise) was called.
     #[error("interrupted")]
