@@ -68,13 +68,25 @@ impl Engine {
     pub fn score<E: From<Error>>(
         &mut self,
         tokens: &[u32],
+        each: impl FnMut(Tensor) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.score_last(tokens, tokens.len(), each)
+    }
+
+    /// [`score`](Self::score), but only the logits of the last `scored` tokens are computed and handed over.
+    pub fn score_last<E: From<Error>>(
+        &mut self,
+        tokens: &[u32],
+        scored: usize,
         mut each: impl FnMut(Tensor) -> Result<(), E>,
     ) -> Result<(), E> {
         self.runner.check_append(&self.sequence, tokens)?;
         let micro_batch = self.plan().micro_batch();
         let phase = if micro_batch == 1 { Phase::Decode } else { Phase::Prefill };
+        let mut unscored = tokens.len().saturating_sub(scored);
         for tokens in tokens.chunks(micro_batch) {
-            let segment = Segment::new(&mut self.sequence, tokens, phase, Logits::All);
+            let segment = Segment { unscored, ..Segment::new(&mut self.sequence, tokens, phase, Logits::All) };
+            unscored = unscored.saturating_sub(tokens.len());
             self.runner.step_delivering(&mut [segment], &mut |_, logits| each(logits))?;
         }
         Ok(())

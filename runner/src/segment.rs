@@ -27,6 +27,8 @@ pub struct Segment<'a> {
     pub(crate) tokens: Cow<'a, [u32]>,
     pub(crate) phase: Phase,
     pub(crate) logits: Logits,
+    /// How many of its first tokens [`Logits::All`] leaves out.
+    pub(crate) unscored: usize,
     /// Present if only some of its tokens will stay.
     pub(crate) trial: Option<Trial>,
 }
@@ -45,7 +47,7 @@ impl<'a> Segment<'a> {
         phase: Phase,
         logits: Logits,
     ) -> Self {
-        Self { sequence, tokens: tokens.into(), phase, logits, trial: None }
+        Self { sequence, tokens: tokens.into(), phase, logits, unscored: 0, trial: None }
     }
 
     /// Tokens of a prompt, as a tensor of integers of shape `[tokens]`. They leave the expert cache as it is. The logits
@@ -95,7 +97,7 @@ impl<'a> Segment<'a> {
         match self.logits {
             Logits::None => len..len,
             Logits::Last => len.saturating_sub(1)..len,
-            Logits::All => 0..len,
+            Logits::All => self.unscored.min(len)..len,
         }
     }
 }
