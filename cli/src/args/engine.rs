@@ -193,7 +193,7 @@ pub(crate) struct EngineArgs {
     ctx_size: Option<usize>,
     /// A bound on the micro-batch
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 24))]
-    batch_size: Option<usize>,
+    pub(crate) batch_size: Option<usize>,
     /// [-ub] The most tokens in one step [default: 512, or what suits link, disk and memory]
     #[arg(long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 15))]
     ubatch_size: Option<usize>,
