@@ -105,7 +105,17 @@ pub(crate) struct Routed {
 impl Model {
     /// `kv_types` are the types in which keys and then values will be cached.
     pub(crate) fn read(checkpoint: &Checkpoint, kv_types: [DType; 2]) -> Result<Self> {
+        Self::read_with(checkpoint, kv_types, |_| {})
+    }
+
+    /// The same, with a change to the file's configuration, such as another rope.
+    pub(crate) fn read_with(
+        checkpoint: &Checkpoint,
+        kv_types: [DType; 2],
+        change: impl FnOnce(&mut Config),
+    ) -> Result<Self> {
         let mut reader = Reader::new(checkpoint, families::find(&checkpoint.architecture()?)?)?;
+        change(&mut reader.config);
         reader.kv_types = kv_types;
         reader.read()
     }
@@ -113,9 +123,7 @@ impl Model {
     /// Reads a model as if its family's rules had changed its configuration.
     #[cfg(test)]
     pub(crate) fn read_changed(checkpoint: &Checkpoint, change: impl FnOnce(&mut Config)) -> Result<Self> {
-        let mut reader = Reader::new(checkpoint, families::find(&checkpoint.architecture()?)?)?;
-        change(&mut reader.config);
-        reader.read()
+        Self::read_with(checkpoint, [DType::F32; 2], change)
     }
 
     pub(crate) fn vocabulary(&self) -> usize {

@@ -70,6 +70,15 @@ impl Model {
             )));
         }
 
+        // A head has the last layer's rope, which the options may have changed from the file's.
+        if let Some(own) = reader.config.layer_shapes.last_mut()
+            && let Some(last_layer) = self.config.layer_shapes.last()
+            && own.head_dim == last_layer.head_dim
+            && own.rope.frequencies.len() == last_layer.rope.frequencies.len()
+        {
+            own.rope.clone_from(&last_layer.rope);
+            own.attention_scale = last_layer.attention_scale;
+        }
         reader.kv_types = kv_types;
         reader.ropes.clone_from(&self.ropes);
         reader.carried.clone_from(&self.carried);
