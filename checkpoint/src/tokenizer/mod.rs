@@ -1,5 +1,6 @@
 //! Text to ids and back.
 
+mod as_text;
 mod ends;
 mod from_folder;
 mod from_gguf;
