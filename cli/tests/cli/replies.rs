@@ -54,7 +54,7 @@ fn printed(bench: &Bench, options: &str) -> String {
 
 #[test]
 fn a_plain_reply_is_printed_as_it_is_up_to_the_token_with_a_reverse_prompt() {
-    let bench = reciting(&[" \n", "<|tool_call|>", "One", "<|end|>", ", two", " three "]);
+    let bench = reciting(&[" \n", "<|tool_call|>", "One", "<|start|>", ", two", " three "]);
     assert_eq!(printed(&bench, "-n 9"), " \nOne, two three \n");
     assert_eq!(printed(&bench, "-n 1"), " \n\n");
     assert_eq!(printed(&bench, "-r ne,"), " \nOne, two\n");
@@ -72,6 +72,9 @@ fn gpt_oss_s_channels_are_shown_apart() {
         "assistant",
         "<|channel|>final<|message|>",
         "Yes.",
+        // Only in a vocabulary with these two does a reply go on after `<|end|>`.
+        "<|return|>",
+        "<|call|>",
     ]);
     bench.write("chat_template.jinja", [TURNS, "<|start|>assistant "].concat());
     assert_eq!(printed(&bench, "-n 20"), "[Start thinking]\nHm.\n[End thinking]\n\nYes.\n");
