@@ -153,6 +153,17 @@ impl<'a> Settled<'a> {
         self.ext_factor != 0.0
     }
 
+    /// llama.cpp's ramp always starts and ends at whole pairs. gpt-oss was trained with one that does not, which it keeps
+    /// unless an option moves it.
+    fn truncates_ramp(&self) -> bool {
+        let file = self.file;
+        let is_files_ramp = is_same(self.base, file.base)
+            && is_same(self.original_context, file.original_context)
+            && is_same(self.beta_fast, file.beta_fast)
+            && is_same(self.beta_slow, file.beta_slow);
+        file.truncates_ramp || !is_files_ramp
+    }
+
     fn factor_of(&self, layer: &Parameters) -> f64 {
         if layer.is_sliding { layer.factor } else { self.factor }
     }
@@ -182,7 +193,7 @@ impl<'a> Settled<'a> {
         let pair_that_turns = |times: f64| pairs as f64 * (self.original_context / (times * TAU)).ln() / base.ln();
         let mut ramp_start = pair_that_turns(self.beta_fast);
         let mut ramp_end = pair_that_turns(self.beta_slow);
-        if self.file.truncates_ramp {
+        if self.truncates_ramp() {
             ramp_start = ramp_start.floor();
             ramp_end = ramp_end.ceil();
         }

@@ -102,7 +102,7 @@ fn what_would_change_the_result_is_refused_by_name() {
         (gemma3(), json!({"hidden_activation": "relu"}), "hidden_activation"),
         (gemma3(), json!({"rope_parameters": {"rope_theta": 5}}), "rope_parameters"),
         (gemma4(), json!({"hidden_size_per_layer_input": 256}), "hidden_size_per_layer_input"),
-        (gemma4(), json!({"global_head_dim": 100_000}), "heads that have 100000"),
+        (gemma4(), json!({"global_head_dim": 100_000}), "100000 dimensions in a head, which is over the limit of 4096"),
         (gemma4(), json!({"num_kv_shared_layers": 4}), "num_kv_shared_layers"),
         (gemma4(), json!({"use_bidirectional_attention": "all"}), "use_bidirectional_attention"),
         (gemma4(), json!({"per_layer_config": {"5": {"sliding_window": 3}}}), "sets sliding_window"),
