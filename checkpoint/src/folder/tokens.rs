@@ -110,9 +110,13 @@ impl DeclaredTokens {
                 extra.extend(extra_tokens(&special_tokens));
             }
             overlay(&mut settings, special_tokens);
+            let is_standard = |text: &str| {
+                let mut standard = STANDARD_NAMES.iter().filter_map(|&name| Declared::special(settings.get(name)?));
+                standard.any(|token| token.content == text)
+            };
             let ids: HashMap<String, u32> = folder.exact_json(ADDED_TOKENS)?.unwrap_or_default();
             for (content, id) in ids {
-                let special = extra.iter().any(|token| token.content == content);
+                let special = is_standard(&content) || extra.iter().any(|token| token.content == content);
                 added.insert(id, Declared { content, special, ..Declared::default() });
             }
         } else {
@@ -150,29 +154,19 @@ impl DeclaredTokens {
     /// token outside the vocabulary gets the next free id: the ids in the files only give the order.
     pub(crate) fn add_to(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
         let present = tokenizer.get_added_tokens_decoder();
-        let by_text: HashMap<&str, &AddedToken> = present.values().map(|token| (&*token.content, token)).collect();
-        let mut known: HashSet<&str> = by_text.keys().copied().collect();
-        let mut additions = Vec::new();
-        for (id, declared) in &self.added {
-            let is_settled = match by_text.get(declared.content.as_str()) {
-                Some(&token) => self.is_legacy || *token == declared.to_added(),
-                None => self.is_legacy && present.contains_key(id),
-            };
-            if !is_settled {
-                let is_named = self.named.iter().any(|named| named.token.content == declared.content);
-                additions.push(Declared { special: declared.special || is_named, ..declared.clone() }.to_added());
-                known.insert(&declared.content);
-            }
+        let mut by_id: BTreeMap<u32, AddedToken> =
+            self.added.iter().map(|(&id, token)| (id, token.to_added())).collect();
+        if self.is_legacy {
+            by_id.extend(present.clone());
         }
-        for token in self.named.iter().map(|named| &named.token).chain(&self.extra) {
-            if known.insert(&token.content) {
-                additions.push(token.to_added());
-            }
+        let mut additions: Vec<AddedToken> = by_id.into_values().collect();
+        for token in &mut additions {
+            token.special |= self.named.iter().any(|named| named.token.content == token.content);
         }
-        if !additions.is_empty() {
-            tokenizer.add_tokens(additions)?;
-        }
-        Ok(())
+        let known: HashSet<String> = present.values().chain(&additions).map(|token| token.content.clone()).collect();
+        let special = self.named.iter().map(|named| &named.token).chain(&self.extra);
+        additions.extend(special.filter(|token| !known.contains(&token.content)).map(Declared::to_added));
+        tokenizer.add_tokens(additions).map(drop)
     }
 }
 
