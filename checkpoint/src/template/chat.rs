@@ -116,6 +116,9 @@ impl ChatTemplate {
         if markers.are_the_same_in(&text, &broken) {
             return Ok(ChatPrompt { text, ids });
         }
+        // A large prompt's ids and its conversation take several times its size.
+        drop(ids);
+        drop(prepared);
         let ids = tokenizer.encode_broken_prompt(&broken, Some(markers.breaker), most_tokens)?;
         Ok(ChatPrompt { text, ids })
     }

@@ -98,12 +98,13 @@ fn escaped(character: char) -> String {
     character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
 }
 
-/// A rare Chinese character serves best: it has no case, it is no space, and Python's `repr` does not escape it. A
-/// prompt that lists them all gets one for private use. It is drawn by chance, so that no text can be made to have it.
+/// A letter of N'Ko serves best: it has no case, it is no space, and Python's `repr` does not escape it. It also takes
+/// only two bytes, and a text of brackets gets a breaker for each. A prompt in that script gets a rare Chinese character,
+/// or else one for private use. It is drawn by chance, so that no text can be made to have it.
 fn breaker_for(prompt: &str) -> Result<char> {
     const TRIES: u32 = 16;
     let chance = RandomState::new();
-    for block in [0x2_0000..0x2_a6d0_u32, 0xf_0000..0xf_fff0] {
+    for block in [0x7ca..0x7e8_u32, 0x2_0000..0x2_a6d0, 0xf_0000..0xf_fff0] {
         for attempt in 0..TRIES {
             let offset = chance.hash_one(attempt) as u32 % (block.end - block.start);
             if let Some(breaker) = char::from_u32(block.start + offset)
@@ -232,7 +233,7 @@ impl Markers {
 
     fn push_with_broken_edges(&self, text: &str, broken: &mut String) {
         for character in text.chars() {
-            if self.last_characters.contains(&character) {
+            if self.last_characters.contains(&character) && !broken.ends_with(self.breaker) {
                 broken.push(self.breaker);
             }
             broken.push(character);

@@ -9,6 +9,7 @@ pub(crate) mod gemma_tests;
 mod infill;
 mod pre_tokenizer;
 mod stream;
+mod stripping;
 #[cfg(test)]
 pub(crate) mod tests;
 mod windows;

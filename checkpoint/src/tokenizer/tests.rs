@@ -47,6 +47,35 @@ fn windows_give_the_ids_of_the_whole() {
 }
 
 #[test]
+fn space_that_a_token_strips_may_be_longer_than_a_window() {
+    let [mut tokenizer, _] = both_kinds();
+    let added = tokenizers::AddedToken::from;
+    tokenizer.inner.add_tokens([added("<l>", true).lstrip(true), added("<r>", true).rstrip(true)]).unwrap();
+    let space = " \n".repeat(40_000);
+    let text = format!("a{space}<l>{space}a<r>{space}a");
+    let whole = tokenizer.inner.encode_fast(text.as_str(), false).unwrap();
+    assert!(tokenizer.encode(&text).unwrap() == whole.get_ids());
+}
+
+/// This vocabulary has a token of 2,048 bytes, and none for `b`.
+#[test]
+fn windows_stop_growing_among_long_tokens_and_unknown_characters() {
+    let runs: Vec<String> = (0..12).map(|power| "a".repeat(1 << power)).collect();
+    let merges = runs[..11].iter().map(|half| (half.clone(), half.clone())).collect();
+    let vocabulary: tokenizers::models::bpe::Vocab = runs.into_iter().zip(0..).collect();
+    let model = tokenizers::models::bpe::BPE::builder().vocab_and_merges(vocabulary, merges).build().unwrap();
+    let inner = tokenizers::Tokenizer::new(model);
+    let tokenizer = Tokenizer::new(inner, Spelling::Pieces, None, &[], InfillTokens::default());
+
+    let mut want = vec![11; 300];
+    want.push(0);
+    assert_eq!(tokenizer.encode(&"a".repeat(300 * 2048 + 1)).unwrap(), want);
+    // An estimate shows that a text was left after a window. An exact count would be 1.
+    let refusal = tokenizer.check_length(&format!("a{}", "b".repeat(1 << 20)), 0);
+    assert!(matches!(refusal, Err(Error::TooLong { tokens: 4, .. })), "{refusal:?}");
+}
+
+#[test]
 fn the_limit_is_exact_and_a_huge_text_is_not_read_to_its_end() {
     let [tokenizer, _] = both_kinds();
     // Eight spaces make a token.

@@ -7,22 +7,28 @@
 //! either cut, after a check that both have the same tokens there:
 //!
 //! ```text
-//! this window    ────────────┬── MARGIN ──┬── MARGIN ──┤
+//! this window    ────────────┬── margin ──┬── margin ──┤
 //! the next                   ├────────────┼──────────────────────────
 //!                         restart        seam
 //! ```
+//!
+//! If the check fails, as it may among tokens that are longer than the margin, windows and margins are doubled.
 
 use std::ops::Range;
 
 use tokenizers::{Model, OffsetType, PreTokenizer, Token};
 
 use super::Tokenizer;
+use super::stripping::without_stripped_space;
 use crate::{Error, Result};
 
-/// The bytes in a window.
+/// The bytes in a window at first.
 const WINDOW: usize = 64 << 10;
-/// The bytes between a seam and a cut: several of the longest tokens of any real vocabulary.
-const MARGIN: usize = 1 << 10;
+/// A margin is this fraction of a window: at first 1 KiB, several of the longest tokens of most vocabularies.
+const MARGINS_IN_WINDOW: usize = 64;
+/// No token is as long as this margin. Where one has no token, the vocabulary drops its characters, or fuses them as
+/// unknown, and the next window may start anywhere.
+const WIDE_MARGIN: usize = 4 << 10;
 /// How many places are tried for a window's start.
 const RESTARTS: usize = 64;
 /// A text that is too long is still counted to its end if no more bytes than these are left.
@@ -60,18 +66,30 @@ pub(super) struct Encoder<'a> {
 impl Encoder<'_> {
     /// The text's ids, unless there are more than `most_tokens`.
     pub(super) fn ids(&self, most_tokens: usize) -> Result<Vec<u32>> {
+        let text = without_stripped_space(self.tokenizer, self.text);
+        Encoder { text: &text, ..*self }.ids_by_windows(most_tokens)
+    }
+
+    fn ids_by_windows(&self, most_tokens: usize) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
-        let mut window = self.window(self.bytes_from(0, WINDOW))?;
+        let mut size = WINDOW;
+        let mut window = self.window(self.bytes_from(0, size))?;
         let mut done = 0;
         while window.bytes.end < self.text.len() {
-            let seam = window.bytes.end - MARGIN;
+            let margin = size / MARGINS_IN_WINDOW;
+            let seam = window.bytes.end - margin;
+            let Some(restart) = self.restart(&window, seam, margin)? else {
+                size *= 2;
+                window = self.window(self.bytes_from(window.bytes.start, size))?;
+                continue;
+            };
             ids.extend(window.starting_in(done..seam).iter().map(|token| token.id));
             done = seam;
             if ids.len() > most_tokens && self.text.len() - done > COUNTED_EXCESS {
                 let estimate = ids.len() as f64 * self.text.len() as f64 / done as f64;
                 return Err(Error::TooLong { tokens: estimate as usize, most_tokens });
             }
-            window = self.window_after(&window, seam)?;
+            window = self.window_after(&window, self.bytes_from(restart, size))?;
         }
         ids.extend(window.starting_in(done..usize::MAX).iter().map(|token| token.id));
         if ids.len() > most_tokens {
@@ -84,29 +102,26 @@ impl Encoder<'_> {
         start..self.text.floor_char_boundary(start + length)
     }
 
-    fn window_after(&self, last: &Window, seam: usize) -> Result<Window> {
-        let Some(start) = self.restart(last, seam)? else {
-            return self.window(self.bytes_from(last.bytes.start, 2 * last.bytes.len()));
-        };
-        let bytes = self.bytes_from(start, WINDOW);
+    fn window_after(&self, last: &Window, bytes: Range<usize>) -> Result<Window> {
         if self.text[bytes.clone()] != self.text[last.bytes.clone()] {
             return self.window(bytes);
         }
         // A run of one character is the slowest text for its number of tokens, and its windows are all alike.
-        let moved = |token: &Placed| Placed { id: token.id, start: token.start - last.bytes.start + start };
-        Ok(Window { bytes, tokens: last.tokens.iter().map(moved).collect() })
+        let moved = |token: &Placed| Placed { id: token.id, start: token.start - last.bytes.start + bytes.start };
+        Ok(Window { tokens: last.tokens.iter().map(moved).collect(), bytes })
     }
 
     /// A place from which the tokens after the seam are those of the last window. The start of a token nearly always
     /// is one. In a run of one character it may not be, since SentencePiece's leading space shifts the whole run.
-    fn restart(&self, last: &Window, seam: usize) -> Result<Option<usize>> {
-        let compared = seam..seam + MARGIN / 2;
+    fn restart(&self, last: &Window, seam: usize, margin: usize) -> Result<Option<usize>> {
+        let compared = seam..seam + margin / 2;
         let wanted = last.starting_in(compared.clone());
-        let Some(token) = last.starting_in(seam - 2 * MARGIN..seam - MARGIN).last() else { return Ok(None) };
-        if wanted.is_empty() {
-            return Ok(None);
-        }
-        let places = (0..=token.start).rev().filter(|&place| self.text.is_char_boundary(place));
+        let latest = match last.starting_in(seam - 2 * margin..seam - margin).last() {
+            Some(token) if !wanted.is_empty() => token.start,
+            _ if margin >= WIDE_MARGIN => seam - margin,
+            _ => return Ok(None),
+        };
+        let places = (0..=latest).rev().filter(|&place| self.text.is_char_boundary(place));
         for start in places.take(RESTARTS) {
             if self.window(start..last.bytes.end)?.starting_in(compared.clone()) == wanted {
                 return Ok(Some(start));
