@@ -36,7 +36,9 @@ mod tokenizer;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-pub use config::{Config, DeltaNet, Indexer, Latent, LayerShape, NgramHash, Ngrams, Rope, Router, Streams};
+pub use config::{
+    Config, DeltaNet, Indexer, Latent, LayerShape, NgramHash, Ngrams, Rope, RopeOptions, RopeScaling, Router, Streams,
+};
 pub use error::{Error, Result};
 pub use hub::{HeadOptions, HubOptions, Need, locate, locate_with, published_head};
 pub use progress::Progress;
