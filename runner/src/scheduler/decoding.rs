@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
+use super::scores::score;
 use super::{Progress, Scheduler};
 use crate::drafts::{Chooser, DraftLimits, Lane, StepSampler};
 use crate::reply::Stop;
@@ -95,6 +96,12 @@ impl Scheduler {
             Err(error) => return self.fail(index, error),
         };
         let request = &mut self.requests[index];
+        if let Some(top_count) = request.top_logprobs {
+            match logits.to_vec1() {
+                Ok(logits) => self.progress.push((request.id, score(&logits, request.text.len(), token, top_count))),
+                Err(error) => return self.fail(index, error.into()),
+            }
+        }
         request.text.push(token);
         request.room -= 1;
         request.stats.sampled += 1;

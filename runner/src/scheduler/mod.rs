@@ -13,6 +13,7 @@
 //! - `seating.rs` gives each request a sequence, in the memory that the plan has for all of them.
 //! - `reuse.rs` finds the conversation that a request resumes from, and `kept.rs` holds those that are in RAM.
 //! - `prompts.rs` and `decoding.rs` take the steps. `marks.rs` says where snapshots are taken on the way.
+//! - `scores.rs` turns logits into log-probabilities, for the requests that ask.
 
 mod decoding;
 mod kept;
@@ -20,6 +21,7 @@ mod marks;
 mod prompts;
 mod request;
 mod reuse;
+mod scores;
 mod seating;
 
 use std::collections::VecDeque;

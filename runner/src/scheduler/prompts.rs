@@ -11,6 +11,7 @@ use candle_core::Tensor;
 use hotseat_cache_policies::trace::Phase;
 
 use super::Scheduler;
+use super::scores::PieceOutput;
 use crate::{Error, Interrupt, Logits, Result, Segment};
 
 /// Every piece of a stretch but its last is a multiple of this, and none is shorter unless the stretch is. How a stretch
@@ -48,7 +49,7 @@ impl Scheduler {
         self.pass_marks(&mut indices);
         let pieces = match indices[..] {
             [] => return,
-            [index] if !holds_up_replies && self.engine.runner.may_pipeline() => {
+            [index] if !holds_up_replies && self.may_pipeline(index) => {
                 let request = &self.requests[index];
                 let end = request.pipeline_end(self.engine.plan().micro_batch());
                 vec![Piece { index, tokens: request.computed()..end }]
@@ -71,9 +72,12 @@ impl Scheduler {
         }
 
         match outcome {
-            Ok(all_logits) => {
-                for (index, logits) in indices.into_iter().zip(all_logits) {
-                    if let Some(logits) = logits
+            Ok(outputs) => {
+                for (index, output) in indices.into_iter().zip(outputs) {
+                    let request = &mut self.requests[index];
+                    request.due_scores.positions.start += output.scores.len();
+                    self.progress.extend(output.scores.into_iter().map(|score| (request.id, score)));
+                    if let Some(logits) = output.last_logits
                         && let Err(error) = self.end_prompt(index, logits, holds_up_replies)
                     {
                         self.fail(index, error);
@@ -87,6 +91,11 @@ impl Scheduler {
                 self.fail_step(&indices, &lens, error);
             }
         }
+    }
+
+    /// Micro-batches that pass through several devices at once give no logits.
+    fn may_pipeline(&self, index: usize) -> bool {
+        self.engine.runner.may_pipeline() && self.requests[index].due_scores.positions.is_empty()
     }
 
     /// Takes the snapshots that are due, and leaves out the requests for which that fails.
@@ -136,8 +145,8 @@ impl Scheduler {
         }
     }
 
-    /// Returns, for each piece that ends its text, the logits of its last token. The pieces are in their requests' order.
-    fn run_pieces(&mut self, pieces: &[Piece], wake: &Interrupt) -> Result<Vec<Option<Tensor>>> {
+    /// Returns an output for each piece. The pieces are in their requests' order.
+    fn run_pieces(&mut self, pieces: &[Piece], wake: &Interrupt) -> Result<Vec<PieceOutput>> {
         let runner = &mut self.engine.runner;
         let micro_batch = runner.plan().micro_batch();
         if let [Piece { index, tokens }] = pieces
@@ -147,20 +156,34 @@ impl Scheduler {
             runner.set_interrupt(wake.clone());
             let logits = runner.prefill_ids(request.home.sequence_mut(), &request.text[tokens.clone()]);
             runner.set_interrupt(Interrupt::default());
-            return Ok(vec![(tokens.end == request.text.len()).then_some(logits?)]);
+            return Ok(vec![PieceOutput::of_last_logits((tokens.end == request.text.len()).then_some(logits?))]);
         }
 
         let mut segments = Vec::new();
+        let mut outputs = Vec::new();
+        let mut texts_and_dues = Vec::new();
         for (index, request) in self.requests.iter_mut().enumerate() {
             let Some(piece) = pieces.iter().find(|piece| piece.index == index) else { continue };
             let (read, unread) = request.text.split_at(piece.tokens.end);
-            let wanted = if unread.is_empty() { Logits::Last } else { Logits::None };
+            let wanted = if !request.due_scores.positions.is_empty() {
+                Logits::All
+            } else if unread.is_empty() {
+                Logits::Last
+            } else {
+                Logits::None
+            };
             runner.expect_tokens(read, &unread[..unread.len().min(piece.tokens.len())]);
             let tokens = &request.text[piece.tokens.clone()];
-            segments.push(Segment::new(request.home.sequence_mut(), tokens, Phase::Prefill, wanted));
+            let segment = Segment::new(request.home.sequence_mut(), tokens, Phase::Prefill, wanted);
+            outputs.push(PieceOutput::predicting_from(piece.tokens.start + segment.wanted().start + 1));
+            texts_and_dues.push((&request.text, &request.due_scores));
+            segments.push(segment);
         }
-        let last_row = |rows: Tensor| if rows.elem_count() == 0 { Ok(None) } else { rows.squeeze(0).map(Some) };
-        Ok(runner.step(segments)?.into_iter().map(last_row).collect::<Result<_, _>>()?)
+        runner.step_delivering(&mut segments, &mut |segment, rows| {
+            let (text, due) = texts_and_dues[segment];
+            outputs[segment].take(&rows, text, due)
+        })?;
+        Ok(outputs)
     }
 
     /// Samples the token that follows a request's text.

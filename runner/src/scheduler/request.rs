@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use candle_core::Tensor;
 
 use super::Boundaries;
+use super::scores::DueScores;
 use crate::drafts::Sampled;
 use crate::observers::RequestNumber;
 use crate::reply::Stop;
@@ -26,6 +27,11 @@ pub struct Request {
     pub reuses_prompt: bool,
     /// Where later prompts may part from this one.
     pub boundaries: Boundaries,
+    /// If present, each token of the reply is [scored](Progress::Scored), with so many of the likeliest beside it.
+    pub top_logprobs: Option<usize>,
+    /// Whether the prompt's tokens are scored too, from its second on. It then resumes from no other conversation, since
+    /// logits are not kept with those.
+    pub scores_prompt: bool,
 }
 
 impl Request {
@@ -38,6 +44,8 @@ impl Request {
             end_tokens: Vec::new(),
             reuses_prompt: true,
             boundaries: Boundaries::default(),
+            top_logprobs: None,
+            scores_prompt: false,
         }
     }
 }
@@ -55,6 +63,18 @@ pub enum Progress {
     Started {
         /// The prompt's first tokens, which need not be computed again.
         reused: usize,
+    },
+    /// How likely one of its tokens was, by the model's own logits. A reply's token follows its score.
+    #[non_exhaustive]
+    Scored {
+        /// The token's place, counted from the start of the prompt. Each is scored once, in ascending order.
+        position: usize,
+        /// Its id.
+        token: u32,
+        /// The natural logarithm of its probability.
+        logprob: f32,
+        /// The likeliest tokens at that place, each with its log-probability, in descending order.
+        likeliest: Vec<(u32, f32)>,
     },
     /// The next token of its reply.
     #[non_exhaustive]
@@ -93,6 +113,8 @@ pub(super) struct Active {
     pub(super) end_tokens: Vec<u32>,
     pub(super) reuses_prompt: bool,
     pub(super) boundaries: Boundaries,
+    pub(super) top_logprobs: Option<usize>,
+    pub(super) due_scores: DueScores,
     pub(super) home: Home,
     /// The lengths at which its sequence is still to get a snapshot, in ascending order.
     pub(super) marks: VecDeque<usize>,
@@ -110,6 +132,7 @@ pub(super) struct Active {
 
 impl Active {
     pub(super) fn new(id: RequestId, request: Request) -> Self {
+        let positions = if request.scores_prompt { 1..request.prompt.len() } else { 0..0 };
         Self {
             id,
             prompt_len: request.prompt.len(),
@@ -119,6 +142,8 @@ impl Active {
             end_tokens: request.end_tokens,
             reuses_prompt: request.reuses_prompt,
             boundaries: request.boundaries,
+            top_logprobs: request.top_logprobs,
+            due_scores: DueScores { positions, top_count: request.top_logprobs.unwrap_or(0) },
             home: Home::Nowhere,
             marks: VecDeque::new(),
             sampled: VecDeque::new(),

@@ -41,8 +41,7 @@ impl Scheduler {
         if !request.reuses_prompt {
             return best;
         }
-        // The last token runs in any case, for its logits.
-        let text = &request.text[..request.text.len() - 1];
+        let text = &request.text[..request.reusable_len()];
 
         // Of equal ones the first wins, so the cheapest come first, and among the idle the latest.
         let idle = self.idle.iter().enumerate().rev().map(|(index, sequence)| (Source::Idle(index), sequence));

@@ -2,6 +2,7 @@
 
 mod memory;
 mod reuse;
+mod scores;
 
 use std::collections::HashMap;
 
@@ -42,6 +43,7 @@ struct Heard {
     reused: Option<usize>,
     tokens: Vec<u32>,
     logits: Logits,
+    scores: Vec<scores::Score>,
     stop: Option<Stop>,
     error: Option<Error>,
     stats: Stats,
@@ -72,6 +74,9 @@ impl Desk {
                 Progress::Token { token, logits, .. } => {
                     heard.tokens.push(token);
                     heard.logits.push(logits.to_vec1().unwrap());
+                }
+                Progress::Scored { position, token, logprob, likeliest, .. } => {
+                    heard.scores.push(scores::Score { position, token, logprob, likeliest });
                 }
                 Progress::Stopped(stop) => heard.stop = Some(stop),
                 Progress::Failed(error) => heard.error = Some(error),
