@@ -1,10 +1,15 @@
 //! From logits to a token, with llama.cpp's filters in llama.cpp's order: biases, penalties, top-k, top-p,
 //! min-p, then temperature. A constraint comes before top-k, so the filters choose among the tokens that it allows.
 
+mod infill;
+
+use std::sync::Arc;
+
 use candle_core::Tensor;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use self::infill::Infill;
 use crate::constraint::Constraint;
 use crate::{Error, Result};
 
@@ -103,6 +108,7 @@ pub struct Sampler {
     /// Logit and token.
     candidates: Vec<(f32, u32)>,
     constraint: Option<Box<Constraint>>,
+    infill: Option<Infill>,
 }
 
 /// A [`Sampler`] as it was after some token.
@@ -115,7 +121,7 @@ pub(crate) struct SamplerState {
 impl Sampler {
     /// The same seed and logits give the same tokens.
     pub fn new(settings: Sampling, seed: u64) -> Self {
-        Self { settings, rng: ChaCha8Rng::seed_from_u64(seed), candidates: Vec::new(), constraint: None }
+        Self { settings, rng: ChaCha8Rng::seed_from_u64(seed), candidates: Vec::new(), constraint: None, infill: None }
     }
 
     /// Keeps the tokens that are sampled from now on to a constraint, in place of any earlier one. Each reply needs its own.
@@ -123,6 +129,12 @@ impl Sampler {
     /// Where the constraint allows nothing but an end token, one is chosen even if it is banned.
     pub fn constrain(&mut self, constraint: Constraint) {
         self.constraint = Some(Box::new(constraint));
+    }
+
+    /// Adds llama.cpp's `infill` filter after the temperature, which ends a reply where the model is unsure how it goes
+    /// on. `texts` has the bytes of each token.
+    pub fn filter_for_infill(&mut self, texts: Arc<[Vec<u8>]>, end_tokens: &[u32]) {
+        self.infill = Some(Infill { texts, end_tokens: end_tokens.to_vec() });
     }
 
     /// Chooses the token that follows `history`, from logits of shape `[vocabulary]`. A constraint takes that token to be
@@ -136,7 +148,7 @@ impl Sampler {
             return token;
         }
         self.keep_top(&logits, self.top_k());
-        self.draw().ok_or_else(|| Error::Options("every token is banned".into()))
+        self.draw(self.free_end_token()).ok_or_else(|| Error::Options("every token is banned".into()))
     }
 
     pub(crate) fn settings(&self) -> &Sampling {
@@ -179,7 +191,7 @@ impl Sampler {
             constraint.mask(logits)?;
             self.keep_top(logits, self.top_k());
         }
-        let token = match self.draw() {
+        let token = match self.draw(None) {
             Some(token) => token,
             None => constraint.end_token()?.ok_or_else(|| {
                 Error::Options("every token that the schema or grammar allows here is banned; ban fewer".into())
@@ -208,8 +220,16 @@ impl Sampler {
         Ok(false)
     }
 
-    /// Applies top-p, min-p and the temperature to the candidates, if there are any.
-    fn draw(&mut self) -> Option<u32> {
+    /// A token with which the infill filter may end the reply, unless all such are banned.
+    fn free_end_token(&self) -> Option<u32> {
+        let Sampling { banned, bias, .. } = &self.settings;
+        let is_free = |token: &u32| !banned.contains(token) && !bias.contains(&(*token, f32::NEG_INFINITY));
+        self.infill.as_ref()?.end_tokens.iter().copied().find(is_free)
+    }
+
+    /// Applies top-p, min-p, the temperature and any infill filter to the candidates, if there are any. Where that filter
+    /// leaves none, the result is `end_token`, and without one the filter is passed over.
+    fn draw(&mut self, end_token: Option<u32>) -> Option<u32> {
         let Sampling { temperature, top_p, min_p, .. } = self.settings;
         let &(best, likeliest) = self.candidates.first()?;
         if self.candidates.len() == 1 || best == f32::INFINITY {
@@ -218,6 +238,15 @@ impl Sampler {
         let nucleus = self.count_until(best, 1.0, top_p);
         self.candidates.truncate(nucleus);
         self.candidates.retain(|(logit, _)| (logit - best).exp() >= min_p.min(1.0));
+        if let Some(infill) = &self.infill {
+            let kept = infill.filter(&self.candidates, temperature);
+            if !kept.is_empty() {
+                self.candidates = kept;
+            } else if end_token.is_some() {
+                return end_token;
+            }
+        }
+        let best = self.candidates[0].0;
         let draw = self.rng.random();
         Some(self.candidates[self.count_until(best, temperature, draw) - 1].1)
     }
