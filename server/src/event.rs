@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use hotseat_checkpoint::Tokenizer;
 use hotseat_runner::Stats;
-use hotseat_runner::candle_core::Tensor;
 use hotseat_runner::reply::{self, Call, Stop};
+use serde_json::Value;
 
 use crate::logprobs::Logprobs;
 use crate::refusal::{Refusal, Result};
@@ -16,6 +15,9 @@ pub(crate) enum Event {
     Loaded(Arc<Status>),
     Started(Start),
     Piece(Piece),
+    /// One of several replies has ended, and others go on.
+    ChoiceEnded(Box<Ending>),
+    /// The last reply has ended.
     Ended(Box<Ending>),
     Failed(Refusal),
 }
@@ -46,14 +48,21 @@ pub(crate) enum Part {
 /// Some of a reply.
 #[derive(Default)]
 pub(crate) struct Piece {
+    /// Which of the request's replies it belongs to. Only the raw routes may have several.
+    pub(crate) choice: usize,
     /// In the order in which the model wrote them.
     pub(crate) parts: Vec<Part>,
     pub(crate) tokens: Vec<u32>,
-    /// If the request asks for them, those of each token but an end token.
+    /// If the request asks for them, those of each token but an end token. With `echo` that has them too, as has the prompt.
     pub(crate) logprobs: Vec<Logprobs>,
 }
 
 impl Piece {
+    /// A piece of the same reply, with nothing in it.
+    pub(crate) fn emptied(&self) -> Self {
+        Self { choice: self.choice, ..Self::default() }
+    }
+
     pub(crate) fn content(&self) -> String {
         let texts = self.parts.iter().filter_map(|part| if let Part::Content(text) = part { Some(text) } else { None });
         texts.map(String::as_str).collect()
@@ -88,15 +97,24 @@ pub(crate) struct Ending {
     pub(crate) prompt_tokens: usize,
     /// How many of the reply's tokens went on thoughts.
     pub(crate) thought_tokens: usize,
-    /// Of this request alone.
+    /// Of this reply alone.
     pub(crate) stats: Stats,
+    /// Present on llama-server's own routes.
+    pub(crate) recap: Option<Recap>,
+}
+
+/// What llama-server's last response says besides the reply.
+pub(crate) struct Recap {
+    /// As its tokens spell it.
+    pub(crate) prompt: String,
+    pub(crate) is_prompt_truncated: bool,
+    pub(crate) generation_settings: Value,
+    pub(crate) has_new_line: bool,
 }
 
 /// What has come of a reply, and has not been sent.
 pub(crate) struct Unsent {
     is_stream: bool,
-    /// If the request asks for log-probabilities, of how many of the likeliest tokens.
-    top_logprobs: Option<usize>,
     piece: Piece,
     /// The closing braces at the end of the arguments so far. They wait until the call is known to be good.
     held_braces: String,
@@ -111,11 +129,10 @@ pub(crate) struct Unsent {
 }
 
 impl Unsent {
-    pub(crate) fn new(is_stream: bool, top_logprobs: Option<usize>) -> Self {
+    pub(crate) fn new(is_stream: bool, choice: usize) -> Self {
         Self {
             is_stream,
-            top_logprobs,
-            piece: Piece::default(),
+            piece: Piece { choice, ..Piece::default() },
             held_braces: String::new(),
             has_arguments: false,
             calls: Calls::None,
@@ -126,20 +143,11 @@ impl Unsent {
         }
     }
 
-    /// `logits` are those that the latest token was chosen from, if there has been one.
-    pub(crate) fn add(&mut self, event: reply::Event, logits: Option<&Tensor>, tokenizer: &Tokenizer) -> Result<()> {
-        if let reply::Event::Token(token) = event
-            && let Some((count, logits)) = self.top_logprobs.zip(logits)
-        {
-            let logits = logits.to_vec1().map_err(Refusal::failure)?;
-            self.piece.logprobs.push(Logprobs::new(&logits, token, count, tokenizer));
-        }
-        self.add_unscored(event);
-        Ok(())
+    pub(crate) fn add_logprobs(&mut self, logprobs: Logprobs) {
+        self.piece.logprobs.push(logprobs);
     }
 
-    /// All of [`add`](Self::add) but the log-probabilities.
-    pub(crate) fn add_unscored(&mut self, event: reply::Event) {
+    pub(crate) fn add(&mut self, event: reply::Event) {
         let unread_tokens = std::mem::take(&mut self.unread_tokens);
         match event {
             reply::Event::Token(token) => {
@@ -225,7 +233,8 @@ impl Unsent {
     /// What a stream is to send now. What comes with the stop is left for the ending.
     pub(crate) fn take_piece(&mut self) -> Option<Piece> {
         let is_due = self.is_stream && !self.has_stopped() && !self.piece.parts.is_empty();
-        is_due.then(|| std::mem::take(&mut self.piece))
+        let empty = self.piece.emptied();
+        is_due.then(|| std::mem::replace(&mut self.piece, empty))
     }
 
     pub(crate) fn into_ending(self, prompt_tokens: usize, stats: Stats) -> Result<Ending> {
@@ -237,6 +246,7 @@ impl Unsent {
             prompt_tokens,
             thought_tokens: self.thought_tokens,
             stats,
+            recap: None,
         })
     }
 }

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::refusal::{Refusal, Result};
 
 /// The fields whose lists hold token ids.
-const LISTS_OF_IDS: [&str; 2] = ["prompt", "tokens"];
+const LISTS_OF_IDS: [&str; 4] = ["prompt", "tokens", "input_prefix", "input_suffix"];
 
 pub(crate) struct Fields(Map<String, Value>);
 

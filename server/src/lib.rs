@@ -30,6 +30,7 @@
 
 mod answer;
 mod apis;
+mod bias;
 mod body;
 mod boundaries;
 mod catalogue;
@@ -47,6 +48,7 @@ mod page;
 mod preflight;
 mod prepare;
 mod queue;
+mod raw;
 mod recent;
 mod refusal;
 mod request;
@@ -54,6 +56,7 @@ mod routes;
 mod samplers;
 mod size;
 mod status;
+mod tokens;
 mod unsupported;
 mod worker;
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use hotseat_checkpoint::{ChatTemplate, Checkpoint, Tokenizer, Weights};
 use hotseat_runner::constraint::{Form, Vocabulary};
 use hotseat_runner::{Engine, Sampling};
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 /// What applies to a request that does not say otherwise.
@@ -20,7 +21,7 @@ pub struct Defaults {
     /// Whether a reply never ends before its limit.
     pub ignore_eos: bool,
     /// Variables for the chat template.
-    pub template_variables: serde_json::Map<String, serde_json::Value>,
+    pub template_variables: serde_json::Map<String, Value>,
     /// The source of a chat template to use in place of the model's own.
     pub chat_template: Option<String>,
     /// Whether a thought stays in a reply's `content`, with its tags, and does not go to `reasoning_content`.
@@ -33,6 +34,39 @@ pub struct Defaults {
     pub form: Option<Form>,
     /// Whether a reply to a prompt that is no conversation has its special tokens written out.
     pub shows_special: bool,
+    /// Whether a prompt resumes from a start that has been computed before. It does, unless this is `Some(false)`.
+    pub reuses_prompt: Option<bool>,
+    /// Whether `/infill` puts the text after the cursor before the text in front of it, as some models were trained.
+    pub infills_suffix_first: bool,
+    /// The most tokens that `/infill` takes from around the cursor; by default 2,048.
+    pub infill_window: Option<usize>,
+}
+
+impl Defaults {
+    /// The settings for sampling, under llama-server's names.
+    pub(crate) fn report(&self) -> Value {
+        let sampling = &self.sampling;
+        let most_tokens = self.most_tokens.map_or(-1, |most| most as i64);
+        json!({
+            "n_predict": most_tokens,
+            "max_tokens": most_tokens,
+            "seed": self.seed.unwrap_or(u32::MAX.into()),
+            "ignore_eos": self.ignore_eos,
+            "temperature": decimal(sampling.temperature),
+            "top_k": sampling.top_k,
+            "top_p": decimal(sampling.top_p),
+            "min_p": decimal(sampling.min_p),
+            "repeat_last_n": i64::try_from(sampling.penalty_window).unwrap_or(-1),
+            "repeat_penalty": decimal(sampling.repeat_penalty),
+            "presence_penalty": decimal(sampling.presence_penalty),
+            "frequency_penalty": decimal(sampling.frequency_penalty),
+        })
+    }
+}
+
+/// The number as its user wrote it: 0.95, where widening would give 0.949999988079071.
+fn decimal(number: f32) -> f64 {
+    number.to_string().parse().unwrap_or(number.into())
 }
 
 /// All of a model that is not its engine, and so can be used while that is busy.
@@ -40,6 +74,11 @@ pub(crate) struct Text {
     pub(crate) tokenizer: Tokenizer,
     /// The tokens as constraints need them. It is built for the first request that has one.
     pub(crate) vocabulary: OnceLock<hotseat_runner::Result<Vocabulary>>,
+    /// The bytes of each token, which the `infill` sampler compares. They are listed for the first request that names it.
+    pub(crate) token_texts: OnceLock<Arc<[Vec<u8>]>>,
+    /// The texts of the tokens that the model's files call BOS and EOS.
+    pub(crate) bos_token: Option<String>,
+    pub(crate) eos_token: Option<String>,
     pub(crate) template: Option<ChatTemplate>,
     pub(crate) defaults: Defaults,
     /// The most requests that are answered at once.
@@ -64,9 +103,25 @@ impl Model {
         };
         let parallel = engine.plan().parallel();
         let fingerprint = fingerprint(&checkpoint.weights()?);
-        let text = Text { tokenizer, vocabulary: OnceLock::new(), template, defaults, parallel, fingerprint };
+        let text = Text {
+            tokenizer,
+            vocabulary: OnceLock::new(),
+            token_texts: OnceLock::new(),
+            bos_token: named_token(checkpoint, "bos_token")?,
+            eos_token: named_token(checkpoint, "eos_token")?,
+            template,
+            defaults,
+            parallel,
+            fingerprint,
+        };
         Ok(Self { engine, text: Arc::new(text) })
     }
+}
+
+/// The text that a chat template gets for a variable such as `eos_token`, if the model declares that token.
+fn named_token(checkpoint: &Checkpoint, variable: &str) -> hotseat_checkpoint::Result<Option<String>> {
+    let text = checkpoint.chat_template_from(&["{{ ", variable, " }}"].concat())?.render(&json!({}))?;
+    Ok((!text.is_empty()).then_some(text))
 }
 
 /// A hash of each tensor's name, shape and type, and of a sample of the weights, which tells apart models that differ

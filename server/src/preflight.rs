@@ -30,7 +30,9 @@ pub(crate) async fn check_length(shared: &Shared, body: Body, model: Option<usiz
 fn measure(body: &Body, dialect: Dialect, status: &Status) -> Result<()> {
     let completion = Completion::new(body.fields()?, dialect)?;
     match &completion.prompt {
-        Prompt::Parts(parts) => prepare::encode(parts, &status.text.tokenizer, status.context).map(drop),
+        Prompt::Batch(batch) => prepare::encode_batch(batch, &completion, status).map(drop),
+        // It is cut to fit.
+        Prompt::Infill(_) => Ok(()),
         Prompt::Conversation(conversation) => conversation.encode(&status.text, status.context).map(drop),
     }
 }

@@ -54,6 +54,20 @@ impl Refusal {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, why)
     }
 
+    /// For a route that the model cannot serve. The status and the type are llama-server's.
+    pub(crate) fn not_supported(why: String) -> Self {
+        let details = json!({"type": "not_supported_error"});
+        Self { details: Some(details.into()), ..Self::new(StatusCode::NOT_IMPLEMENTED, why) }
+    }
+
+    /// Says which of a batch of `count` prompts is at fault, if there are several.
+    pub(crate) fn about_prompt(mut self, index: usize, count: usize) -> Self {
+        if count > 1 {
+            self.message += &format!(" (in `prompt[{index}]`)");
+        }
+        self
+    }
+
     pub(crate) fn stopping() -> Self {
         Self::unavailable("the server is stopping")
     }

@@ -1,14 +1,16 @@
 //! Reading a request, as far as that needs no model.
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Defaults;
+use crate::bias::{self, Bias};
 pub(crate) use crate::fields::Fields;
 use crate::messages::Conversation;
+use crate::raw::infill::Infill;
+use crate::raw::prompts::{self, Part};
 use crate::refusal::{Refusal, Result};
-use crate::{apis, samplers, unsupported};
+use crate::samplers::Sampler;
+use crate::{Defaults, apis, raw, samplers, unsupported};
 
 const MOST_STOPS: usize = 64;
 const LONGEST_STOP: usize = 1024;
@@ -21,33 +23,40 @@ pub(crate) enum Dialect {
     Text,
     /// llama-server's own `/completion`.
     Native,
+    /// llama-server's `/infill`, which differs from that only in its prompt.
+    Infill,
     /// Anthropic's `/v1/messages`.
     Messages,
     /// OpenAI's `/v1/responses`.
     Responses,
 }
 
-/// A piece of a prompt that is not a conversation.
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "a string, or a list of token ids and strings")]
-pub(crate) enum Part {
-    Text(String),
-    Token(u32),
+impl Dialect {
+    /// Whether its prompt is no conversation.
+    pub(crate) fn is_raw(self) -> bool {
+        matches!(self, Self::Text | Self::Native | Self::Infill)
+    }
 }
 
 pub(crate) enum Prompt {
     Conversation(Conversation),
-    Parts(Vec<Part>),
+    /// One prompt or more.
+    Batch(Vec<Vec<Part>>),
+    Infill(Infill),
 }
 
 pub(crate) struct Completion {
+    pub(crate) dialect: Dialect,
     pub(crate) fields: Fields,
     pub(crate) prompt: Prompt,
+    pub(crate) raw: raw::Options,
     pub(crate) stream: bool,
     pub(crate) stops: Vec<String>,
+    pub(crate) biases: Vec<Bias>,
+    /// Whether its `samplers` has `infill`.
+    pub(crate) filters_for_infill: bool,
     /// How many of the likeliest tokens to report beside each chosen one.
     pub(crate) logprobs: Option<usize>,
-    pub(crate) reuses_prompt: bool,
 }
 
 /// Takes one value or a list of them.
@@ -67,28 +76,18 @@ impl Completion {
 
     /// The same for fields that have been through [`apis::translate`].
     pub(crate) fn from_translated(mut fields: Fields, dialect: Dialect) -> Result<Self> {
-        unsupported::refuse(&fields)?;
-        // A batch of one list of ids is that list.
-        if let Some(batch) = fields.raw_mut("prompt")
-            && batch[0].is_array()
-            && batch.get(1).is_none()
-        {
-            *batch = batch[0].take();
-        }
+        unsupported::refuse(&fields, dialect)?;
+        let raw = raw::Options::of(&fields, dialect)?;
         let prompt = match dialect {
             Dialect::Chat | Dialect::Messages | Dialect::Responses => {
                 Prompt::Conversation(Conversation::new(&mut fields)?)
             }
-            Dialect::Text | Dialect::Native => Prompt::Parts(one_or_more(&fields, "prompt")?),
+            Dialect::Text | Dialect::Native => Prompt::Batch(prompts::read(&fields, raw.copies)?),
+            Dialect::Infill => Prompt::Infill(Infill::new(&fields)?),
         };
         // These may be large, and the prompt has its own copy.
-        for name in ["prompt", "messages", "tools"] {
+        for name in ["prompt", "messages", "tools", "input_prefix", "input_suffix", "input_extra"] {
             fields.remove(name);
-        }
-        if let Prompt::Parts(parts) = &prompt
-            && (parts.is_empty() || parts.len() > 1 && parts.iter().all(|part| matches!(part, Part::Text(_))))
-        {
-            return Err(Refusal::field("prompt", "one prompt is required, and a batch of them is not supported"));
         }
         let stops: Vec<Option<String>> = one_or_more(&fields, "stop")?;
         let stops: Vec<String> = stops.into_iter().flatten().filter(|stop| !stop.is_empty()).collect();
@@ -106,16 +105,18 @@ impl Completion {
             None => fields.within(&["n_probs"], 0..=MOST_LOGPROBS)?.filter(|&count| count > 0),
         };
         let stream = fields.get("stream")?.unwrap_or(false);
-        let reuses_prompt = fields.get("cache_prompt")?.unwrap_or(true);
+        let biases = bias::read(&fields)?;
+        let filters_for_infill = samplers::chain(&fields)?.is_some_and(|chain| chain.contains(&Sampler::Infill));
         // So that a bad value is refused before it has waited in the queue.
         overrule(&fields, &mut Defaults::default())?;
-        Ok(Self { fields, prompt, stream, stops, logprobs, reuses_prompt })
+        Ok(Self { dialect, fields, prompt, raw, stream, stops, biases, filters_for_infill, logprobs })
     }
 
-    /// The model's defaults, overruled by the request.
+    /// The model's defaults, overruled by the request. Its biases are not among them, since a text needs the tokenizer.
     pub(crate) fn settings(&self, defaults: &Defaults) -> Result<Defaults> {
         let mut settings = defaults.clone();
         overrule(&self.fields, &mut settings)?;
+        samplers::leave_out_beside_infill(&self.fields, &mut settings.sampling)?;
         samplers::check(&self.fields, &settings.sampling)?;
         Ok(settings)
     }
@@ -144,28 +145,11 @@ fn overrule(fields: &Fields, settings: &mut Defaults) -> Result<()> {
     if let Some(count) = fields.within(&["n_predict", "max_completion_tokens", "max_tokens"], -1..=i64::MAX)? {
         settings.most_tokens = usize::try_from(count).ok();
     }
-    if let Some(biases) = fields.raw("logit_bias") {
-        let malformed = || Refusal::field("logit_bias", "it must pair token ids with numbers");
-        sampling.bias.extend(logit_bias(biases).ok_or_else(malformed)?);
-    }
     if let Some(seed) = fields.get::<i128>("seed")? {
         let asks_for_any = seed == -1 || seed == i128::from(u32::MAX);
         settings.seed = (!asks_for_any).then_some(seed as u64);
     }
     settings.ignore_eos = fields.get("ignore_eos")?.unwrap_or(settings.ignore_eos);
+    settings.reuses_prompt = fields.get("cache_prompt")?.or(settings.reuses_prompt);
     Ok(())
-}
-
-/// Reads OpenAI's object of ids, or llama-server's list of pairs, in which `false` bans a token.
-fn logit_bias(biases: &Value) -> Option<Vec<(u32, f32)>> {
-    let entry = |id: f64, bias: &Value| {
-        let token = id as u32;
-        let amount = if *bias == false { f32::NEG_INFINITY } else { bias.as_f64()?.clamp(-1e9, 1e9) as f32 };
-        (f64::from(token) == id).then_some((token, amount))
-    };
-    match biases {
-        Value::Object(biases) => biases.iter().map(|(id, bias)| entry(id.parse().ok()?, bias)).collect(),
-        Value::Array(pairs) => pairs.iter().map(|pair| entry(pair[0].as_f64()?, &pair[1])).collect(),
-        _ => None,
-    }
 }

@@ -8,7 +8,7 @@ use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::IntoResponse;
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::answer::{self, answer};
@@ -22,6 +22,7 @@ use crate::queue::Shared;
 use crate::refusal::{Refusal, Result};
 use crate::request::{Dialect, Fields};
 use crate::status::{self, Status};
+use crate::tokens::{self, Tokens};
 
 type Context = State<Arc<Shared>>;
 
@@ -42,6 +43,8 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .route("/responses", complete(Dialect::Responses))
         .route("/responses/input_tokens", count(Dialect::Responses))
         .route("/completion", complete(Dialect::Native))
+        .route("/infill", complete(Dialect::Infill))
+        .route("/tokenizer_info", get(tokenizer_info))
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .route("/apply-template", post(apply_template));
@@ -169,56 +172,16 @@ async fn with_model<T: Send + 'static>(
     tokio::task::spawn_blocking(task).await.map_err(Refusal::failure)?
 }
 
-/// The reply to `/tokenize`. It is no `Value`, in which each id would take 72 bytes.
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Tokens {
-    Ids { tokens: Vec<u32> },
-    WithPieces { tokens: Vec<TokenWithPiece> },
-}
-
-#[derive(Serialize)]
-struct TokenWithPiece {
-    id: u32,
-    piece: Spelling,
-}
-
-/// A token may be part of a character, and is then given as its bytes.
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Spelling {
-    Text(String),
-    Bytes(Vec<u8>),
-}
-
 async fn tokenize(State(shared): Context, body: Body) -> Result<Json<Tokens>> {
-    with_model(&shared, body, tokens_of).await
+    with_model(&shared, body, tokens::tokenize).await
 }
 
-fn tokens_of(status: &Status, fields: &mut Fields) -> Result<Tokens> {
-    let tokenizer = &status.text.tokenizer;
-    let text: String = fields.require("content")?;
-    // Clients ask this to find out that a text is too long, so it may be far longer than the context. The limit keeps
-    // the work to seconds.
-    let most_bytes = status.context.saturating_mul(8).max(4 << 20);
-    if text.len() > most_bytes {
-        let problem = format!("it is over the limit of {most_bytes} bytes; send it in pieces, or raise -c");
-        return Err(Refusal::field("content", problem));
-    }
-    if fields.get("parse_special")? == Some(false) {
-        return Err(Refusal::field("parse_special", "it is not supported, except as true"));
-    }
-    let adds_special = fields.get("add_special")? == Some(true);
-    let ids = if adds_special { tokenizer.encode_prompt(&text) } else { tokenizer.encode(&text) };
-    let ids = ids.map_err(|error| Refusal::field("content", error))?;
-    if fields.get("with_pieces")? != Some(true) {
-        return Ok(Tokens::Ids { tokens: ids });
-    }
-    let with_piece = |id: u32| match String::from_utf8(tokenizer.spelling(id)) {
-        Ok(text) => TokenWithPiece { id, piece: Spelling::Text(text) },
-        Err(not_text) => TokenWithPiece { id, piece: Spelling::Bytes(not_text.into_bytes()) },
-    };
-    Ok(Tokens::WithPieces { tokens: ids.into_iter().map(with_piece).collect() })
+async fn detokenize(State(shared): Context, body: Body) -> Result<Json<Value>> {
+    with_model(&shared, body, tokens::detokenize).await
+}
+
+async fn tokenizer_info(State(shared): Context) -> Result<Json<Value>> {
+    Ok(Json(tokens::describe(&shared.catalogue.require_status()?.text)))
 }
 
 /// Counts the tokens of the prompt that a request to one of the translated APIs would have.
@@ -234,18 +197,6 @@ async fn count_tokens(shared: Arc<Shared>, body: Body, dialect: Dialect) -> Resu
             count["object"] = "response.input_tokens".into();
         }
         Ok(count)
-    };
-    with_model(&shared, body, work).await
-}
-
-async fn detokenize(State(shared): Context, body: Body) -> Result<Json<Value>> {
-    let work = |status: &Status, fields: &mut Fields| {
-        let ids: Vec<u32> = fields.require("tokens")?;
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= status.vocabulary) {
-            return Err(Refusal::field("tokens", format!("there is no token {id}")));
-        }
-        let bytes: Vec<u8> = ids.into_iter().flat_map(|id| status.text.tokenizer.spelling(id)).collect();
-        Ok(json!({"content": String::from_utf8_lossy(&bytes)}))
     };
     with_model(&shared, body, work).await
 }

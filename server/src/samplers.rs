@@ -119,13 +119,32 @@ pub(crate) fn chain(fields: &Fields) -> Result<Option<Vec<Sampler>>> {
             names.iter().filter_map(|name| Sampler::from_name(name)).collect()
         }
     };
-    if chain.contains(&Sampler::Infill) {
-        return Err(Refusal::field("samplers", "`infill` is not supported; leave it out"));
-    }
     if chain.len() > LONGEST_CHAIN {
         return Err(Refusal::field("samplers", format!("there may be {LONGEST_CHAIN} at most")));
     }
     Ok(Some(chain))
+}
+
+/// An editor names `infill` with the few samplers that it wants, whatever the server's defaults are. So in such a list,
+/// those that are left out are switched off.
+pub(crate) fn leave_out_beside_infill(fields: &Fields, sampling: &mut Sampling) -> Result<()> {
+    let chain = chain(fields)?.unwrap_or_default();
+    let Some(place) = chain.iter().position(|&sampler| sampler == Sampler::Infill) else { return Ok(()) };
+    if chain[place + 1..].iter().any(|&later| later == Sampler::Infill || later.is_active(sampling)) {
+        return Err(Refusal::field("samplers", "`infill` is supported only after all others; move it to the end"));
+    }
+    for (sampler, _) in OWN {
+        match sampler {
+            _ if chain.contains(&sampler) => {}
+            Sampler::Penalties => sampling.penalty_window = 0,
+            Sampler::TopK => sampling.top_k = 0,
+            Sampler::TopP => sampling.top_p = 1.0,
+            Sampler::MinP => sampling.min_p = 0.0,
+            Sampler::Temperature => sampling.temperature = 1.0,
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// Whether two active samplers, `first` and then `second`, give what they do in the engine's order and once each.

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use crate::constraint::AskedForm;
 use crate::fields::Fields;
+use crate::raw;
 use crate::refusal::{Refusal, Result};
+use crate::request::Dialect;
 use crate::samplers::{self, Sampler};
 
 /// The values at which a field changes nothing. Except for `Negative`, that includes `0`, `false`, `""` and `[]`.
@@ -23,6 +25,7 @@ enum Off {
     When(fn(&Value, &Fields) -> bool, &'static str),
 }
 
+/// Some routes [honour](raw::honours) a few of these.
 const FIELDS: &[(&str, Off)] = &[
     ("n", Off::When(|count, _| *count == 1, "1")),
     ("n_cmpl", Off::When(|count, _| *count == 1, "1")),
@@ -117,12 +120,17 @@ impl Off {
 }
 
 /// Refuses the first field that asks for something that is not supported.
-pub(crate) fn refuse(fields: &Fields) -> Result<()> {
+pub(crate) fn refuse(fields: &Fields, dialect: Dialect) -> Result<()> {
     fields.refuse_media()?;
     for (name, off) in FIELDS {
-        off.require(name, fields)?;
+        if !raw::honours(dialect, name) {
+            off.require(name, fields)?;
+        }
     }
     let chain = samplers::chain(fields)?;
+    if !dialect.is_raw() && chain.as_ref().is_some_and(|chain| chain.contains(&Sampler::Infill)) {
+        return Err(Refusal::field("samplers", "`infill` is not supported in a conversation; leave it out"));
+    }
     for (name, sampler, off) in SAMPLER_FIELDS {
         if chain.as_ref().is_none_or(|chain| chain.contains(sampler)) {
             off.require(name, fields)?;

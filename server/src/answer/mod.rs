@@ -49,9 +49,15 @@ impl From<Value> for Chunk {
     }
 }
 
-/// Puts one reply into the JSON of one API.
+/// Puts one request's replies into the JSON of one API.
 trait Writer: Send {
-    /// The response to a request that is not streamed.
+    /// Takes a reply that has ended while others of its request go on. A stream gets the chunks that close it. Otherwise
+    /// there are none, and it is kept for [`whole`](Self::whole).
+    fn end_choice(&mut self, _ending: &Ending) -> Vec<Chunk> {
+        Vec::new()
+    }
+
+    /// The response to a request that is not streamed, given the reply that has ended last.
     fn whole(&mut self, ending: &Ending) -> Value;
 
     /// The chunks that open a stream, whose request may still be waiting for its turn.
@@ -81,12 +87,16 @@ trait Writer: Send {
 }
 
 /// What a request says about the form of its response.
-#[derive(Clone, Copy)]
 struct Form {
     is_stream: bool,
     has_logprobs: bool,
     /// Whether a stream ends with a chunk of its own for the counts of tokens.
     has_usage_chunk: bool,
+    /// How many replies each prompt gets.
+    copies: usize,
+    echoes: bool,
+    /// Unless there are none, the last response has only these.
+    response_fields: Vec<String>,
 }
 
 impl Form {
@@ -95,11 +105,18 @@ impl Form {
     fn of(fields: Fields, dialect: Dialect) -> Result<Self> {
         let has_usage_chunk = fields.raw("stream_options").is_some_and(|options| options["include_usage"] == true);
         let completion = Completion::from_translated(fields, dialect)?;
-        Ok(Self { is_stream: completion.stream, has_logprobs: completion.logprobs.is_some(), has_usage_chunk })
+        Ok(Self {
+            is_stream: completion.stream,
+            has_logprobs: completion.logprobs.is_some(),
+            has_usage_chunk,
+            copies: completion.raw.copies,
+            echoes: completion.raw.echoes,
+            response_fields: completion.raw.response_fields,
+        })
     }
 
     /// Whether the JSON for a piece has log-probabilities. A whole reply has them even if it has no token.
-    fn shows_logprobs(self, piece: &Piece) -> bool {
+    fn shows_logprobs(&self, piece: &Piece) -> bool {
         if self.is_stream { !piece.logprobs.is_empty() } else { self.has_logprobs }
     }
 }
@@ -140,7 +157,8 @@ async fn answer_translated(
 
     let body = preflight::check_length(shared, body, named_model, dialect).await?;
     let mut ticket = shared.submit(named_model, Some(Unparsed { body, dialect }))?;
-    let start = if form.is_stream {
+    let is_stream = form.is_stream;
+    let start = if is_stream {
         tokio::time::timeout(HEADERS_WITHIN, wait_for_start(&mut ticket)).await.ok().transpose()?
     } else {
         Some(wait_for_start(&mut ticket).await?)
@@ -149,12 +167,15 @@ async fn answer_translated(
     let model = start.map(|start| start.model).or(named_model).unwrap_or_else(|| shared.catalogue.current());
     let own_names = layout.own_names();
     let mut writer = writer(layout, form, shared.catalogue.name(model));
-    if form.is_stream {
+    if is_stream {
         return Ok(stream::respond(writer, ticket, start, own_names));
     }
-    match ticket.next().await {
-        Event::Ended(ending) => Ok(Json(writer.whole(&ending)).into_response()),
-        other => Err(failure(other)),
+    loop {
+        match ticket.next().await {
+            Event::ChoiceEnded(ending) => _ = writer.end_choice(&ending),
+            Event::Ended(ending) => return Ok(Json(writer.whole(&ending)).into_response()),
+            other => return Err(failure(other)),
+        }
     }
 }
 

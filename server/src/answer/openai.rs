@@ -1,5 +1,8 @@
 //! A reply as OpenAI's API gives it.
 
+use std::collections::BTreeMap;
+
+use hotseat_runner::Stats;
 use hotseat_runner::reply::Stop;
 use serde_json::{Value, json};
 
@@ -26,6 +29,35 @@ pub(super) struct OpenAi {
     head: Value,
     /// The index of the call that a stream is in, or else of the next.
     call_index: usize,
+    /// Unless the request is streamed, the choices that have ended, by their index.
+    ended: BTreeMap<usize, Value>,
+    usage: Usage,
+}
+
+/// What the replies that have ended took.
+#[derive(Default)]
+struct Usage {
+    /// A prompt counts once, however many replies it gets.
+    prompt_tokens: u64,
+    cached_tokens: u64,
+    completion_tokens: u64,
+    /// Those of the first reply, as llama-server gives. Replies share their steps, so their times do not add up.
+    stats: Stats,
+}
+
+impl Usage {
+    /// `copies` is how many replies each prompt gets.
+    fn add(&mut self, ending: &Ending, copies: usize) {
+        let timings = ending.stats.timings();
+        self.completion_tokens += timings.predicted_n;
+        if ending.rest.choice.is_multiple_of(copies) {
+            self.prompt_tokens += ending.prompt_tokens as u64;
+            self.cached_tokens += timings.cache_n;
+        }
+        if ending.rest.choice == 0 {
+            self.stats = ending.stats;
+        }
+    }
 }
 
 impl OpenAi {
@@ -40,7 +72,7 @@ impl OpenAi {
             Endpoint::Text => "text_completion",
         };
         let head = json!({"id": id, "object": object, "created": now(), "model": model_name});
-        Self { endpoint, form, head, call_index: 0 }
+        Self { endpoint, form, head, call_index: 0, ended: BTreeMap::new(), usage: Usage::default() }
     }
 
     fn response(&self, choices: Vec<Value>) -> Value {
@@ -49,12 +81,12 @@ impl OpenAi {
         response
     }
 
-    /// The API can give several replies to a request, and calls each a choice. There is always one here. `text` is an
+    /// The API can give several replies to a request, and calls each a choice. `text` is an
     /// object with the field that holds the reply's text. `scored` is the piece whose log-probabilities go with it.
     fn choice(&self, text: Value, scored: &Piece, finish_reason: Option<&str>) -> Value {
         let mut choice = text;
         let has_logprobs = self.form.shows_logprobs(scored);
-        choice["index"] = 0.into();
+        choice["index"] = scored.choice.into();
         choice["logprobs"] = if has_logprobs { self.logprobs(&scored.logprobs) } else { Value::Null };
         choice["finish_reason"] = finish_reason.into();
         choice
@@ -87,39 +119,63 @@ impl OpenAi {
     }
 
     fn logprobs(&self, logprobs: &[Logprobs]) -> Value {
-        let mut report = json!({"content": common::logprob_list(logprobs)});
-        // Clients of this endpoint may also read its older form: three lists, with an item for each token.
+        let mut report = json!({});
+        // This is llama-server's form, which has no `echo`. For a whole prompt it would be many times the size of the rest.
+        if !self.form.echoes {
+            report["content"] = common::logprob_list(logprobs);
+        }
+        // OpenAI's own form for this endpoint is four lists, with an item for each token.
         if self.endpoint == Endpoint::Text {
-            report["tokens"] = logprobs.iter().map(|place| place.chosen.text()).collect();
+            report["tokens"] = logprobs.iter().map(|place| place.chosen.key()).collect();
             report["token_logprobs"] = logprobs.iter().map(|place| place.chosen.logprob).collect();
-            report["top_logprobs"] = logprobs.iter().map(top_logprobs_by_text).collect();
+            report["top_logprobs"] = logprobs.iter().map(top_logprobs_by_key).collect();
+            report["text_offset"] = logprobs.iter().map(|place| place.text_offset).collect();
         }
         report
     }
 
-    /// A response that also says what the reply took.
-    fn response_with_usage(&self, choices: Vec<Value>, ending: &Ending) -> Value {
-        let timings = ending.stats.timings();
+    /// A response that also says what the replies took.
+    fn response_with_usage(&self, choices: Vec<Value>) -> Value {
+        let usage = &self.usage;
         let mut response = self.response(choices);
         response["usage"] = json!({
-            "prompt_tokens": ending.prompt_tokens,
-            "completion_tokens": timings.predicted_n,
-            "total_tokens": ending.prompt_tokens as u64 + timings.predicted_n,
-            "prompt_tokens_details": {"cached_tokens": timings.cache_n},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         });
-        common::add_stats(&mut response, &ending.stats);
+        common::add_stats(&mut response, &usage.stats);
         response
     }
-}
 
-impl Writer for OpenAi {
-    fn whole(&mut self, ending: &Ending) -> Value {
+    fn whole_choice(&self, ending: &Ending) -> Value {
         let text = match self.endpoint {
             Endpoint::Chat => json!({"message": message(&ending.rest)}),
             Endpoint::Text => json!({"text": ending.rest.content()}),
         };
-        let choice = self.choice(text, &ending.rest, Some(finish_reason(ending)));
-        self.response_with_usage(vec![choice], ending)
+        self.choice(text, &ending.rest, Some(finish_reason(ending)))
+    }
+}
+
+impl Writer for OpenAi {
+    fn end_choice(&mut self, ending: &Ending) -> Vec<Chunk> {
+        self.usage.add(ending, self.form.copies);
+        if !self.form.is_stream {
+            self.ended.insert(ending.rest.choice, self.whole_choice(ending));
+            return Vec::new();
+        }
+        let mut chunks = self.piece(&ending.rest);
+        let last_choice = self.choice(self.no_text(), &ending.rest.emptied(), Some(finish_reason(ending)));
+        let mut finish = self.response(vec![last_choice]);
+        common::add_stats(&mut finish, &ending.stats);
+        chunks.push(finish.into());
+        chunks
+    }
+
+    fn whole(&mut self, ending: &Ending) -> Value {
+        self.end_choice(ending);
+        let choices = std::mem::take(&mut self.ended).into_values().collect();
+        self.response_with_usage(choices)
     }
 
     fn open(&mut self) -> Vec<Chunk> {
@@ -136,7 +192,7 @@ impl Writer for OpenAi {
         if texts.is_empty() && !piece.logprobs.is_empty() {
             texts.push(self.no_text());
         }
-        let unscored = Piece::default();
+        let unscored = piece.emptied();
         let mut chunks = Vec::new();
         for text in texts {
             let scored = if chunks.is_empty() { piece } else { &unscored };
@@ -146,15 +202,9 @@ impl Writer for OpenAi {
     }
 
     fn end(&mut self, ending: &Ending) -> Vec<Chunk> {
-        let mut chunks = self.piece(&ending.rest);
-
-        let last_choice = self.choice(self.no_text(), &Piece::default(), Some(finish_reason(ending)));
-        let mut finish = self.response(vec![last_choice]);
-        common::add_stats(&mut finish, &ending.stats);
-        chunks.push(finish.into());
-
+        let mut chunks = self.end_choice(ending);
         if self.form.has_usage_chunk {
-            chunks.push(self.response_with_usage(Vec::new(), ending).into());
+            chunks.push(self.response_with_usage(Vec::new()).into());
         }
         chunks.push(Chunk::Data("[DONE]".to_owned()));
         chunks
@@ -201,7 +251,10 @@ fn tool_call(index: usize, name: &str, arguments: &str) -> Value {
     })
 }
 
-/// An object with the text of each of the likeliest tokens as a key.
-fn top_logprobs_by_text(place: &Logprobs) -> Value {
-    place.top.iter().map(|scored| (scored.text(), scored.logprob)).collect()
+/// An object with a key for each of the likeliest tokens. It is null for a prompt's first token, which nothing predicts.
+fn top_logprobs_by_key(place: &Logprobs) -> Value {
+    if place.chosen.logprob.is_none() {
+        return Value::Null;
+    }
+    place.top_keys().into_iter().zip(&place.top).map(|(key, scored)| (key, scored.logprob)).collect()
 }

@@ -45,6 +45,7 @@ impl Relay {
             // The stream was opened while the request still waited for its turn.
             Event::Started(start) => self.writer.start(start),
             Event::Piece(piece) => self.writer.piece(&piece),
+            Event::ChoiceEnded(ending) => self.writer.end_choice(&ending),
             Event::Ended(ending) => {
                 self.has_ended = true;
                 self.writer.end(&ending)

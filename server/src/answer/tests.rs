@@ -28,15 +28,15 @@ fn data_of(chunks: Vec<Chunk>) -> Vec<Value> {
 /// The data of a stream in which each event is sent before the next one comes, and the model then ends its turn.
 fn streamed(dialect: Dialect, events: &[reply::Event]) -> Vec<Value> {
     let mut writer = writer_of(dialect);
-    let mut unsent = Unsent::new(true, None);
+    let mut unsent = Unsent::new(true, 0);
     let mut chunks = Vec::new();
     for event in events {
-        unsent.add_unscored(event.clone());
+        unsent.add(event.clone());
         if let Some(piece) = unsent.take_piece() {
             chunks.extend(writer.piece(&piece));
         }
     }
-    unsent.add_unscored(reply::Event::Stop(Stop::EndToken(0)));
+    unsent.add(reply::Event::Stop(Stop::EndToken(0)));
     chunks.extend(writer.end(&unsent.into_ending(1, Stats::default()).unwrap()));
     data_of(chunks)
 }
@@ -97,13 +97,13 @@ fn a_broken_call_leaves_what_came_before_it_complete() {
 
 #[test]
 fn a_stream_ends_at_a_broken_call() {
-    let mut unsent = Unsent::new(true, None);
-    unsent.add_unscored(CallStart("f".into()));
-    unsent.add_unscored(Arguments(r#"{"a":1,"#.into()));
+    let mut unsent = Unsent::new(true, 0);
+    unsent.add(CallStart("f".into()));
+    unsent.add(Arguments(r#"{"a":1,"#.into()));
     unsent.take_piece().unwrap();
     // One token may bring all of these.
     for event in [BrokenCall("f(".into()), Content("Again.".into()), CallStart("g".into())] {
-        unsent.add_unscored(event);
+        unsent.add(event);
         assert!(unsent.has_stopped());
     }
     let ending = unsent.into_ending(1, Stats::default()).unwrap();
@@ -116,12 +116,12 @@ fn a_stream_ends_at_a_broken_call() {
 #[test]
 fn a_broken_call_of_which_nothing_was_sent_is_content() {
     for is_stream in [false, true] {
-        let mut unsent = Unsent::new(is_stream, None);
-        unsent.add_unscored(Content("So ".into()));
-        unsent.add_unscored(CallStart("f".into()));
-        unsent.add_unscored(Arguments("{".into()));
-        unsent.add_unscored(BrokenCall("f(".into()));
-        unsent.add_unscored(reply::Event::Stop(Stop::Limit));
+        let mut unsent = Unsent::new(is_stream, 0);
+        unsent.add(Content("So ".into()));
+        unsent.add(CallStart("f".into()));
+        unsent.add(Arguments("{".into()));
+        unsent.add(BrokenCall("f(".into()));
+        unsent.add(reply::Event::Stop(Stop::Limit));
         assert_eq!(unsent.into_ending(1, Stats::default()).unwrap().rest.parts, [Part::Content("So f(".into())]);
     }
 }

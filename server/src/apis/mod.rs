@@ -44,7 +44,7 @@ pub(crate) fn translate(fields: &mut Fields, dialect: Dialect) -> Result<Layout>
     Ok(match dialect {
         Dialect::Chat => Layout::Chat,
         Dialect::Text => Layout::Text,
-        Dialect::Native => Layout::Native,
+        Dialect::Native | Dialect::Infill => Layout::Native,
         Dialect::Messages => Layout::Messages(messages::translate(fields)?),
         Dialect::Responses => Layout::Responses(responses::translate(fields)?),
     })

@@ -1,6 +1,7 @@
 //! The thread that owns the engine. This file loads and unloads models, and `shift.rs` answers with the one that is loaded.
 
 mod answering;
+mod order;
 mod preparing;
 mod shift;
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use hotseat_runner::Interrupt;
 
-use crate::event::Unsent;
 use crate::prepare::{Prepared, prepare};
 use crate::queue::Unparsed;
 use crate::refusal::{Refusal, Result};
@@ -17,22 +16,10 @@ use crate::status::Status;
 /// As much as a main thread has, since templates and grammars are read recursively.
 const STACK_BYTES: usize = 8 << 20;
 
-/// All that is left of a request once it is prepared. Its parsed body, which may be very large, is gone.
-pub(super) struct Ready {
-    pub(super) prepared: Prepared,
-    pub(super) reuses_prompt: bool,
-    pub(super) unsent: Unsent,
-}
+pub(super) struct Preparation(Receiver<Result<Prepared>>);
 
-pub(super) struct Preparation(Receiver<Result<Ready>>);
-
-fn make_ready(unparsed: Unparsed, model: &Status) -> Result<Ready> {
-    let completion = Completion::new(unparsed.body.fields()?, unparsed.dialect)?;
-    Ok(Ready {
-        prepared: prepare(model, &completion)?,
-        reuses_prompt: completion.reuses_prompt,
-        unsent: Unsent::new(completion.stream, completion.logprobs),
-    })
+fn read_and_prepare(unparsed: Unparsed, model: &Status) -> Result<Prepared> {
+    prepare(model, Completion::new(unparsed.body.fields()?, unparsed.dialect)?)
 }
 
 impl Preparation {
@@ -40,7 +27,7 @@ impl Preparation {
     pub(super) fn start(unparsed: Unparsed, model: Arc<Status>, wake: Interrupt) -> Result<Self> {
         let (sender, outcome) = mpsc::channel();
         let work = move || {
-            _ = sender.send(make_ready(unparsed, &model));
+            _ = sender.send(read_and_prepare(unparsed, &model));
             wake.raise();
         };
         let thread = std::thread::Builder::new().name("hotseat-prepare".into()).stack_size(STACK_BYTES);
@@ -49,7 +36,7 @@ impl Preparation {
     }
 
     /// Its outcome, if that comes within the time.
-    pub(super) fn wait(&self, patience: Duration) -> Option<Result<Ready>> {
+    pub(super) fn wait(&self, patience: Duration) -> Option<Result<Prepared>> {
         match self.0.recv_timeout(patience) {
             Ok(outcome) => Some(outcome),
             Err(RecvTimeoutError::Timeout) => None,

@@ -53,6 +53,9 @@ fn defaults(args: &Args, checkpoint: &Checkpoint) -> Result<Defaults> {
     defaults.ignore_eos = args.sampling.ignore_eos;
     defaults.shows_special = args.sampling.special;
     defaults.stops = args.sampling.reverse_prompt.clone();
+    defaults.reuses_prompt = args.no_cache_prompt.then_some(false);
+    defaults.infills_suffix_first = args.spm_infill;
+    defaults.infill_window = args.engine.batch_size;
     defaults.form = args.form.form()?;
     defaults.chat_template = args.chat.template()?;
     defaults.template_variables = args.chat.variables();

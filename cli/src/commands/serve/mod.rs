@@ -78,6 +78,12 @@ pub(crate) struct Args {
     /// Answer a last message of the assistant's with a new turn, and do not continue it
     #[arg(long)]
     no_prefill_assistant: bool,
+    /// Compute each prompt from its start, unless its request says `"cache_prompt": true`
+    #[arg(long)]
+    no_cache_prompt: bool,
+    /// In /infill, put the text after the cursor first, as some models were trained
+    #[arg(long)]
+    spm_infill: bool,
     /// Accepted, since both are always on
     #[arg(long, visible_alias = "metrics")]
     jinja: bool,
