@@ -10,7 +10,7 @@ const VERSION: u64 = 1;
 /// No figure is larger, in its own unit.
 const MOST: f64 = 1e6;
 
-/// The figures that a plan has measured, under the names and in the units of `compare`'s options.
+/// The figures that a plan has measured or was given, under the names and in the units of `compare`'s options.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PlannedMachine {
     version: u64,
@@ -34,15 +34,22 @@ struct PlannedDisk {
     disk_latency_us: f64,
 }
 
+/// Bytes a second as GB/s, to twelve digits. A rate that was described then reads as it was given, and not as
+/// 60.00000000000001.
+fn gbs(rate: f64) -> f64 {
+    let exact = rate / 1e9;
+    format!("{exact:.11e}").parse().unwrap_or(exact)
+}
+
 impl PlannedMachine {
     /// A disk of infinite rate is one that was not measured.
     pub fn new(machine: &Machine) -> Self {
         let ram = machine.ram.min(machine.cpu + machine.link).max(machine.cpu).max(machine.link);
-        let gpu = PlannedGpu { link_gbs: machine.link / 1e9, gpu_gbs: machine.gpu / 1e9, ram_gbs: ram / 1e9 };
-        let disk = PlannedDisk { disk_gbs: machine.disk / 1e9, disk_latency_us: machine.disk_latency * 1e6 };
+        let gpu = PlannedGpu { link_gbs: gbs(machine.link), gpu_gbs: gbs(machine.gpu), ram_gbs: gbs(ram) };
+        let disk = PlannedDisk { disk_gbs: gbs(machine.disk), disk_latency_us: machine.disk_latency * 1e6 };
         Self {
             version: VERSION,
-            cpu_gbs: machine.cpu / 1e9,
+            cpu_gbs: gbs(machine.cpu),
             rest_ms: machine.rest * 1e3,
             logits_ms: machine.logits * 1e3,
             gpu: machine.has_gpu.then_some(gpu),
@@ -83,7 +90,7 @@ impl PlannedMachine {
             && times.iter().all(|time| (0.0..=MOST).contains(time))
     }
 
-    /// Whether the plan measured the disk, which it does only where experts stay there.
+    /// Whether the plan has the disk's figures. It measures them only where experts stay there.
     pub fn has_disk(&self) -> bool {
         self.disk.is_some()
     }

@@ -17,6 +17,21 @@ const TYPICAL_DISK_LATENCY: f64 = 100e-6;
 /// The seconds that the CPU is assumed to need for the system call, and to pin the buffer's pages.
 const TYPICAL_READ_OVERHEAD: f64 = 30e-6;
 
+/// What a card's driver and the desktop take of its memory, in bytes. A plan leaves a real card as much.
+const VRAM_IN_USE: u64 = 768 << 20;
+/// What the system and other programs are assumed to take of the RAM, in bytes.
+const RAM_IN_USE: u64 = 4 << 30;
+
+/// The bytes that a model may use on a card of this size.
+const fn usable_vram(gib: u64) -> u64 {
+    (gib << 30) - VRAM_IN_USE
+}
+
+/// The bytes that a model may use of this much RAM.
+const fn usable_ram(gib: u64) -> u64 {
+    (gib << 30) - RAM_IN_USE
+}
+
 /// Round figures for a kind of machine. They are not measurements. All have [the same disk](Self::with_typical_disk).
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -27,6 +42,10 @@ pub struct Preset {
     pub summary: &'static str,
     /// Its figures.
     pub machine: Machine,
+    /// The memory that a model may use on the GPU of a typical such machine; 0 if it has none.
+    pub vram_bytes: u64,
+    /// The RAM that a model may use there.
+    pub ram_bytes: u64,
 }
 
 impl Default for Preset {
@@ -36,6 +55,8 @@ impl Default for Preset {
             name: "desktop",
             summary: "PCIe 4 x16: link 22, CPU 50, GPU 400 and RAM 60 GB/s, rest 10 ms",
             machine: Self::typical(Machine::new(22e9, 50e9, 400e9, 10e-3)),
+            vram_bytes: usable_vram(12),
+            ram_bytes: usable_ram(32),
         }
     }
 }
@@ -49,21 +70,29 @@ impl Preset {
                 name: "narrow-link",
                 summary: "The same on PCIe 4 x4: link 6.8 GB/s",
                 machine: Self::typical(Machine::new(6.8e9, 50e9, 400e9, 10e-3)),
+                vram_bytes: usable_vram(12),
+                ram_bytes: usable_ram(32),
             },
             Self {
                 name: "laptop",
                 summary: "PCIe 4 x8: link 11, CPU 35, GPU 200 and RAM 42 GB/s, rest 15 ms",
                 machine: Self::typical(Machine::new(11e9, 35e9, 200e9, 15e-3)),
+                vram_bytes: usable_vram(8),
+                ram_bytes: usable_ram(16),
             },
             Self {
                 name: "workstation",
                 summary: "PCIe 5 x16: link 45, CPU 150, GPU 1200 and RAM 180 GB/s, rest 5 ms",
                 machine: Self::typical(Machine::new(45e9, 150e9, 1200e9, 5e-3)),
+                vram_bytes: usable_vram(32),
+                ram_bytes: usable_ram(128),
             },
             Self {
                 name: "cpu-only",
                 summary: "No GPU: CPU 50 GB/s, rest 25 ms",
                 machine: Self::with_typical_disk(Machine::without_gpu(50e9, 25e-3)),
+                vram_bytes: 0,
+                ram_bytes: usable_ram(32),
             },
         ]
     }

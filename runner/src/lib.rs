@@ -64,6 +64,7 @@ pub use expert_layer::{ExpertLayer, ExpertWeights};
 pub use generate::Generation;
 pub use options::{CacheBudget, CacheRam, Interrupt, LoadMode, Options, RamCacheSize, Uploads, Widen};
 pub use plan::{Alternative, DiskTier, DraftPlan, MemoryBudget, Plan, Sharing, Widening};
+pub use planned::DescribedMachine;
 pub use plugins::Plugins;
 pub use runner::{DevicePeak, Runner};
 pub use sampler::{Sampler, Sampling};

@@ -125,6 +125,8 @@ pub struct Options {
     pub cpu_expert_layers: Option<usize>,
     /// The memory that may be used on each GPU; by default what is free, less a margin.
     pub device_bytes: Option<u64>,
+    /// The RAM that the plan counts on; by default what is available. It limits nothing but the plan.
+    pub ram_bytes: Option<u64>,
     /// By default [`CacheBudget::Auto`] where that wins, and no cache if anything is placed by hand.
     pub cache: Option<CacheBudget>,
     /// Who stays in the cache; by default the registry's `default`.
@@ -151,6 +153,9 @@ pub struct Options {
     /// The context where none is given, unless the model's limit is lower; by default 4,096. It shrinks before an option
     /// is refused, a layer leaves the GPU or RAM runs out.
     pub default_context: usize,
+    /// The tokens that the context is taken to hold already, when speeds are predicted and placements weighed. By default
+    /// decoding follows 256 and a prompt none. A context that is left open grows to hold them.
+    pub depth: Option<usize>,
     /// The sequences of that context that the plan leaves room for; by default 1. See [`Runner`](crate::Runner).
     pub sequences: usize,
     /// The requests that a [`Scheduler`](crate::Scheduler) answers at once; by default 1. Each may fill the context, but
@@ -212,6 +217,7 @@ impl Options {
         let limits = [
             ("context", count(self.context), 0.0, f64::from(1 << 24)),
             ("default_context", count(Some(self.default_context)), 1.0, f64::from(1 << 24)),
+            ("depth", count(self.depth), 0.0, f64::from(1 << 24)),
             ("sequences", count(Some(self.sequences)), 1.0, 1024.0),
             ("parallel", count(Some(self.parallel)), 1.0, 1024.0),
             ("micro_batch", count(self.micro_batch), 1.0, f64::from(1 << 15)),
@@ -255,6 +261,7 @@ impl Default for Options {
             gpu_layers: None,
             cpu_expert_layers: None,
             device_bytes: None,
+            ram_bytes: None,
             cache: None,
             policy: None,
             shadows: Vec::new(),
@@ -266,6 +273,7 @@ impl Default for Options {
             link_limit: None,
             context: None,
             default_context: crate::plan::MODEST_CONTEXT,
+            depth: None,
             sequences: 1,
             parallel: 1,
             cache_ram: CacheRam::Bytes(0),

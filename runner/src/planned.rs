@@ -1,8 +1,10 @@
 //! From a checkpoint and options to a plan, with the model and the open devices that it is for.
 
+mod described;
 #[cfg(test)]
 mod tests;
 
+pub use described::DescribedMachine;
 use hotseat_backend_api::Error::{Invalid, Unsupported};
 use hotseat_backend_api::op::{Experts, KvCache, State};
 use hotseat_backend_api::{Backend, DeviceInfo, Op, OpenOptions};
@@ -26,6 +28,15 @@ pub(crate) enum Purpose {
     Predicting,
 }
 
+/// The machine that a plan is for.
+#[derive(Clone, Copy)]
+enum Target<'a> {
+    /// This one, whose devices are opened and timed.
+    Present(&'a Plugins),
+    /// One that is only described, so that there are no devices to open.
+    Described(&'a DescribedMachine),
+}
+
 pub(crate) struct Planned {
     pub(crate) model: Model,
     pub(crate) plan: Plan,
@@ -34,6 +45,10 @@ pub(crate) struct Planned {
 
 impl Planned {
     pub(crate) fn new(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options, purpose: Purpose) -> Result<Self> {
+        Self::for_target(checkpoint, Target::Present(plugins), options, purpose)
+    }
+
+    fn for_target(checkpoint: &Checkpoint, target: Target, options: &Options, purpose: Purpose) -> Result<Self> {
         let mut model = Model::read(checkpoint, [options.key_type, options.value_type])?;
         options.drafts.check()?;
         let computed = options.needed_signals()?;
@@ -48,7 +63,10 @@ impl Planned {
         // An outline is planned for as the files that it stands for, on a disk that has to be assumed.
         outline.has_expert_files = model_in_files.is_some() || purpose == Purpose::Predicting;
         let has_unnamed_head = outline.drafts.head.is_some() && options.drafts.sources == DraftSources::Auto;
-        let (mut plan, backends) = plan_with_files(outline, model_in_files, plugins, options, purpose)?;
+        let (mut plan, backends) = match target {
+            Target::Present(plugins) => plan_with_files(outline, model_in_files, plugins, options, purpose)?,
+            Target::Described(machine) => (machine.plan(outline, options)?, Vec::new()),
+        };
         if let Some(tier) = plan.disk_tier() {
             // Only a plan tells whether there is an automatic cache, and its policy's signals are part of the model.
             let signals = options.with_ram_signals(computed)?;
@@ -61,7 +79,7 @@ impl Planned {
                     again.calibration = Calibration::Kept;
                 }
                 let purpose = if lacks_speeds { Purpose::Predicting } else { purpose };
-                return Self::new(checkpoint, plugins, &again, purpose);
+                return Self::for_target(checkpoint, target, &again, purpose);
             }
         }
         plan.warnings.extend(found.warnings);
@@ -99,6 +117,10 @@ fn plan_with_files(
     };
     let needs_speeds = !gpus.is_empty() || purpose == Purpose::Predicting;
     let mut host = opener.open(None, if needs_speeds { opener.calibration() } else { Calibration::Nominal })?;
+    if options.ram_bytes.is_some() {
+        host.described.info.memory = options.ram_bytes;
+        host.described.info.free_memory = options.ram_bytes;
+    }
     let wanted = if needs_speeds {
         outline.rates_to_predict(options, host.described.info.free_memory)
     } else {
@@ -133,9 +155,16 @@ fn plan_with_files(
     };
     let warnings = passed_over.warnings(&plan.devices()[0]);
     plan.warnings.splice(0..0, warnings);
+    plan.warnings.extend(unused_vram_limit(&devices, options));
     // The plan may have done without the GPUs.
     backends.truncate(plan.devices.len());
     Ok((plan, backends))
+}
+
+/// A warning if the options limit the GPUs' memory, and the only device is the host.
+fn unused_vram_limit(devices: &[Described], options: &Options) -> Option<String> {
+    let is_unused = options.device_bytes.is_some() && devices.len() == 1;
+    is_unused.then(|| "--vram-mib has no effect, since no GPU is in use".into())
 }
 
 /// Whether a plan reads experts from disk, or is to show the speed of a placement that would.
@@ -274,5 +303,25 @@ impl Plan {
     /// What [`Engine::load`](crate::Engine::load) would do. It reads no weights, so the checkpoint may be an outline.
     pub fn new(checkpoint: &Checkpoint, plugins: &Plugins, options: &Options) -> Result<Self> {
         Planned::new(checkpoint, plugins, options, Purpose::Predicting).map(|planned| planned.plan)
+    }
+
+    /// What an engine would do on another machine. No device is listed, opened or timed, so the plan is the same
+    /// wherever it is made.
+    ///
+    /// ```no_run
+    /// use hotseat_cache_policies::timing::Machine;
+    /// use hotseat_checkpoint::Checkpoint;
+    /// use hotseat_runner::{DescribedMachine, Options, Plan};
+    ///
+    /// let speeds = Machine::new(22e9, 50e9, 400e9, 0.0);
+    /// let machine = DescribedMachine::new("mine", speeds, 28 << 30, 11 << 30);
+    /// let checkpoint = Checkpoint::open("model.gguf")?;
+    /// let plan = Plan::for_machine(&checkpoint, &machine, &Options::default())?;
+    /// println!("{plan}");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn for_machine(checkpoint: &Checkpoint, machine: &DescribedMachine, options: &Options) -> Result<Self> {
+        Planned::for_target(checkpoint, Target::Described(machine), options, Purpose::Predicting)
+            .map(|planned| planned.plan)
     }
 }

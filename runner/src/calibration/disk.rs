@@ -18,6 +18,8 @@ pub(crate) struct Disk {
     pub(crate) speed: DiskSpeed,
     /// Whether the speed was measured on this machine.
     pub(crate) is_measured: bool,
+    /// Whether it is that of a described machine. A speed that is neither is a round figure.
+    pub(crate) is_described: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,7 +39,7 @@ impl Disk {
             latency_seconds: 100e-6,
             why_ordinary: None,
         };
-        Self { speed, is_measured: false }
+        Self { speed, is_measured: false, is_described: false }
     }
 
     /// The disk that holds a model's experts, which must be in files.
@@ -52,14 +54,18 @@ impl Disk {
         let key = key(model, reads, threads);
         let kept = key.as_deref().filter(|_| how == Calibration::Kept).and_then(read);
         if let Some(speed) = kept {
-            return Ok(Self { speed, is_measured: true });
+            return Ok(Self::measured(speed));
         }
         let speed = disk::measure(model, reads, threads)?;
         if let Some(disk) = key {
             // Without the record it is only measured again.
             _ = write(&Record { version: VERSION, disk, speed: speed.clone() });
         }
-        Ok(Self { speed, is_measured: true })
+        Ok(Self::measured(speed))
+    }
+
+    fn measured(speed: DiskSpeed) -> Self {
+        Self { speed, is_measured: true, is_described: false }
     }
 }
 

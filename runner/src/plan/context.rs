@@ -6,7 +6,7 @@
 
 use super::choose::DEFAULT_MICRO_BATCH;
 use super::{Described, HOST, Outline, Plan};
-use crate::{Options, Result};
+use crate::{Error, Options, Result};
 
 /// A default context goes below this only to avoid a refusal, or to keep every layer on the GPU.
 pub(crate) const MODEST_CONTEXT: usize = 4096;
@@ -20,19 +20,32 @@ pub(super) enum ContextOrigin {
     Given,
     Default,
     ModelLimit,
-    Shrunk { from: usize },
+    Shrunk {
+        from: usize,
+    },
+    /// It would have been shorter than the depth that speeds are predicted at.
+    Depth,
 }
 
 pub(super) fn plan(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {
-    match options.context {
-        Some(0) => Plan::for_context(outline, devices, options, outline.trained_context),
-        Some(context) => Plan::for_context(outline, devices, options, context),
-        None => {
-            let mut plan = longest_that_fits(outline, devices, options)?;
-            plan.explain_context(options.default_context);
-            Ok(plan)
+    let depth = options.depth.unwrap_or(0);
+    if let Some(given) = options.context {
+        let context = if given == 0 { outline.trained_context } else { given };
+        if depth > context {
+            let problem = format!("a depth of {depth} is beyond the context of {context}");
+            return Err(Error::Options(format!("{problem}; lower -d, or raise -c or leave it out")));
         }
+        return Plan::for_context(outline, devices, options, context);
     }
+
+    let mut plan = longest_that_fits(outline, devices, options)?;
+    plan.explain_context(options.default_context);
+    if depth > plan.context {
+        let fixed = Options { context: Some(depth), ..options.clone() };
+        plan = Plan::for_context(outline, devices, &fixed, depth)?;
+        plan.context_origin = ContextOrigin::Depth;
+    }
+    Ok(plan)
 }
 
 fn longest_that_fits(outline: &Outline, devices: &[Described], options: &Options) -> Result<Plan> {

@@ -4,7 +4,6 @@ use hotseat_cache_policies::timing::Machine;
 
 use super::layout::Layout;
 use super::outline::Part;
-use super::predict::DEPTH;
 use super::{HOST, Plan, Planner};
 
 impl Planner<'_> {
@@ -15,7 +14,7 @@ impl Planner<'_> {
         let mut expert_bytes = 0.0;
         let mut expert_seconds = 0.0;
         for (index, place) in layout.placement.layers.iter().enumerate() {
-            rest += self.dense(layout, index, place.device, 1, DEPTH.min(self.context));
+            rest += self.dense(layout, index, place.device, 1, self.decode_depth());
             let bytes = self.outline.layers[index].expert.bytes;
             if place.experts == HOST && bytes > 0 {
                 expert_bytes += bytes as f64;
@@ -31,14 +30,20 @@ impl Planner<'_> {
         let mut machine = if has_gpu { self.narrowest_gpu().beside_cpu(cpu) } else { Machine::without_gpu(cpu, 0.0) };
         machine.rest = rest;
         machine.logits = logits;
-        if self.devices[HOST].disk.is_measured { self.with_disk(machine) } else { machine }
+        let disk = &self.devices[HOST].disk;
+        if disk.is_measured || disk.is_described { self.with_disk(machine) } else { machine }
     }
 }
 
 impl Plan {
-    /// This machine with this model and placement, for [the clock](hotseat_cache_policies::timing). Its disk has an
-    /// infinite rate unless that was measured, which it is only where experts may stay on disk.
+    /// The plan's machine with this model and placement, for [the clock](hotseat_cache_policies::timing). Its disk has an
+    /// infinite rate unless that is described or was measured, which it is only where experts may stay on disk.
     pub fn machine(&self) -> Machine {
         self.machine
+    }
+
+    /// The name of the machine, if the plan is [for one that is described](Self::for_machine).
+    pub fn described_machine(&self) -> Option<&str> {
+        self.described_machine.as_deref()
     }
 }

@@ -47,6 +47,7 @@ use layout::{Budget, Layout};
 pub(crate) use layout::{DevicePool, LEAST_STREAMED_BATCH, StreamBuffer};
 pub(crate) use outline::{LayerOutline, Outline, Part};
 use overrides::Overrides;
+pub(crate) use overrides::is_gpu_name;
 use placement::Cut;
 pub(crate) use placement::{HOST, Place};
 pub(crate) use prices::{NEW_EXPERT_SHARE, Prices};
@@ -111,6 +112,10 @@ pub struct Plan {
     pub(crate) layout: Layout,
     context: usize,
     context_origin: ContextOrigin,
+    /// The tokens that a decode step is predicted to follow.
+    depth: usize,
+    /// The name of the machine that it is for, unless that is this one.
+    pub(crate) described_machine: Option<String>,
     pub(crate) buffers: BufferSizes,
     /// Whether the host's weights are copied, tiled or wide, so that the file is never read again but to fill a RAM cache.
     pub(crate) repack: bool,
@@ -295,6 +300,8 @@ impl Plan {
             buffers: outline.buffers_for(planner.micro_batch),
             context: planner.context,
             context_origin: ContextOrigin::Given,
+            depth: planner.decode_depth(),
+            described_machine: None,
             speeds: planner.speeds,
             budgets,
             outline: outline_as_placed,
@@ -322,6 +329,15 @@ impl Plan {
         &self.outline.name
     }
 
+    /// The size of the model's weights, which is about that of its files.
+    pub fn model_bytes(&self) -> u64 {
+        let outline = &self.outline;
+        let layer_bytes = |layer: &LayerOutline| layer.dense.bytes + layer.expert.bytes * outline.experts as u64;
+        let embedding_bytes = if outline.is_tied { 0 } else { outline.embedding_bytes };
+        let outside_layers = embedding_bytes + outline.ngram_table_bytes + outline.output.bytes;
+        outline.layers.iter().map(layer_bytes).sum::<u64>() + outside_layers
+    }
+
     /// The GPUs, or the CPU if there is none.
     pub fn devices(&self) -> &[DeviceInfo] {
         &self.devices[usize::from(self.devices.len() > 1)..]
@@ -330,6 +346,11 @@ impl Plan {
     /// Positions in the KV cache.
     pub fn context(&self) -> usize {
         self.context
+    }
+
+    /// The tokens that come before a decode step whose speed is predicted: see [`Options::depth`].
+    pub fn depth(&self) -> usize {
+        self.depth
     }
 
     /// The most tokens in one step.

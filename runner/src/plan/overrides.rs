@@ -8,8 +8,14 @@ use super::outline::Outline;
 use super::placement::{HOST, Placement};
 use crate::{Error, Result};
 
-/// How llama.cpp's back ends and ours name their GPUs, before the number.
-const GPU_FAMILIES: [&str; 10] = ["cuda", "wgpu", "vulkan", "rocm", "hip", "metal", "mtl", "sycl", "musa", "cann"];
+/// How llama.cpp's back ends, ours and a described machine name their GPUs, before the number.
+const GPU_FAMILIES: [&str; 11] =
+    ["gpu", "cuda", "wgpu", "vulkan", "rocm", "hip", "metal", "mtl", "sycl", "musa", "cann"];
+
+/// Whether some back end could call a GPU by this name, which is in lower case.
+pub(crate) fn is_gpu_name(name: &str) -> bool {
+    GPU_FAMILIES.contains(&name.trim_end_matches(|sign: char| sign.is_ascii_digit()))
+}
 
 /// Where a rule sends a tensor. The host is the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,7 +66,7 @@ impl Target {
         if lower_case.starts_with("cpu_") || lower_case.ends_with("_host") {
             return Ok(Self::Device(HOST));
         }
-        if !GPU_FAMILIES.contains(&lower_case.trim_end_matches(|sign: char| sign.is_ascii_digit())) {
+        if !is_gpu_name(&lower_case) {
             return Err(Error::Options(format!("-ot names `{name}`, but the devices in use are {}", ids.join(", "))));
         }
         let has_gpu = devices.len() > 1;

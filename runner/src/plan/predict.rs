@@ -10,8 +10,8 @@ use super::outline::{LayerOutline, Part};
 use super::placement::{HOST, Place};
 use crate::offload::HAND_OVER_SECONDS_PER_BYTE;
 
-/// The tokens that a decode step is taken to follow.
-pub(super) const DEPTH: usize = 256;
+/// The tokens that a decode step is taken to follow, unless the options say.
+const USUAL_DEPTH: usize = 256;
 /// What computing a layer's routed experts counts as, in small operations.
 const EXPERT_OPERATIONS: usize = 4;
 /// Attention multiplies floats: one product is as much work as this many bytes of `Q4_K` meeting a token.
@@ -27,6 +27,17 @@ impl Layout {
 }
 
 impl Planner<'_> {
+    /// The tokens before a decode step.
+    pub(super) fn decode_depth(&self) -> usize {
+        self.options.depth.unwrap_or(USUAL_DEPTH).min(self.context)
+    }
+
+    /// The tokens before the middle one of a micro-batch, which ends within the context.
+    fn prefill_depth(&self) -> usize {
+        let before_prompt = self.options.depth.unwrap_or(0).min(self.context.saturating_sub(self.micro_batch));
+        before_prompt + self.micro_batch / 2
+    }
+
     /// What one of a part's loads costs a device.
     pub(super) fn cost(&self, layout: &Layout, part: Part, device: usize) -> Cost {
         let load = self.outline.load(part);
@@ -88,7 +99,7 @@ impl Planner<'_> {
         let background_share = self.background_share(layout, hit_rate);
         let mut seconds = self.ends(layout);
         for (index, &Place { device, experts }) in layout.placement.layers.iter().enumerate() {
-            seconds += self.dense(layout, index, device, 1, DEPTH.min(self.context));
+            seconds += self.dense(layout, index, device, 1, self.decode_depth());
             let expert_bytes = self.outline.layers[index].expert.bytes as f64;
             let expert_seconds = self.cost(layout, Part::Experts(index), experts).seconds(1.0);
             let mut workload = Workload::new(1, top_k, expert_bytes, 0.0);
@@ -144,7 +155,7 @@ impl Planner<'_> {
                     + handed_over * activation_bytes * HAND_OVER_SECONDS_PER_BYTE
                     + speeds.round_trip
             };
-            self.dense(layout, index, device, tokens, tokens / 2)
+            self.dense(layout, index, device, tokens, self.prefill_depth())
                 + experts.max(self.prefill_reading(layout, index, needed))
         };
         tokens as f64

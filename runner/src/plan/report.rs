@@ -16,7 +16,7 @@ pub struct Alternative {
     pub flags: String,
     /// What it takes on all GPUs together.
     pub device_mib: f64,
-    /// Tokens a second, after a few hundred others, with the wait for any weights that RAM cannot hold.
+    /// Tokens a second, at the plan's [depth](Plan::depth), with the wait for any weights that RAM cannot hold.
     pub predicted_decode_ts: f64,
     /// Tokens a second, for a prompt of one micro-batch. A RAM cache is taken to be empty then.
     pub predicted_prefill_ts: f64,

@@ -37,6 +37,7 @@ impl fmt::Display for Plan {
             ContextOrigin::Default => write!(f, " (the default; -c sets it)")?,
             ContextOrigin::ModelLimit => write!(f, " (the model's limit; -c sets it)")?,
             ContextOrigin::Shrunk { from } => write!(f, " (shrunk from {from} to fit; -c sets it)")?,
+            ContextOrigin::Depth => write!(f, " (grown to the depth; -c sets it)")?,
         }
         for (index, (device, footprint)) in self.devices.iter().zip(&self.layout.footprints).enumerate().rev() {
             let caveat = if device.kind == DeviceKind::Software { " (software: its speed means nothing)" } else { "" };
@@ -70,7 +71,9 @@ impl fmt::Display for Plan {
         }
         if let Some(chosen) = self.alternatives.iter().find(|alternative| alternative.chosen && self.devices.len() > 1)
         {
-            let basis = if !self.speeds.iter().all(|speeds| speeds.measured) {
+            let basis = if self.described_machine.is_some() {
+                ", from described speeds"
+            } else if !self.speeds.iter().all(|speeds| speeds.measured) {
                 ", from nominal speeds"
             } else if self.devices.iter().any(|device| device.kind == DeviceKind::Simulated) {
                 ", from simulated speeds"
