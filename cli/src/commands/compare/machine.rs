@@ -9,7 +9,8 @@ use hotseat_cache_policies::timing::{Machine, Workload};
 use hotseat_lab::{PlannedMachine, Prediction, Preset};
 use serde_json::json;
 
-use crate::args::{WrongUsage, gigabytes_per_second, mebibytes, number};
+use crate::args::{WrongUsage, mebibytes, number};
+use crate::commands::plan::SpeedArgs;
 use crate::files;
 use crate::table::{self, Row};
 
@@ -19,21 +20,11 @@ pub(super) struct MachineArgs {
     /// Typical figures, which the options below overrule [default: desktop]
     #[arg(long, ignore_case = true, value_parser = preset_parser())]
     machine: Option<Preset>,
-    /// The figures that `hotseat plan -o json` has measured and written to this file, in place of a preset
+    /// The figures that `hotseat plan -o json` has written to this file, in place of a preset
     #[arg(long, value_name = "PLAN.json", conflicts_with = "machine")]
     pub(super) machine_of: Option<PathBuf>,
-    /// The link's bandwidth
-    #[arg(long, value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
-    link_gbs: Option<f64>,
-    /// The rate at which the CPU computes experts
-    #[arg(long, value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
-    cpu_gbs: Option<f64>,
-    /// The rate at which the GPU computes experts
-    #[arg(long, value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
-    gpu_gbs: Option<f64>,
-    /// What the CPU and the link can read from RAM together [default: 1.2 times the CPU's rate]
-    #[arg(long, value_name = "GB_PER_S", value_parser = gigabytes_per_second)]
-    ram_gbs: Option<f64>,
+    #[command(flatten)]
+    speeds: SpeedArgs,
     /// The time for all of a token but its routed experts
     #[arg(long, value_name = "MS", value_parser = time)]
     rest_ms: Option<f64>,
@@ -58,12 +49,6 @@ pub(super) struct MachineArgs {
     /// Uploads go through the queue that the GPU computes from, as with wgpu
     #[arg(long)]
     shared_queue: bool,
-    /// The rate at which experts are read from disk, with --ram-sizes [default: 5, assumed for NVMe]
-    #[arg(long, value_name = "GB_PER_S", conflicts_with = "hit_rate", value_parser = gigabytes_per_second)]
-    disk_gbs: Option<f64>,
-    /// What the disk needs for the first byte of a read [default: 100, assumed]
-    #[arg(long, value_name = "MICROSECONDS", conflicts_with = "hit_rate", value_parser = time)]
-    disk_latency_us: Option<f64>,
     /// What the CPU needs to ask for each of an expert's three matrices [default: 30, assumed]
     #[arg(long, value_name = "MICROSECONDS", conflicts_with = "hit_rate", value_parser = time)]
     read_overhead_us: Option<f64>,
@@ -75,7 +60,8 @@ pub(super) struct MachineArgs {
     #[arg(long, value_name = "MIB", value_parser = mebibytes)]
     pub(super) token_mib: Option<u64>,
     /// Predict for this hit rate, from 0 to 1, in place of a trace
-    #[arg(long, value_name = "RATE", requires = "token_mib", conflicts_with = "traces", value_parser = |text: &str| number(text, 1.0))]
+    #[arg(long, value_name = "RATE", requires = "token_mib", value_parser = |text: &str| number(text, 1.0))]
+    #[arg(conflicts_with_all = ["traces", "disk_gbs", "disk_latency_us"])]
     hit_rate: Option<f64>,
     /// With --hit-rate, the layers that have routed experts
     #[arg(long, value_name = "N", default_value = "40", requires = "hit_rate", value_parser = clap::value_parser!(u16).range(1..))]
@@ -106,19 +92,21 @@ fn preset_parser() -> impl TypedValueParser<Value = Preset> {
 
 impl MachineArgs {
     pub(super) fn describes_disk(&self) -> bool {
-        [self.disk_gbs, self.disk_latency_us, self.read_overhead_us].iter().any(Option::is_some)
+        self.speeds.describe_disk() || self.read_overhead_us.is_some()
     }
 
     fn describes_gpu(&self) -> bool {
-        let rates = [self.link_gbs, self.gpu_gbs, self.ram_gbs];
         let times = [self.overlapped_ms, self.gpu_overhead_us, self.upload_overhead_us];
-        self.shared_queue || rates.iter().chain(&times).any(Option::is_some)
+        self.shared_queue || self.speeds.describe_gpu() || times.iter().any(Option::is_some)
     }
 
     /// The machine that the options describe, if any of them was given.
     pub(super) fn given(&self, reads_from_disk: bool) -> Result<Option<Machine>> {
-        let figures = [self.cpu_gbs, self.rest_ms, self.logits_ms, self.further_token_ms, self.cpu_overhead_us];
-        let has_figure = figures.iter().any(Option::is_some) || self.describes_gpu() || self.describes_disk();
+        let figures = [self.rest_ms, self.logits_ms, self.further_token_ms, self.cpu_overhead_us];
+        let has_figure = self.speeds.are_given()
+            || figures.iter().any(Option::is_some)
+            || self.describes_gpu()
+            || self.describes_disk();
         let is_named = self.machine.is_some() || self.machine_of.is_some();
         (is_named || has_figure).then(|| self.machine(reads_from_disk)).transpose()
     }
@@ -128,7 +116,7 @@ impl MachineArgs {
         let Some(path) = &self.machine_of else { return Ok(self.machine.unwrap_or_default().machine) };
         let planned =
             PlannedMachine::from_plan(&files::read_text(path)?).with_context(|| path.display().to_string())?;
-        if reads_from_disk && !planned.has_disk() && self.disk_gbs.is_none() {
+        if reads_from_disk && !planned.has_disk() && self.speeds.disk_gbs.is_none() {
             let path = path.display();
             tracing::warn!(
                 "{path} has no measured disk, so one is assumed; plan with --ram-cache-mib, or give --disk-gbs"
@@ -145,17 +133,9 @@ impl MachineArgs {
                 "the machine has no GPU, so leave out the figures of link and GPU, --ram-gbs and --overlapped-ms";
             return Err(WrongUsage(problem.into()).into());
         }
+        machine = self.speeds.overrule(machine)?;
         let from_ms = |given: Option<f64>, own: f64| given.map_or(own, |milliseconds| milliseconds / 1e3);
         let from_us = |given: Option<f64>, own: f64| given.map_or(own, |microseconds| microseconds / 1e6);
-        // The parsers have turned GB/s into bytes a second.
-        machine.link = self.link_gbs.unwrap_or(machine.link);
-        machine.cpu = self.cpu_gbs.unwrap_or(machine.cpu);
-        machine.gpu = self.gpu_gbs.unwrap_or(machine.gpu);
-        machine.disk = self.disk_gbs.unwrap_or(machine.disk);
-        if self.link_gbs.is_some() || self.cpu_gbs.is_some() {
-            machine = Preset::with_changed_rates(machine);
-        }
-        machine.ram = self.ram_gbs.unwrap_or(machine.ram);
         machine.rest = from_ms(self.rest_ms, machine.rest);
         machine.overlapped = from_ms(self.overlapped_ms, machine.overlapped);
         machine.logits = from_ms(self.logits_ms, machine.logits);
@@ -163,7 +143,6 @@ impl MachineArgs {
         machine.cpu_overhead = from_us(self.cpu_overhead_us, machine.cpu_overhead);
         machine.gpu_overhead = from_us(self.gpu_overhead_us, machine.gpu_overhead);
         machine.upload_overhead = from_us(self.upload_overhead_us, machine.upload_overhead);
-        machine.disk_latency = from_us(self.disk_latency_us, machine.disk_latency);
         machine.read_overhead = from_us(self.read_overhead_us, machine.read_overhead);
         machine.shares_queue = self.shared_queue;
         check(&machine)?;
@@ -187,15 +166,8 @@ impl MachineArgs {
     }
 }
 
-/// Refuses figures that contradict each other.
+/// Refuses times that contradict each other.
 fn check(machine: &Machine) -> Result<(), WrongUsage> {
-    let least_ram = machine.cpu.max(machine.link);
-    if machine.ram < least_ram {
-        return Err(WrongUsage(format!(
-            "--ram-gbs is below the {} GB/s that the CPU or the link reads alone; raise it, or lower --cpu-gbs and --link-gbs",
-            (least_ram / 1e9) as f32
-        )));
-    }
     // Parts that add up to the whole in milliseconds may exceed it in seconds by a rounding error.
     if (machine.overlapped + machine.logits) as f32 > machine.rest as f32 {
         let rest_ms = (machine.rest * 1e3) as f32;

@@ -4,6 +4,7 @@ mod cache;
 mod heads;
 mod library;
 mod mock;
+mod quants;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
