@@ -15,7 +15,8 @@ use anyhow::Result;
 use clock::Cores;
 use hotseat_backend_paced::Card;
 use model::{Caching, Model};
-use regex::RegexSet;
+
+use crate::selection::Selection;
 
 /// The links on which a cache is compared with none, in GB/s.
 const LINKS: [f64; 5] = [2.0, 4.0, 8.0, 16.0, 25.0];
@@ -82,49 +83,17 @@ fn measurements() -> Vec<Measurement> {
     all
 }
 
-/// The arguments that are neither criterion's options nor their values.
-fn filters(arguments: &[String]) -> Vec<&str> {
-    const WITHOUT_VALUE: [&str; 12] = [
-        "--bench",
-        "--test",
-        "--list",
-        "--exact",
-        "--ignored",
-        "--quick",
-        "--quiet",
-        "--verbose",
-        "-v",
-        "--noplot",
-        "-n",
-        "--discard-baseline",
-    ];
-    let mut filters = Vec::new();
-    let mut arguments = arguments.iter().map(String::as_str);
-    while let Some(argument) = arguments.next() {
-        if !argument.starts_with('-') {
-            filters.push(argument);
-        } else if !argument.contains('=') && !WITHOUT_VALUE.contains(&argument) {
-            arguments.next();
-        }
-    }
-    filters
-}
-
 /// Runs what the command line selects. As for criterion's benchmarks, a filter is a regular expression over names.
-pub(crate) fn all() -> Result<()> {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let has = |flag: &str| arguments.iter().any(|argument| argument == flag);
-    let filters = RegexSet::new(filters(&arguments))?;
+pub(crate) fn all(selection: &Selection) -> Result<()> {
     let mut selected = measurements();
-    selected.retain(|measurement| filters.is_empty() || filters.is_match(&measurement.name));
-    if has("--list") {
+    selected.retain(|measurement| selection.includes(&measurement.name));
+    if selection.only_lists {
         for measurement in &selected {
             println!("{}: benchmark", measurement.name);
         }
         return Ok(());
     }
-    // `cargo test` runs a benchmark without `--bench`, and expects it to be quick.
-    if selected.is_empty() || !has("--bench") || has("--test") {
+    if selected.is_empty() || !selection.measures {
         return Ok(());
     }
 

@@ -2,18 +2,12 @@
 
 use anyhow::{Context, Result};
 use hotseat_backend_api::Op;
-use hotseat_backend_api::op::{Activation, Add, AddNorm, Gate, GatedNorm, RmsNorm, ScaledGate};
+use hotseat_backend_api::op::Add;
+use hotseat_benches::cases::HIDDEN;
+use hotseat_benches::cases::fused::{Fusion, add_norm, gated_norm, scaled_gate};
+use hotseat_benches::{Rig, Rigs};
 
 use crate::report::{Report, figure, share};
-use crate::rig::{HIDDEN, Rig, Rigs, delta_heads};
-
-const EPSILON: f32 = 1e-6;
-
-/// A fused operation, and the two that it stands for.
-struct Fusion {
-    fused: Op<'static>,
-    apart: [Op<'static>; 2],
-}
 
 struct Case {
     name: &'static str,
@@ -59,40 +53,4 @@ fn measure(rig: &mut Rig, case: &Case, bandwidth: Option<f64>) -> Result<Vec<Str
     let ops = rig.copies(bytes, |rig| Ok((case.set_up)(rig, tokens)?.fused))?;
     let rate = rig.rate(&ops, bytes)?.context("the device declines a batch, but not one token")?;
     Ok(vec![figure(fused * 1e6), figure(apart * 1e6), figure(rate / 1e9), share(rate, bandwidth)])
-}
-
-fn add_norm(rig: &mut Rig, tokens: usize) -> Result<Fusion> {
-    let addend = rig.activations(tokens, HIDDEN)?;
-    let sum = rig.zeros(tokens, HIDDEN)?;
-    let weight = rig.activations(1, HIDDEN)?;
-    let output = rig.zeros(tokens, HIDDEN)?;
-    Ok(Fusion {
-        fused: Op::AddNorm(AddNorm::new(addend, sum, weight, EPSILON, output)),
-        apart: [Op::Add(Add::new(addend, sum)), Op::RmsNorm(RmsNorm::new(sum, weight, output, HIDDEN, EPSILON))],
-    })
-}
-
-fn gated_norm(rig: &mut Rig, tokens: usize) -> Result<Fusion> {
-    let input = rig.activations(tokens, HIDDEN)?;
-    let weight = rig.activations(1, HIDDEN)?;
-    let gate = rig.activations(tokens, HIDDEN)?;
-    let output = rig.zeros(tokens, HIDDEN)?;
-    let norm = RmsNorm::new(input, weight, input, delta_heads().value_dim, EPSILON);
-    Ok(Fusion {
-        fused: Op::GatedNorm(GatedNorm::new(norm, gate, Activation::Silu, output)),
-        apart: [Op::RmsNorm(norm), Op::Gate(Gate::new(gate, input, Activation::Silu, output))],
-    })
-}
-
-fn scaled_gate(rig: &mut Rig, tokens: usize) -> Result<Fusion> {
-    let gate = rig.activations(tokens, HIDDEN)?;
-    let up = rig.activations(tokens, HIDDEN)?;
-    let overall = rig.activations(tokens, 1)?;
-    let output = rig.zeros(tokens, HIDDEN)?;
-    // Apart, the second gate needs another buffer to write to. The first gate's has been read by then.
-    let second = Gate::new(overall, output, Activation::Sigmoid, gate);
-    Ok(Fusion {
-        fused: Op::ScaledGate(ScaledGate::new(gate, up, Activation::Silu, overall, output)),
-        apart: [Op::Gate(Gate::new(gate, up, Activation::Silu, output)), Op::Gate(second)],
-    })
 }

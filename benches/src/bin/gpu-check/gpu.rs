@@ -1,8 +1,9 @@
 //! Finding the devices, opening one, and whether its answers are right.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, OpenOptions, Plugin, conformance};
 use hotseat_backend_cpu::CpuPlugin;
+use hotseat_benches::Rigs;
 use hotseat_runner::Plugins;
 
 use crate::report::{Report, memory};
@@ -22,18 +23,32 @@ impl Family {
         self.plugin.name()
     }
 
+    pub(crate) fn list(&self) -> Listing<'_> {
+        let gpus = self.plugin.devices().into_iter().map(|info| Gpu { info, family: self }).collect();
+        Listing { gpus, trouble: self.plugin.trouble(), hides_a_card: self.plugin.hides_a_card() }
+    }
+
     /// Reports its devices and its trouble, and returns the devices.
-    pub(crate) fn list(&self, report: &mut Report) -> Vec<Gpu<'_>> {
-        let devices = self.plugin.devices();
-        for device in &devices {
-            report.item(&format!("`{}`: {} ({})", device.id, device.name, device.kind.name()));
+    pub(crate) fn report(&self, report: &mut Report) -> Vec<Gpu<'_>> {
+        let Listing { gpus, trouble, hides_a_card } = self.list();
+        for Gpu { info, .. } in &gpus {
+            report.item(&format!("`{}`: {} ({})", info.id, info.name, info.kind.name()));
         }
-        if let Some(trouble) = self.plugin.trouble() {
-            let trouble = if self.plugin.hides_a_card() { report.failure(&trouble) } else { trouble };
+        if let Some(trouble) = trouble {
+            let trouble = if hides_a_card { report.failure(&trouble) } else { trouble };
             report.item(&format!("{}: {trouble}", self.name()));
         }
-        devices.into_iter().map(|info| Gpu { info, family: self }).collect()
+        gpus
     }
+}
+
+/// What one back end sees.
+pub(crate) struct Listing<'a> {
+    pub(crate) gpus: Vec<Gpu<'a>>,
+    /// Why a device that may be expected is not among them.
+    pub(crate) trouble: Option<String>,
+    /// Whether the driver has shown that device to be there, so that the trouble counts as a failure.
+    pub(crate) hides_a_card: bool,
 }
 
 pub(crate) struct Gpu<'a> {
@@ -50,13 +65,27 @@ impl Gpu<'_> {
         &self.family.plugins
     }
 
-    /// The heading of a section with times. It says if they are not a GPU's, since a section may be quoted alone.
+    pub(crate) fn rigs(&self, is_quick: bool) -> Rigs<'_> {
+        const QUICK_PASSES: usize = 2;
+        let mut rigs = Rigs::new(&*self.family.plugin, &self.info);
+        if is_quick {
+            rigs.passes = rigs.passes.min(QUICK_PASSES);
+        }
+        rigs
+    }
+
+    /// Why its times are not a GPU's, if they are not.
+    pub(crate) fn caveat(&self) -> Option<&'static str> {
+        match self.info.kind {
+            DeviceKind::Software => Some("software adapter"),
+            DeviceKind::Simulated => Some("simulated"),
+            _ => None,
+        }
+    }
+
+    /// The heading of a section with times. It has any caveat, since a section may be quoted alone.
     pub(crate) fn timed_heading(&self, title: &str) -> String {
-        let caveat = match self.info.kind {
-            DeviceKind::Software => " (software adapter)",
-            DeviceKind::Simulated => " (simulated)",
-            _ => "",
-        };
+        let caveat = self.caveat().map(|caveat| format!(" ({caveat})")).unwrap_or_default();
         format!("### {}: {title}{caveat}", self.info.id)
     }
 
@@ -81,8 +110,13 @@ impl Gpu<'_> {
     }
 }
 
+pub(crate) fn run_conformance(backend: &mut dyn Backend) -> Result<()> {
+    conformance::run_with_sequences(backend)?;
+    Ok(conformance::run_extended(backend, "")?)
+}
+
 pub(crate) fn check_conformance(report: &mut Report, backend: &mut dyn Backend) -> Result<()> {
-    let outcome = conformance::run_with_sequences(backend).and_then(|()| conformance::run_extended(backend, ""));
+    let outcome = run_conformance(backend);
     report_warnings(report, backend);
     outcome?;
     report.paragraph("It passes the conformance suite.");
@@ -95,4 +129,11 @@ fn report_warnings(report: &mut Report, backend: &mut dyn Backend) {
         let failure = report.failure(&warning);
         report.item(&failure);
     }
+}
+
+/// The same for a report that has one reason for each failure.
+pub(crate) fn fail_on_warnings(backend: &mut dyn Backend) -> Result<()> {
+    let warnings = backend.take_warnings();
+    ensure!(warnings.is_empty(), "{}", warnings.join("; "));
+    Ok(())
 }

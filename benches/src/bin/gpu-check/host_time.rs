@@ -15,12 +15,33 @@ pub(crate) fn report(report: &mut Report, model: &Model) -> Result<()> {
          These runs record a time line, which itself takes some time.",
     );
     report.table(&["Placement", "Launches", "Submits", "Waits", "Step, ms", "Waiting", "CPU's experts", "Host"]);
-    report.measured_row("experts on the CPU", || measure(model, model.cpu_moe.clone()));
-    report.measured_row("cache", || measure(model, model.cached()));
+    report.measured_row("experts on the CPU", || Ok(measure(model, model.cpu_moe.clone())?.cells()));
+    report.measured_row("cache", || Ok(measure(model, model.cached())?.cells()));
     Ok(())
 }
 
-fn measure(model: &Model, mut options: Options) -> Result<Vec<String>> {
+/// The means over some decoded tokens.
+pub(crate) struct TokenCosts {
+    pub(crate) launches: f64,
+    pub(crate) submits: f64,
+    pub(crate) waits: f64,
+    step_seconds: f64,
+    waiting_seconds: f64,
+    /// In which the CPU computes experts.
+    expert_seconds: f64,
+    /// In which it does neither.
+    pub(crate) host_seconds: f64,
+}
+
+impl TokenCosts {
+    fn cells(&self) -> Vec<String> {
+        let counts = [self.launches, self.submits, self.waits];
+        let times = [self.step_seconds, self.waiting_seconds, self.expert_seconds, self.host_seconds];
+        counts.into_iter().chain(times.map(|seconds| seconds * 1e3)).map(figure).collect()
+    }
+}
+
+pub(crate) fn measure(model: &Model, mut options: Options) -> Result<TokenCosts> {
     options.timeline = Timeline::recording();
     let mut engine = model.load(&options)?;
     // The first run fills the cache.
@@ -43,11 +64,15 @@ fn measure(model: &Model, mut options: Options) -> Result<Vec<String>> {
     let host_time = step_time.saturating_sub(covered(&[&waits[..], &experts[..]].concat()));
 
     let tokens = counters.tokens as f64;
-    let counts = [counters.device_launches, counters.device_submits, counters.device_syncs];
-    let times = [step_time, covered(&waits), covered(&experts), host_time];
-    let counts = counts.map(|count| figure(count as f64 / tokens));
-    let times = times.map(|time| figure(time.as_secs_f64() * 1e3 / tokens));
-    Ok(counts.into_iter().chain(times).collect())
+    Ok(TokenCosts {
+        launches: counters.device_launches as f64 / tokens,
+        submits: counters.device_submits as f64 / tokens,
+        waits: counters.device_syncs as f64 / tokens,
+        step_seconds: step_time.as_secs_f64() / tokens,
+        waiting_seconds: covered(&waits).as_secs_f64() / tokens,
+        expert_seconds: covered(&experts).as_secs_f64() / tokens,
+        host_seconds: host_time.as_secs_f64() / tokens,
+    })
 }
 
 /// The time that lies in at least one of the spans, which may overlap.

@@ -8,13 +8,14 @@ use hotseat_backend_api::{DeviceKind, Plugin};
 use hotseat_backend_cpu::CpuPlugin;
 use hotseat_cache_policies::trace::Trace;
 use hotseat_checkpoint::{Checkpoint, Config};
-use hotseat_runner::{CacheBudget, Calibration, Engine, Options, Plan, Plugins, Stats};
+use hotseat_runner::{CacheBudget, Calibration, Counters, Engine, Options, Plan, Plugins, Stats};
+use serde::Serialize;
 
 use crate::Args;
 use crate::gpu::Gpu;
 use crate::report::{Report, figure};
 
-const NAME: &str = "qwen3.5-35b-a3b";
+pub(crate) const NAME: &str = "qwen3.5-35b-a3b";
 const ALL_LAYERS: usize = 40;
 /// Layers borrow one another's experts, so that the model needs little RAM and loads quickly. One copy, which is a
 /// layer's experts in each of the model's two mixes of weight types, takes about this many bytes.
@@ -23,8 +24,9 @@ const COPY_BYTES: u64 = 1 << 30;
 const MOST_COPIES: u64 = 4;
 
 /// How much of the model is run, and for how long.
-struct Extent {
-    layers: usize,
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Extent {
+    pub(crate) layers: usize,
     prompt: u16,
     steps: u16,
 }
@@ -32,9 +34,17 @@ struct Extent {
 impl Extent {
     const FULL: Self = Self { layers: ALL_LAYERS, prompt: 1024, steps: 96 };
     /// One layer in four has attention, so this has both kinds.
-    const QUICK: Self = Self { layers: 4, prompt: 256, steps: 32 };
+    pub(crate) const QUICK: Self = Self { layers: 4, prompt: 256, steps: 32 };
     /// For a software adapter, which would otherwise take an hour.
-    const LEAST: Self = Self { layers: 1, prompt: 16, steps: 2 };
+    pub(crate) const LEAST: Self = Self { layers: 1, prompt: 16, steps: 2 };
+}
+
+/// What one placement reaches.
+pub(crate) struct Timed {
+    pub(crate) prefill_ts: f64,
+    pub(crate) decode_ts: f64,
+    /// Of the timed decode steps.
+    pub(crate) counters: Counters,
 }
 
 pub(crate) struct Model<'a> {
@@ -45,13 +55,40 @@ pub(crate) struct Model<'a> {
     steps: u32,
     /// All experts on the CPU, and no cache.
     pub(crate) cpu_moe: Options,
-    /// The bytes of one layer's experts, on average.
+    /// The bytes of one layer's experts, on average. Only [`fit`](Self::fit) finds this and the next.
     pub(crate) layer_expert_bytes: u64,
     /// The bytes of experts that a placement puts on the GPU: a quarter of them, or what it has room for.
     pub(crate) gpu_expert_bytes: u64,
 }
 
 impl<'a> Model<'a> {
+    /// A model with nothing on the GPU but its dense weights. Without a number of `copies`, no layer borrows experts.
+    pub(crate) fn new(gpu: &'a Gpu, extent: Extent, copies: Option<NonZeroUsize>) -> Result<Self> {
+        let Extent { layers, prompt, steps } = extent;
+        let checkpoint = Checkpoint::synthetic(&format!("{NAME}:layers={layers}"))?;
+        let Config { experts, top_k, .. } = checkpoint.config()?;
+        let tokens = usize::from(prompt) + 2 * usize::from(steps);
+
+        let mut cpu_moe = Options::default();
+        cpu_moe.device = Some(gpu.info.id.clone());
+        cpu_moe.cpu_expert_layers = Some(layers);
+        cpu_moe.expert_copies = copies;
+        cpu_moe.context = Some(tokens);
+        // A plan predicts the speed of a prompt of one micro-batch.
+        cpu_moe.micro_batch = Some(prompt.into());
+        cpu_moe.routing = Some(Arc::new(Trace::synthetic(layers, experts, top_k, tokens + usize::from(prompt), 0)?));
+        Ok(Self {
+            checkpoint,
+            plugins: gpu.plugins(),
+            layers,
+            prompt: prompt.into(),
+            steps: steps.into(),
+            cpu_moe,
+            layer_expert_bytes: 0,
+            gpu_expert_bytes: 0,
+        })
+    }
+
     /// Sizes the model for the host's RAM and the card's memory, and reports what the planner knows of their speeds.
     pub(crate) fn fit(report: &mut Report, gpu: &'a Gpu, args: &Args) -> Result<Self> {
         let extent = match gpu.info.kind {
@@ -65,18 +102,7 @@ impl<'a> Model<'a> {
         let layers = args.layers.unwrap_or(extent.layers);
         let prompt = args.prompt.unwrap_or(extent.prompt);
         let steps = args.steps.unwrap_or(extent.steps);
-        let checkpoint = Checkpoint::synthetic(&format!("{NAME}:layers={layers}"))?;
-        let Config { experts, top_k, .. } = checkpoint.config()?;
-        let tokens = usize::from(prompt) + 2 * usize::from(steps);
-
-        let mut cpu_moe = Options::default();
-        cpu_moe.device = Some(gpu.info.id.clone());
-        cpu_moe.cpu_expert_layers = Some(layers);
-        cpu_moe.expert_copies = NonZeroUsize::new(copies as usize);
-        cpu_moe.context = Some(tokens);
-        // A plan predicts the speed of a prompt of one micro-batch.
-        cpu_moe.micro_batch = Some(prompt.into());
-        cpu_moe.routing = Some(Arc::new(Trace::synthetic(layers, experts, top_k, tokens + usize::from(prompt), 0)?));
+        let model = Self::new(gpu, Extent { layers, prompt, steps }, NonZeroUsize::new(copies as usize))?;
         report.paragraph(&format!(
             "Random weights in Qwen3.5-35B-A3B's shape, on synthetic routing, with **{layers} of its {ALL_LAYERS} \
              layers**. RAM holds the experts of up to {copies} layers of each mix of types, and the others borrow \
@@ -85,7 +111,7 @@ impl<'a> Model<'a> {
         ));
 
         report_speeds(report, gpu)?;
-        let plan = Plan::new(&checkpoint, gpu.plugins(), &cpu_moe)?;
+        let plan = Plan::new(&model.checkpoint, gpu.plugins(), &model.cpu_moe)?;
         let expert_bytes = plan.cache().shape().total_bytes();
         let budget = plan.memory().pop().filter(|budget| budget.device == gpu.info.id);
         let spare_mib = budget.and_then(|budget| Some(budget.usable_mib? - budget.total_mib)).unwrap_or(0.0);
@@ -96,16 +122,7 @@ impl<'a> Model<'a> {
             expert_bytes >> 20,
             gpu_expert_bytes >> 20
         ));
-        Ok(Self {
-            checkpoint,
-            plugins: gpu.plugins(),
-            layers,
-            prompt: prompt.into(),
-            steps: steps.into(),
-            cpu_moe,
-            layer_expert_bytes: expert_bytes / layers as u64,
-            gpu_expert_bytes,
-        })
+        Ok(Self { layer_expert_bytes: expert_bytes / layers as u64, gpu_expert_bytes, ..model })
     }
 
     /// All experts on the CPU, and a cache of them.
@@ -119,8 +136,17 @@ impl<'a> Model<'a> {
         Ok(Engine::load(&self.checkpoint, self.plugins, options)?)
     }
 
+    /// Runs each phase twice. The first run compiles, allocates and fills the cache, and the second counts.
+    pub(crate) fn time(&self, engine: &mut Engine) -> Result<Timed> {
+        self.prefill(engine)?;
+        let prefill_ts = self.prefill(engine)?.timings().prompt_per_second;
+        self.decode(engine)?;
+        let stats = self.decode(engine)?;
+        Ok(Timed { prefill_ts, decode_ts: stats.timings().predicted_per_second, counters: stats.decode })
+    }
+
     /// Runs the prompt from an empty sequence.
-    pub(crate) fn prefill(&self, engine: &mut Engine) -> Result<Stats> {
+    fn prefill(&self, engine: &mut Engine) -> Result<Stats> {
         engine.truncate(0);
         engine.prefill(&Vec::from_iter(0..self.prompt))?;
         Ok(engine.take_stats())

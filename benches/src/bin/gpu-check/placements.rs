@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use hotseat_cache_policies::{MIB, OnMiss};
 use hotseat_runner::Options;
 
-use crate::model::Model;
+use crate::model::{Model, Timed};
 use crate::report::{Report, figure, share};
 
 /// PCIe 4 with four lanes, in bytes a second.
@@ -74,19 +74,12 @@ pub(crate) fn report(report: &mut Report, model: &Model, is_quick: bool) -> Resu
     for (index, placement) in placements(model, is_quick).iter().enumerate() {
         report.measured_row(&placement.name, || {
             let mut engine = model.load(&placement.options)?;
-            // The first run of each phase compiles, allocates and fills the cache. The second counts.
-            model.prefill(&mut engine)?;
-            let prefill = model.prefill(&mut engine)?.timings().prompt_per_second;
-            model.decode(&mut engine)?;
-            let stats = model.decode(&mut engine)?;
-
-            let decode = stats.timings().predicted_per_second;
+            let Timed { prefill_ts: prefill, decode_ts: decode, counters } = model.time(&mut engine)?;
             if index == 0 {
                 baseline = Some(decode);
             }
             let chosen = engine.plan().alternatives().iter().find(|alternative| alternative.chosen);
             let chosen = chosen.context("the plan has no prediction")?;
-            let counters = stats.decode;
             // Without a cache there is nothing to hit, and those cells stay empty.
             let accesses = chosen.assumed_hit_rate.map(|_| counters.accesses.max(1) as f64);
             Ok(vec![

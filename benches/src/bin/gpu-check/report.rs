@@ -34,8 +34,7 @@ impl<'a> Report<'a> {
         let is_new_block = self.block.is_some_and(|last| last != block || block == Block::Paragraph);
         let gap = if is_new_block { "\n" } else { "" };
         self.block = Some(block);
-        let home = std::env::home_dir().unwrap_or_default();
-        if let Err(error) = writeln!(self.out, "{gap}{}", without_paths(text, &home.to_string_lossy())) {
+        if let Err(error) = writeln!(self.out, "{gap}{}", without_own_paths(text)) {
             self.write_error.get_or_insert(error);
         }
     }
@@ -87,11 +86,7 @@ impl<'a> Report<'a> {
         }
         let separator = if name.is_empty() { "" } else { ": " };
         eprintln!("[{:4} s] {}{separator}{name}", self.start.elapsed().as_secs(), self.heading);
-        // What panics is not used again: a device is opened afresh after any failure.
-        let outcome = catch_unwind(AssertUnwindSafe(|| work(self))).unwrap_or_else(|panic| {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-            Err(anyhow!("a panic: {}", message.unwrap_or("it has no message")))
-        });
+        let outcome = guarded(|| work(self));
         outcome.map_err(|error| self.failure(&format!("{error:#}")))
     }
 
@@ -121,6 +116,20 @@ impl<'a> Report<'a> {
             None => Ok(self.failed.len()),
         }
     }
+}
+
+/// Runs some work, and turns its panic into an error. What panics is not used again: a device is opened afresh after any
+/// failure.
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Err(anyhow!("a panic: {}", message.unwrap_or("it has no message")))
+    })
+}
+
+/// [`without_paths`], for the user who runs this.
+pub(crate) fn without_own_paths(text: &str) -> String {
+    without_paths(text, &std::env::home_dir().unwrap_or_default().to_string_lossy())
 }
 
 /// Replaces each absolute path by `PATH`. A driver's message may quote one, and a path often has its user's name.

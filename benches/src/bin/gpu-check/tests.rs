@@ -1,11 +1,14 @@
 //! The report on machines whose devices are stand-ins. No time is compared with anything.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use clap::Parser;
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, OpenOptions, Plugin, Result};
 use hotseat_backend_cpu::CpuPlugin;
+use hotseat_benches::{Rigs, Sizes, kernels};
+use serde_json::{Value, json};
 
 use crate::gpu::Family;
 use crate::host_time::covered;
@@ -109,6 +112,70 @@ fn the_kernels_are_timed_and_labelled_even_after_a_section_has_failed() {
     outcome.assert_has("| 100% |");
     outcome.assert_has("| scaled gate | ");
     assert_eq!(outcome.failed_sections, 1, "{}", outcome.text);
+}
+
+fn json_report(families: &[Family], arguments: &str) -> Value {
+    let args = Args::parse_from(format!("gpu-check -o json {arguments}").split(' '));
+    json!(crate::json::Report::measure(families, &args))
+}
+
+#[test]
+fn every_operation_has_a_kernel_that_a_back_end_takes() {
+    // `Op::check` has an arm for each.
+    let source = include_str!("../../../../backend-api/src/op/mod.rs");
+    let arms = source.lines().filter_map(|line| line.trim().strip_prefix("Op::")?.split_once("(op) =>"));
+    let all: BTreeSet<String> = arms.map(|(name, _)| name.into()).collect();
+
+    let cpu = &CpuPlugin.devices()[0];
+    let mut rigs = Rigs::new(&CpuPlugin, cpu);
+    rigs.sizes = Sizes::TINY;
+    let mut timed = BTreeSet::new();
+    let mut names = BTreeSet::new();
+    for kernel in kernels() {
+        let first = rigs.run(|rig| {
+            let case = kernel.set_up(rig)?;
+            if rig.supports(&case.ops) {
+                rig.time(&case.ops)?;
+            }
+            Ok(format!("{:?}", case.ops[0]))
+        });
+        timed.insert(first.expect(&kernel.name).split('(').next().unwrap().to_owned());
+        assert!(names.insert(kernel.name));
+    }
+    assert_eq!(timed, all);
+}
+
+#[test]
+fn json_has_the_same_rows_and_keys_for_a_device_that_works_and_one_that_does_not() {
+    let lost = |_| Err(Error::Device { device: "lost0".into(), detail: "see /home/ada/log".into() });
+    let software = Some(DeviceKind::Software);
+    let families = [fake("soft", software, |_| Ok(())), fake("lost", software, lost)];
+    let works = json_report(&families, "--device soft0 --quick --only kernels");
+    let fails = json_report(&families, "--device lost0 --quick --only kernels");
+    assert!(works["version"] == 1 && works["passed"] == true && fails["passed"] == false, "{works}");
+    assert_eq!(works["devices"][0]["caveat"], "software adapter");
+    assert_eq!(fails["devices"][0]["results"][0]["reason"], "lost0 failed: see PATH");
+
+    let results = |report: &Value| report["devices"][0]["results"].as_array().unwrap().clone();
+    let form = |result: Value| (result["name"].clone(), Vec::from_iter(result.as_object().unwrap().keys().cloned()));
+    assert!(results(&works).into_iter().map(form).eq(results(&fails).into_iter().map(form)));
+
+    // 128 rows of 2,048 weights, in blocks of 256 weights and 144 bytes.
+    let product = results(&works).into_iter().find(|result| result["name"] == "matmul/Q4_K/decode").unwrap();
+    let bytes = product["value"].as_f64().unwrap() * product["microseconds"].as_f64().unwrap() * 1e3;
+    assert!(product["unit"] == "GB/s" && (bytes / f64::from(128 * 8 * 144) - 1.0).abs() < 2e-3, "{product}");
+}
+
+#[test]
+fn the_json_workload_is_the_same_whatever_the_card() {
+    let lost = |_| Err(Error::Invalid("it is not opened".into()));
+    let families = [fake("big", Some(DeviceKind::Discrete), lost), fake("small", Some(DeviceKind::Integrated), lost)];
+    let devices = json_report(&families, "--quick")["devices"].take();
+    assert!(devices[0]["workload"]["name"] == "standard" && devices[0]["workload"] == devices[1]["workload"]);
+    assert!(Args::parse_from(["gpu-check", "-o", "json", "--layers", "2"]).check().is_err());
+
+    let report = json_report(&[fake("soft", Some(DeviceKind::Software), |_| Ok(()))], "--quick");
+    assert!(report["passed"] == false && report["errors"][0].as_str().unwrap().starts_with("no GPU was found"));
 }
 
 #[test]
