@@ -53,7 +53,9 @@ fn gguf_headers(remote: &Remote, shards: &[String]) -> Result<Headers, String> {
 fn safetensors_headers(mut remote: Remote) -> Result<Headers, String> {
     let text = Choice::Safetensors.gather(Need::Text, &remote.names(), |name| remote.fetch(name))?;
     let folder = Folder(text.path);
-    let shards = folder.weight_files().map_err(|error| error.to_string())?;
+    let names = remote.names();
+    let is_listed = |name: &str| names.iter().any(|listed| listed == name);
+    let shards = folder.weight_files_among(is_listed).map_err(|error| error.to_string())?;
     let is_enough = |file: &WeightFile| header_end(&file.bytes).is_none_or(|end| end <= file.bytes.len());
     let start = |name: &String| Ok((start_of(&remote, name, is_enough)?, name.into()));
     let starts = shards.par_iter().map(start).collect::<Result<Vec<_>, String>>()?;
