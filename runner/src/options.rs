@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use hotseat_backend_api::{DType, Numa};
 use hotseat_cache_policies::trace::Trace;
 use hotseat_cache_policies::{Input, OnMiss, PolicyChoice, Registry};
+use hotseat_checkpoint::RopeOptions;
 
 use crate::{Calibration, DiskReads, Drafts, Error, Signals, Timeline};
 
@@ -177,6 +178,8 @@ pub struct Options {
     /// Whether a layer with a sliding window keeps the whole context, as it does by default. Otherwise it keeps only the
     /// window and a micro-batch, and a sequence cannot be [cut back](crate::Sequence::truncate) to just any length.
     pub swa_full: bool,
+    /// Changes to the rope that the model's file describes. As in llama.cpp, a draft model gets them too.
+    pub rope: RopeOptions,
     /// How the CPU's weights are held.
     pub load_mode: LoadMode,
     /// The RAM that caches the host's experts, which then stay in their files. By default there is no such cache.
@@ -283,6 +286,7 @@ impl Default for Options {
             key_type: DType::F16,
             value_type: DType::F16,
             swa_full: true,
+            rope: RopeOptions::default(),
             load_mode: LoadMode::Auto,
             ram_cache: RamCacheSize::Off,
             ram_policy: None,

@@ -49,7 +49,8 @@ impl Planned {
     }
 
     fn for_target(checkpoint: &Checkpoint, target: Target, options: &Options, purpose: Purpose) -> Result<Self> {
-        let mut model = Model::read(checkpoint, [options.key_type, options.value_type])?;
+        let kv_types = [options.key_type, options.value_type];
+        let mut model = Model::read_with(checkpoint, kv_types, |config| options.rope.apply(config))?;
         options.drafts.check()?;
         let computed = options.needed_signals()?;
         model.add_signals(computed, options.most_tokens_with_signals());
