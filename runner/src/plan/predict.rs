@@ -32,10 +32,9 @@ impl Planner<'_> {
         self.options.depth.unwrap_or(USUAL_DEPTH).min(self.context)
     }
 
-    /// The tokens before the middle one of a micro-batch, which ends within the context.
+    /// The tokens before the middle one of a micro-batch.
     fn prefill_depth(&self) -> usize {
-        let before_prompt = self.options.depth.unwrap_or(0).min(self.context.saturating_sub(self.micro_batch));
-        before_prompt + self.micro_batch / 2
+        self.options.depth.unwrap_or(0) + self.micro_batch / 2
     }
 
     /// What one of a part's loads costs a device.
