@@ -57,7 +57,7 @@ const DEEPSEEK_R1: Family = Family {
 const GPT_OSS: Family = Family {
     template: "<|channel|>",
     prompt: "<|start|>assistant",
-    markers: &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"],
+    markers: &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"],
     call: "<|channel|>commentary to=functions.rain <|constrain|>json<|message|>{\"city\":\"Oslo\",\"days\":[1,2]}",
 };
 const LLAMA: Family = Family {
