@@ -104,8 +104,13 @@ impl Invocation {
 
     fn sweep(grammar: &Grammar, words: &Words, notices: &mut Notices) -> Result<Self, Stop> {
         let mut points = Vec::new();
-        for point in sweep::points(grammar, &words.options)? {
-            if let Command::Bench(args) = translate(grammar, &point.options, notices)?.parse(grammar, &words.rest)? {
+        let sweep = sweep::Sweep::of(grammar, &words.options)?;
+        for point in sweep.points {
+            let settings = translate(grammar, point.options.iter().chain(&sweep.lists), notices)?;
+            if let Command::Bench(mut args) = settings.parse(grammar, &words.rest)? {
+                // `-fa` has no effect, and so makes no setting. llama-bench's rows have it all the same.
+                let flash_attn = point.options.iter().find(|given| given.option.name() == "flash-attn");
+                args.asked = bench::Asked::new(settings.texts().chain(flash_attn.and_then(Given::name_and_text)));
                 points.push((point.varied, args));
             }
         }
@@ -113,7 +118,11 @@ impl Invocation {
     }
 }
 
-fn translate(grammar: &Grammar, options: &[Given], notices: &mut Notices) -> Result<Settings, Objection> {
+fn translate<'a>(
+    grammar: &Grammar,
+    options: impl IntoIterator<Item = &'a Given>,
+    notices: &mut Notices,
+) -> Result<Settings, Objection> {
     let mut settings = Vec::new();
     for given in options {
         settings.extend(given.translate(grammar, notices)?);

@@ -172,6 +172,11 @@ impl Given {
         })
     }
 
+    /// The option's long name, and its value as text. A switch is `on`, `off` or `auto`.
+    pub(super) fn name_and_text(&self) -> Option<(&str, String)> {
+        Some((self.option.name(), self.plain_value().ok()?.to_string_lossy().into_owned()))
+    }
+
     fn typed_value(&self) -> String {
         self.value.as_deref().unwrap_or_default().to_string_lossy().into_owned()
     }
@@ -275,6 +280,18 @@ impl Settings {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Setting> {
         self.0.iter().cloned()
+    }
+
+    /// Each setting's name, and its value as text. A flag is `on`, or is left out.
+    pub(super) fn texts(&self) -> impl Iterator<Item = (&str, String)> {
+        self.0.iter().filter_map(|setting| {
+            let text = match &setting.value {
+                Value::Flag(false) => return None,
+                Value::Flag(true) => ON.into(),
+                Value::Text(text) | Value::Repository(text) => text.to_string_lossy().into_owned(),
+            };
+            Some((setting.name.as_str(), text))
+        })
     }
 
     pub(super) fn without(mut self, name: &str) -> Self {

@@ -11,11 +11,14 @@ use super::llama_cpp::Takes;
 use super::settings::Given;
 use super::words::usage_error;
 
-const MOST_POINTS: usize = 10_000;
+/// The most rows that a command line may ask for.
+const MOST_COMBINATIONS: usize = 10_000;
 
 /// Options that say how the whole run goes. Of a repeated one the last wins, as in llama-bench.
-const OF_THE_RUN: [&str; 12] = [
+const OF_THE_RUN: [&str; 15] = [
+    "baseline",
     "delay",
+    "fail-over",
     "file",
     "hf-token",
     "numa",
@@ -25,6 +28,7 @@ const OF_THE_RUN: [&str; 12] = [
     "profile",
     "repetitions",
     "stats",
+    "strict",
     "timeline",
     "trace",
 ];
@@ -32,48 +36,68 @@ const OF_THE_RUN: [&str; 12] = [
 /// The options that differ within a sweep, by name, with one point's values.
 pub(crate) type Varied = Vec<(String, String)>;
 
-/// One combination of the options' values.
+/// One combination of the options' values, for which the model is loaded once.
 #[derive(Clone, Default)]
 pub(super) struct Point {
     pub(super) varied: Varied,
     pub(super) options: Vec<Given>,
 }
 
-/// Every combination, with the option that was given last varying fastest.
-pub(super) fn points(grammar: &Grammar, options: &[Given]) -> Result<Vec<Point>, clap::Error> {
-    let mut points = vec![Point::default()];
-    for choices in axes(options)? {
-        // The lengths and depths are timed on one load of the model, so every point has them all.
-        if is_list_of_tests(grammar, &choices[0]) {
-            for point in &mut points {
-                point.options.extend_from_slice(&choices);
-            }
-            continue;
-        }
-        if points.len() * choices.len() > MOST_POINTS {
+pub(super) struct Sweep {
+    /// The option that was given last varies fastest.
+    pub(super) points: Vec<Point>,
+    /// The lists that every point has whole, such as the lengths and depths.
+    pub(super) lists: Vec<Given>,
+}
+
+impl Sweep {
+    pub(super) fn of(grammar: &Grammar, options: &[Given]) -> Result<Self, clap::Error> {
+        let mut swept_axes = axes(options)?;
+        let lists: Vec<Given> = swept_axes.extract_if(.., |axis| is_kept_whole(grammar, &axis[0])).flatten().collect();
+        let combinations = swept_axes.iter().map(Vec::len).fold(count_tests(&lists), usize::saturating_mul);
+        if combinations > MOST_COMBINATIONS {
             return Err(too_many());
         }
-        let mut extended = Vec::new();
-        for point in &points {
-            for choice in &choices {
-                let mut point = point.clone();
-                if choices.len() > 1 {
-                    point.varied.push(label(choice));
+
+        let mut points = vec![Point::default()];
+        for choices in swept_axes {
+            let mut extended = Vec::new();
+            for point in &points {
+                for choice in &choices {
+                    let mut point = point.clone();
+                    if choices.len() > 1 {
+                        point.varied.push(label(choice));
+                    }
+                    point.options.push(choice.clone());
+                    extended.push(point);
                 }
-                point.options.push(choice.clone());
-                extended.push(point);
             }
+            points = extended;
         }
-        points = extended;
+        Ok(Self { points, lists })
     }
-    Ok(points)
+}
+
+/// The tests that the lists in `-p`, `-n`, `-pg` and `-d` make for each point. It is at least 1.
+fn count_tests(lists: &[Given]) -> usize {
+    let values_of = |name: &'static str| lists.iter().filter(move |given| given.option.name() == name);
+    let lengths_in = |name| {
+        // The 0 in `-n 0` only says that there is no such test.
+        let has_zero = values_of(name).any(|given| given.value.as_deref().is_some_and(|value| value == "0"));
+        values_of(name).count() - usize::from(has_zero)
+    };
+    let lengths = lengths_in("n-prompt") + lengths_in("n-gen") + lengths_in("n-prompt-gen");
+    lengths.max(1) * values_of("n-depth").count().max(1)
 }
 
 fn too_many() -> clap::Error {
-    usage_error(ErrorKind::TooManyValues, format!("the comma lists make more than {MOST_POINTS} combinations"))
+    let problem = format!(
+        "the lists and ranges make more than {MOST_COMBINATIONS} combinations, counting those in -p, -n, -pg and -d; give a range a step, as in 0-8192+1024"
+    );
+    usage_error(ErrorKind::TooManyValues, problem)
 }
 
-fn is_list_of_tests(grammar: &Grammar, given: &Given) -> bool {
+fn is_kept_whole(grammar: &Grammar, given: &Given) -> bool {
     let name = given.option.name();
     // `-ot` adds up in other commands, but llama-bench gives each one rows of its own.
     grammar.adds_up(name) && name != "override-tensor"
@@ -95,7 +119,7 @@ fn axes(options: &[Given]) -> Result<Vec<Vec<Given>>, clap::Error> {
             }
             None => axis.push(given.clone()),
         }
-        if axis.len() > MOST_POINTS {
+        if axis.len() > MOST_COMBINATIONS {
             return Err(too_many());
         }
         axes.push(axis);

@@ -210,6 +210,20 @@ fn lists_ranges_and_repeats_multiply_in_bench() {
 }
 
 #[test]
+fn lengths_and_depths_count_towards_the_combinations() {
+    assert_eq!(sweep("bench -p 1-50 -n 0 -d 1-100 -t 1,2").len(), 2);
+    for lists in [
+        "-p 1-50 -n 1 -d 1-100 -t 1,2",
+        "-p 1-10000 -d 1-10000",
+        "-n 1-10000 -c 1-10000",
+        "-p 1-6000 -n 1-6000",
+        "-p 0 -n 0 -pg 1,1 -pg 2,2 -d 0-5000",
+    ] {
+        assert!(refusal(&format!("bench {lists}")).contains("more than 10000 combinations"), "{lists}");
+    }
+}
+
+#[test]
 fn escapes_are_those_of_llama_cpp() {
     assert_eq!(unescaped(r#"a\n\t\"\\n\xc3\xa9\q\x4\"#), "a\n\t\"\\né\\q\\x4\\");
 }

@@ -76,7 +76,7 @@ fn a_run_says_what_each_tier_held_and_a_replay_counts_the_same_reads() {
 }
 
 #[test]
-fn bench_sweeps_sizes_and_policies_and_says_when_the_cache_was_not_full() {
+fn bench_sweeps_sizes_and_policies_and_fills_the_cache_or_says_that_it_is_cold() {
     let sizes = format!("0,{}", mib_of(LAYERS * EXPERTS));
     let options = format!("--ram-cache-mib {sizes} --ram-cache-policy lru,slru");
     let rows = Bench::new().json(&format!("bench -m . -dev cpu -t 1 -p 0 -n 2 -r 2 {options} -o json"));
@@ -85,8 +85,11 @@ fn bench_sweeps_sizes_and_policies_and_says_when_the_cache_was_not_full() {
     assert_eq!(count(&none["disk_bytes"]), 4 * LAYERS * TOP_K * EXPERT_BYTES);
     assert!(none["ram_hit_rate"] == 0.0 && none["caveats"] == "", "{none}");
     assert!(all["ram_policy"].as_str().unwrap().starts_with("slru") && all["ram_hit_rate"].as_f64() > Some(0.0));
-    // Two tokens use at most 18 of the 24 experts.
-    assert_eq!(all["caveats"], "RAM cache still filling");
+    assert!(all["caveats"] == "" && all["disk_reads"] == 0, "{all}");
+
+    let line = format!("bench -m . -dev cpu -t 1 -p 8 -n 0 -r 1 --ram-cache-mib {} -o json", mib_of(LAYERS * EXPERTS));
+    assert_eq!(Bench::new().json(&line)[0]["disk_reads"], 0, "a prompt is timed with a warm cache too");
+    assert_eq!(Bench::new().json(&format!("{line} --no-warmup"))[0]["caveats"], "no warm-up, cold RAM cache");
 }
 
 #[test]

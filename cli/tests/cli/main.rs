@@ -229,16 +229,6 @@ fn template_prints_the_prompt_and_nothing_more() {
 }
 
 #[test]
-fn bench_sweeps_and_goes_on_past_a_row_that_cannot_run() {
-    let rows = Bench::new().json("bench -m . -dev wgpu77,cpu -p 16 -n 4 -d 0,9 -r 3 -o json");
-    assert!(rows[0]["error"].as_str().unwrap().contains("wgpu77"));
-    let shape = |row: &Value| ["n_prompt", "n_gen", "n_depth", "tokens"].map(|key| row[key].as_u64().unwrap());
-    let shapes: Vec<_> = rows.as_array().unwrap()[1..].iter().map(shape).collect();
-    assert_eq!(shapes, [[16, 0, 0, 48], [0, 4, 0, 12], [16, 0, 9, 48], [0, 4, 9, 12]]);
-    assert_eq!((rows[1]["device"].as_str(), rows[1]["samples_ts"].as_array().unwrap().len()), (Some("cpu"), 3));
-}
-
-#[test]
 fn a_mistake_gets_its_cause_and_a_status() {
     let bench = Bench::new();
     bench.write("ids", "[1, 2]");

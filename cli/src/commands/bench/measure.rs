@@ -1,43 +1,17 @@
 //! Timing one test.
 
 use std::fmt;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 use hotseat_runner::{Counters, Engine};
 
+use super::input::Input;
+use super::warm_up::{self, Fill, Fills};
 use crate::console;
 
-/// Token ids that start again when they run out.
-pub(super) struct Text(Vec<u32>);
-
-impl Text {
-    pub(super) fn new(ids: Vec<u32>) -> Result<Self> {
-        ensure!(!ids.is_empty(), "the text is empty");
-        Ok(Self(ids))
-    }
-
-    /// For a model without a tokenizer: an id for each distinct word, so that ids recur as words do.
-    pub(super) fn of_words(text: &str) -> Result<Self> {
-        let mut ids = std::collections::HashMap::new();
-        let mut id_of = |word| {
-            let next = ids.len() as u32;
-            *ids.entry(word).or_insert(next)
-        };
-        Self::new(text.split_whitespace().map(&mut id_of).collect())
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    fn stretch(&self, first: usize, len: usize, vocabulary: usize) -> Vec<u32> {
-        (first..first + len).map(|at| self.0[at % self.0.len()] % vocabulary as u32).collect()
-    }
-}
-
 /// What is timed: a prompt, decode steps, or one after the other.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Test {
     /// The prompt's tokens.
     pub(super) prompt: usize,
@@ -48,6 +22,7 @@ pub(super) struct Test {
 }
 
 pub(super) struct Samples {
+    pub(super) started: SystemTime,
     /// For each repetition, the seconds that each call took: one for a prompt, and one a token in decode. The tokens of a
     /// step with a draft share its time equally.
     pub(super) seconds: Vec<Vec<f64>>,
@@ -58,9 +33,10 @@ pub(super) struct Samples {
     pub(super) accepted: u64,
     /// The CPU's read bandwidth after each repetition of a decode test.
     pub(super) bandwidths: Vec<f64>,
-    pub(super) paged_in: bool,
-    /// Whether the warm-up left slots of a RAM cache empty, so that the repetitions had misses that a long run has not.
-    pub(super) was_ram_cache_filling: bool,
+    /// The tokens that were run between the depth and the first repetition.
+    pub(super) warmup_tokens: usize,
+    /// What keeps these timings from being those of a long run on new text.
+    pub(super) caveats: Vec<&'static str>,
 }
 
 /// The times that this process has waited for a page from disk, where the system tells.
@@ -75,76 +51,131 @@ impl Test {
         self.prompt + self.steps
     }
 
-    pub(super) fn measure(self, engine: &mut Engine, text: &Text, repetitions: usize) -> Result<Samples> {
-        let bar = console::bar(&self.to_string(), repetitions as u64 + 1, "run {pos} of {len}");
+    pub(super) fn measure(
+        self,
+        engine: &mut Engine,
+        input: &Input,
+        repetitions: usize,
+        warms_up: bool,
+    ) -> Result<Samples> {
+        let needed = self.depth + self.tokens();
+        let context = engine.plan().context();
+        ensure!(needed <= context, "{needed} tokens do not fit the context of {context}; raise -c, or leave it out");
+
+        let started = SystemTime::now();
+        let runs = repetitions + usize::from(warms_up);
+        let bar = console::bar(&self.to_string(), runs as u64, "run {pos} of {len}");
+        let mut feed = input.feed(repetitions * self.tokens(), engine.vocabulary());
+        // An earlier test was warmed up on text that this one may time, so the policies must forget it.
         engine.reset_cache()?;
+        let at_reset = engine.stats().decode;
         engine.truncate(0);
         if self.depth > 0 {
-            engine.prefill(&text.stretch(0, self.depth, engine.vocabulary()))?;
+            engine.prefill(&feed.untimed(self.depth))?;
             engine.snapshot()?;
         }
-        let repeat = |engine: &mut Engine, repetition: usize| -> Result<Vec<f64>> {
-            let tokens = text.stretch(self.depth + repetition * self.tokens(), self.tokens(), engine.vocabulary());
-            engine.truncate(self.depth);
-            engine.resume()?;
-            bar.set_position(repetition as u64);
-            let (prompt, steps) = tokens.split_at(self.prompt);
-            let mut seconds = Vec::with_capacity(1 + steps.len());
-            if !prompt.is_empty() {
-                let start = Instant::now();
-                engine.prefill(prompt)?;
-                seconds.push(start.elapsed().as_secs_f64());
-            }
-            let mut rest = steps;
-            while !rest.is_empty() {
-                let start = Instant::now();
-                let tokens = engine.decode_along(rest)?;
-                seconds.extend(std::iter::repeat_n(start.elapsed().as_secs_f64() / tokens as f64, tokens));
-                rest = &rest[tokens..];
-            }
-            Ok(seconds)
-        };
-        let stats_at_reset = engine.stats();
-        let _warm_up = repeat(engine, 0)?;
+        let mut warmup_tokens = 0;
+        if warms_up {
+            warmup_tokens =
+                warm_up::fill_caches(engine, self, &mut feed, input.spare_steps(self, runs))? + self.tokens();
+            self.run_once(engine, &feed.untimed(self.tokens()))?;
+            bar.inc(1);
+        }
+
+        let fills = Fills::of(engine, &at_reset);
         let stats_before = engine.stats();
-        let ram_slots = engine.plan().ram_cache().map(|cache| cache.slots() as u64);
-        let warming_reads = stats_before.since(&stats_at_reset).decode.disk_reads;
         let faults_before = major_faults();
-        let (mut seconds, mut bandwidths) = (Vec::new(), Vec::new());
-        for repetition in 1..=repetitions {
-            seconds.push(repeat(engine, repetition)?);
+        let mut seconds = Vec::new();
+        let mut bandwidths = Vec::new();
+        for _ in 0..repetitions {
+            seconds.push(self.run_once(engine, &feed.timed(self.tokens()))?);
+            bar.inc(1);
             // The bandwidth is measured on the CPU's resident experts, and beside a RAM cache it has none.
-            if self.prompt == 0 && ram_slots.is_none() {
+            if self.prompt == 0 && engine.plan().ram_cache().is_none() {
                 bandwidths.extend(engine.measure_read_bandwidth()?);
             }
         }
-        // A read from an SSD takes about a tenth of a millisecond.
-        let (faults, total) = (major_faults() - faults_before, seconds.iter().flatten().sum::<f64>());
-        let lost = (faults as f64 * 1e-4 / total).min(0.99);
-        let paged_in = lost > 0.01 && faults > 100;
-        if paged_in {
-            tracing::warn!(
-                "{self} waited {faults} times for weights from disk, and is predicted to be {:.2} times as fast without; free some RAM, or use --load-mode none",
-                (1.0 - lost).recip()
-            );
-        }
-        let unfilled_slots = ram_slots.filter(|&slots| self.steps > 0 && warming_reads < slots);
-        if let Some(slots) = unfilled_slots {
-            tracing::warn!(
-                "{self} was timed while the RAM cache filled: its warm-up read {warming_reads} experts, and there are {slots} slots; for the speed of a long run, raise -n"
-            );
-        }
+        let faults = major_faults() - faults_before;
         let stats = engine.stats().since(&stats_before);
         let counters = if self.steps > 0 { stats.decode } else { stats.prefill };
+        drop(bar);
+
+        let mut caveats = Vec::new();
+        caveats.extend(self.paging_caveat(faults, seconds.iter().flatten().sum()));
+        if !warms_up {
+            caveats.push("no warm-up");
+        }
+        if fills.is_vram_cold(&counters) {
+            caveats.push(self.cold_caveat("cold cache", fills.vram, warmup_tokens));
+        }
+        if fills.is_ram_cold(&counters) {
+            caveats.push(self.cold_caveat("cold RAM cache", fills.ram, warmup_tokens));
+        }
+        caveats.extend(input.routing_caveat());
+        // Under a forced routing the text matters only to drafts.
+        let routing_repeats = input.does_routing_repeat(self, runs);
+        let text_matters = routing_repeats.is_none() || (self.steps > 0 && engine.plan().drafts().is_some());
+        if routing_repeats == Some(true) || (text_matters && feed.has_repeated()) {
+            caveats.push("the input repeats");
+        }
         Ok(Samples {
+            started,
             seconds,
             counters,
             drafted: stats.drafted,
             accepted: stats.accepted,
             bandwidths,
-            paged_in,
-            was_ram_cache_filling: unfilled_slots.is_some(),
+            warmup_tokens,
+            caveats,
         })
+    }
+
+    /// Runs the test on these tokens, and returns one repetition's [`Samples::seconds`].
+    fn run_once(self, engine: &mut Engine, tokens: &[u32]) -> Result<Vec<f64>> {
+        engine.truncate(self.depth);
+        engine.resume()?;
+        let (prompt, steps) = tokens.split_at(self.prompt);
+        let mut seconds = Vec::with_capacity(1 + steps.len());
+        if !prompt.is_empty() {
+            let start = Instant::now();
+            engine.prefill(prompt)?;
+            seconds.push(start.elapsed().as_secs_f64());
+        }
+        let mut rest = steps;
+        while !rest.is_empty() {
+            let start = Instant::now();
+            let tokens = engine.decode_along(rest)?;
+            seconds.extend(std::iter::repeat_n(start.elapsed().as_secs_f64() / tokens as f64, tokens));
+            rest = &rest[tokens..];
+        }
+        Ok(seconds)
+    }
+
+    /// Warns if page faults took a share of the time that matters.
+    fn paging_caveat(self, faults: u64, seconds: f64) -> Option<&'static str> {
+        /// About what a read from an SSD takes.
+        const SECONDS_PER_FAULT: f64 = 1e-4;
+        let lost = (faults as f64 * SECONDS_PER_FAULT / seconds).min(0.99);
+        if lost <= 0.01 || faults <= 100 {
+            return None;
+        }
+        tracing::warn!(
+            "{self} waited {faults} times for weights from disk, and is predicted to be {:.2} times as fast without; free some RAM, or use --load-mode none",
+            (1.0 - lost).recip()
+        );
+        Some("paged in from disk")
+    }
+
+    /// Warns that a warm-up was not enough, unless there was none.
+    fn cold_caveat(self, caveat: &'static str, fill: Fill, warmup_tokens: usize) -> &'static str {
+        if warmup_tokens > 0 {
+            tracing::warn!(
+                "{self} was timed with a {caveat}: a warm-up of {warmup_tokens} tokens filled {} of its {} slots; a longer test, text or routing warms it further",
+                fill.used,
+                fill.slots
+            );
+        }
+        caveat
     }
 }
 

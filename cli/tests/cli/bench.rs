@@ -1,1 +1,0 @@
-//! `bench`: its text, its rows and its baselines.
