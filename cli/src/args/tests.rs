@@ -183,7 +183,7 @@ fn a_flag_beats_a_variable_and_no_variable_stops_the_program() {
         ("LLAMA_ARG_MAIN_GPU", ""),
         ("LLAMA_ARG_NO_ENDPOINT_SLOTS", "1"),
         ("LLAMA_ARG_N_GPU_LAYERS", "many"),
-        ("LLAMA_ARG_ROPE_SCALING_TYPE", "yarn"),
+        ("LLAMA_ARG_TYPICAL", "0.5"),
         ("LLAMA_ARG_WHATEVER", "1"),
         ("HOME", "/"),
     ];
@@ -195,7 +195,7 @@ fn a_flag_beats_a_variable_and_no_variable_stops_the_program() {
     assert_eq!(options.tensor_overrides, [("b".to_owned(), "CPU".to_owned())]);
     assert_eq!(notices.without_effect, ["LLAMA_ARG_NO_ENDPOINT_SLOTS"]);
     let named: Vec<&str> = notices.warnings.iter().filter_map(|warning| warning.split(' ').next()).collect();
-    assert_eq!(named, ["LLAMA_ARG_N_GPU_LAYERS", "LLAMA_ARG_ROPE_SCALING_TYPE", "LLAMA_ARG_WHATEVER"]);
+    assert_eq!(named, ["LLAMA_ARG_N_GPU_LAYERS", "LLAMA_ARG_TYPICAL", "LLAMA_ARG_WHATEVER"]);
     assert_eq!(self::options(&server("--load-mode mmap", &variables).0).load_mode, LoadMode::Mapped);
 }
 
