@@ -241,8 +241,7 @@ impl Figures {
             policy: cached.then(|| engine.policy().to_string()),
             miss_mode: cached.then(|| plan.on_miss().to_string()),
             hit_rate: counters.hit_rate(),
-            policy_hit_rate: (counters.accesses > 0)
-                .then(|| (counters.hits + counters.late) as f64 / counters.accesses as f64),
+            policy_hit_rate: counters.policy_hit_rate(),
             ram_cache_mib: tier.as_ref().map(|tier| tier.cache_mib),
             ram_policy: tier.as_ref().map(|tier| tier.policy.clone()),
             ram_hit_rate: counters.ram_hit_rate(),
