@@ -15,6 +15,7 @@ use hotseat_runner::{
 
 use super::devices::{GpuChoice, own_id};
 use super::drafts::{DraftArgs, DraftUse};
+use super::rope::RopeArgs;
 use super::values::{
     Automatic, Overrides, Shares, cache_budget, gigabytes_per_second, gpu_layers, mebibytes, on_miss, overrides,
     ram_cache_size, shares, uploads, within,
@@ -232,6 +233,8 @@ pub(crate) struct EngineArgs {
     pub(crate) stats: Option<PathBuf>,
 
     #[command(flatten)]
+    rope: RopeArgs,
+    #[command(flatten)]
     pub(crate) drafts: DraftArgs,
 }
 
@@ -256,6 +259,7 @@ impl EngineArgs {
     /// Fetches the model if need be, and quantises it if asked.
     pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {
         let mut checkpoint = self.model.open(Need::Everything)?;
+        self.rope.warn_of_unused(&checkpoint);
         if let Some(quantization) = self.quantization() {
             checkpoint.quantize(quantization, &console::file_progress())?;
         }
@@ -265,6 +269,7 @@ impl EngineArgs {
     /// The same model's headers.
     pub(crate) fn outline(&self) -> Result<Checkpoint> {
         let outline = self.model.outline()?;
+        self.rope.warn_of_unused(&outline);
         Ok(match self.quantization() {
             Some(quantization) => outline.into_quantized_outline(quantization)?,
             None => outline,
@@ -418,6 +423,7 @@ impl EngineArgs {
         options.key_type = kv_type(self.cache_type_k);
         options.value_type = kv_type(self.cache_type_v);
         options.swa_full = self.swa_full;
+        options.rope = self.rope.options();
         options.load_mode = match self.load_mode {
             _ if self.no_mmap => LoadMode::Copied,
             Load::Auto => LoadMode::Auto,

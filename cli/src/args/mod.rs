@@ -14,6 +14,7 @@ mod invocation;
 mod llama_cpp;
 mod model;
 mod presets;
+mod rope;
 mod sampling;
 mod settings;
 mod sharing;
@@ -84,8 +85,10 @@ pub(crate) enum Command {
     /// Show what would go where, and the predicted speed, without loading weights
     #[command(after_help = "Examples:\n  hotseat plan -m owner/repo:Q4_K_M -c 32768")]
     Plan(plan::Args),
-    /// Print a text's perplexity
-    #[command(after_help = "Examples:\n  hotseat score -m model.gguf -f text.txt")]
+    /// Print a text's perplexity, or the KL divergence from another run
+    #[command(
+        after_help = "Examples:\n  hotseat score -m model.gguf -f text.txt\n  hotseat score -m bf16.gguf -f text.txt --chunks 20 --kl-divergence-base base.kld\n  hotseat score -m q4.gguf --kl-divergence-base base.kld --kl-divergence"
+    )]
     Score(score::Args),
     /// List the devices, with their measured speeds
     #[command(after_help = "Examples:\n  hotseat devices\n  hotseat devices --recalibrate -o json")]

@@ -48,9 +48,11 @@ fn section(topic: &Topic) -> String {
     for entry in topic.entries {
         let names = names(entry);
         match entry.sort {
-            Sort::Honoured if entry.remark.is_empty() => honoured.push(names),
+            Sort::Honoured | Sort::HonouredUnlessEmpty if entry.remark.is_empty() => honoured.push(names),
             Sort::NoEffect if entry.remark.is_empty() => without_effect.push(names),
-            Sort::Honoured => rows += &format!("| {names} | Honoured. {} |\n", entry.remark),
+            Sort::Honoured | Sort::HonouredUnlessEmpty => {
+                rows += &format!("| {names} | Honoured. {} |\n", entry.remark)
+            }
             Sort::NoEffect => rows += &format!("| {names} | Without effect: {}. |\n", entry.remark),
             Sort::Refused(neutral) => rows += &format!("| {names} | {} |\n", refusal(neutral, entry.remark)),
             Sort::ByValue(_) => rows += &format!("| {names} | {} |\n", entry.remark),

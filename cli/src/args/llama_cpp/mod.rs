@@ -61,6 +61,8 @@ pub(super) enum Takes {
 enum Sort {
     /// Hotseat has an option with the first of its long spellings, and that takes the same values.
     Honoured,
+    /// The same, but an empty value asks for nothing. Scripts pass one for what they do not use.
+    HonouredUnlessEmpty,
     /// It changes no result here.
     NoEffect,
     /// It would change the result, except with a neutral value.
@@ -145,6 +147,10 @@ impl Entry {
         Self { sort: Sort::Honoured, ..self }
     }
 
+    const fn honoured_unless_empty(self) -> Self {
+        Self { sort: Sort::HonouredUnlessEmpty, ..self }
+    }
+
     const fn refused(self, remedy: &'static str) -> Self {
         self.refused_unless(Neutral::None, remedy)
     }
@@ -187,7 +193,8 @@ impl Entry {
         let text = value.to_string_lossy();
         match self.sort {
             Sort::Honoured if is_switch => Verdict::Honoured(vec![Setting::flag(self.name(), text == ON)]),
-            Sort::Honoured => Verdict::Honoured(vec![Setting::text(self.name(), value)]),
+            Sort::HonouredUnlessEmpty if text.trim().is_empty() => Verdict::NoEffect,
+            Sort::Honoured | Sort::HonouredUnlessEmpty => Verdict::Honoured(vec![Setting::text(self.name(), value)]),
             Sort::NoEffect => Verdict::NoEffect,
             Sort::Refused(_) if is_switch && text == OFF => Verdict::NoEffect,
             Sort::Refused(neutral) if neutral.includes(text.trim()) => Verdict::NoEffect,

@@ -132,27 +132,6 @@ fn in_order(stages: &[Stage]) -> Verdict {
     honoured("samplers", &names.join(";"))
 }
 
-/// Scripts pass an empty value for what they do not use.
-fn unless_empty(option: &str, value: &str) -> Verdict {
-    if value.trim().is_empty() { Verdict::NoEffect } else { honoured(option, value) }
-}
-
-pub(super) fn grammar(source: &str) -> Verdict {
-    unless_empty("grammar", source)
-}
-
-pub(super) fn grammar_file(path: &str) -> Verdict {
-    unless_empty("grammar-file", path)
-}
-
-pub(super) fn json_schema(source: &str) -> Verdict {
-    unless_empty("json-schema", source)
-}
-
-pub(super) fn json_schema_file(path: &str) -> Verdict {
-    unless_empty("json-schema-file", path)
-}
-
 pub(super) fn jinja(state: &str) -> Verdict {
     if state == OFF { Verdict::StandIn { settings: Vec::new(), what: "--jinja" } } else { always_on(state) }
 }

@@ -1,4 +1,5 @@
-//! The options of llama-server, llama-cli and llama-bench, the spellings that they once had, and ik_llama.cpp's.
+//! The options of llama-server, llama-cli, llama-bench and llama-perplexity, the spellings that they once had, and
+//! ik_llama.cpp's.
 //!
 //! The names are from `common/arg.cpp` and `tools/llama-bench/llama-bench.cpp` in llama.cpp, and from
 //! `common/common.cpp` and `examples/llama-bench/llama-bench.cpp` in ik_llama.cpp. An entry that says nothing more has
@@ -18,6 +19,7 @@ pub(super) const TOPICS: &[Topic] = &[
     Topic { title: "llama-server", entries: SERVER },
     Topic { title: "llama-cli", entries: TERMINAL },
     Topic { title: "llama-bench", entries: BENCH },
+    Topic { title: "llama-perplexity", entries: PERPLEXITY },
     Topic { title: "Drafts", entries: DRAFTS },
     Topic { title: "Images, sound and embeddings", entries: MEDIA },
     Topic { title: "Help and logs", entries: LOGS },
@@ -32,9 +34,7 @@ const PROMPTED: &str = "run plan";
 const MERGE_ADAPTER: &str = "merge the adapter into the model with llama-export-lora";
 const NO_VECTORS: &str = "Hotseat has no control vectors; leave it out";
 const NAME_THE_MODEL: &str = "name the model with -hf OWNER/REPO";
-const ROPE_FROM_FILE: &str = "RoPE is as the model's file says; leave it out, or set it in the file";
 const OTHER_SAMPLER: &str = "Hotseat samples with penalties, top-k, top-p, min-p and temperature; leave it out";
-const UNLESS_EMPTY: &str = "Honoured. An empty value asks for nothing.";
 const NO_TLS: &str = "Hotseat has no TLS; put a proxy in front of it";
 const TEXT_ONLY: &str = "Hotseat only generates text, from text; leave it out";
 const PUT_IN_PROMPT: &str = "put that text in the prompt, or in a template for --chat-template-file";
@@ -121,16 +121,16 @@ const CONTEXT: &[Entry] = &[
     value("-ctxcp --ctx-checkpoints --swa-checkpoints -ctx-ckpt"),
     value("-cms --checkpoint-min-step").variable("CHECKPOINT_MIN_SPACING_NT"),
     value("-cpent --checkpoint-every-n-tokens --checkpoint-every-nb").variable("CHECKPOINT_EVERY_NT"),
-    value("--rope-scaling").variable("ROPE_SCALING_TYPE").refused(ROPE_FROM_FILE),
-    value("--rope-scale").refused_unless(OneOf("1"), ROPE_FROM_FILE),
-    value("--rope-freq-base").refused_unless(OneOf("0"), ROPE_FROM_FILE),
-    value("--rope-freq-scale").refused_unless(OneOf("0 1"), ROPE_FROM_FILE),
-    value("--yarn-orig-ctx").refused_unless(OneOf("0"), ROPE_FROM_FILE),
-    value("--yarn-ext-factor").refused_unless(Negative, ROPE_FROM_FILE),
-    value("--yarn-attn-factor").refused_unless(OneOf("-1 1"), ROPE_FROM_FILE),
-    value("--yarn-beta-slow").refused_unless(OneOf("-1 1"), ROPE_FROM_FILE),
-    value("--yarn-beta-fast").refused_unless(OneOf("-1 32"), ROPE_FROM_FILE),
-    value("-gan --grp-attn-n").refused_unless(OneOf("1"), ROPE_FROM_FILE),
+    value("--rope-scaling").variable("ROPE_SCALING_TYPE").honoured_unless_empty(),
+    value("--rope-scale").honoured_unless_empty(),
+    value("--rope-freq-base").honoured_unless_empty(),
+    value("--rope-freq-scale").honoured_unless_empty(),
+    value("--yarn-orig-ctx").honoured_unless_empty(),
+    value("--yarn-ext-factor").honoured_unless_empty(),
+    value("--yarn-attn-factor").honoured_unless_empty(),
+    value("--yarn-beta-slow").honoured_unless_empty(),
+    value("--yarn-beta-fast").honoured_unless_empty(),
+    value("-gan --grp-attn-n").refused_unless(OneOf("1"), "Hotseat has no self-extend; use --rope-scaling yarn"),
     value("-gaw --grp-attn-w"),
 ];
 
@@ -189,10 +189,10 @@ const SAMPLING: &[Entry] = &[
     value("--mirostat-ent"),
     switch("--penalize-nl"),
     switch("--no-penalize-nl").refused("penalties apply to every token; leave it out"),
-    value("--grammar").by_value(rules::grammar, UNLESS_EMPTY),
-    value("--grammar-file").by_value(rules::grammar_file, UNLESS_EMPTY),
-    value("-j --json-schema").by_value(rules::json_schema, UNLESS_EMPTY),
-    value("-jf --json-schema-file").by_value(rules::json_schema_file, UNLESS_EMPTY),
+    value("--grammar").honoured_unless_empty(),
+    value("--grammar-file").honoured_unless_empty(),
+    value("-j --json-schema").honoured_unless_empty(),
+    value("-jf --json-schema-file").honoured_unless_empty(),
     switch("-bs --backend-sampling"),
 ];
 
@@ -247,7 +247,7 @@ const SERVER: &[Entry] = &[
     switch("-cb --cont-batching").off("-nocb --no-cont-batching").remark("-np 1 answers one request at a time"),
     value("-cram --cache-ram").honoured(),
     value("--cache-reuse"),
-    switch("--cache-prompt").off("--no-cache-prompt"),
+    switch("--no-cache-prompt").off("--cache-prompt").honoured(),
     switch("--cache-idle-slots --clear-idle").off("--no-cache-idle-slots --no-clear-idle"),
     value("-sps --slot-prompt-similarity"),
     value("--slot-save-path"),
@@ -284,7 +284,7 @@ const SERVER: &[Entry] = &[
 
 const TERMINAL: &[Entry] = &[
     value("-p --prompt").only(PROMPTED).honoured(),
-    value("-f --file -bf --binary-file").only(PROMPTED).honoured(),
+    value("-f --file -bf --binary-file").only("run plan score").honoured(),
     value("-sys --system-prompt").only("run compare plan").honoured(),
     value("-sysf --system-prompt-file -spf").only("run compare plan").honoured(),
     switch("-e --escape")
@@ -322,6 +322,25 @@ const BENCH: &[Entry] = &[
     value("-o --output").only("bench").honoured(),
     value("-oe --output-err").only("bench").honoured(),
     switch("--progress"),
+];
+
+/// Where a line of llama-perplexity's may be given.
+const SCORING: &str = "score plan";
+const NO_TASKS: &str = "score measures only perplexity and KL divergence; run lm-evaluation-harness against serve";
+
+const PERPLEXITY: &[Entry] = &[
+    value("--chunks").only(SCORING).honoured().remark("It also bounds the windows that are read from a base."),
+    value("--kl-divergence-base --save-all-logits").only(SCORING).honoured(),
+    switch("--kl-divergence").only(SCORING).honoured(),
+    value("-p --prompt").only("score").refused("in `score`, give the text with -f FILE, or -f - for a pipe"),
+    value("--ppl-stride").only(SCORING).refused_unless(AtMost(0.0), "windows do not overlap; leave it out"),
+    value("--ppl-output-type").only(SCORING).remark("-o json prints the figures for a program"),
+    switch("--hellaswag").only(SCORING).refused(NO_TASKS),
+    switch("--winogrande").only(SCORING).refused(NO_TASKS),
+    switch("--multiple-choice").only(SCORING).refused(NO_TASKS),
+    value("--hellaswag-tasks").only(SCORING),
+    value("--winogrande-tasks").only(SCORING),
+    value("--multiple-choice-tasks").only(SCORING),
 ];
 
 const DRAFTS: &[Entry] = &[

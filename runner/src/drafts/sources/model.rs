@@ -33,6 +33,7 @@ impl DraftModel {
             micro_batch: Some(DRAFT_MODEL_MICRO_BATCH),
             threads: options.threads,
             numa: options.numa,
+            rope: options.rope,
             load_mode: options.load_mode,
             warm_up: options.warm_up,
             interrupt: options.interrupt.clone(),
