@@ -29,3 +29,16 @@ fn windows_take_less_memory_and_change_no_reply() {
 fn q4_0_is_refused_for_heads_that_are_no_whole_blocks() {
     sliding().assert_refused("run -m . -dev cpu -p hi -ctk q4_0", 1, "a q4_0 KV cache needs heads of a multiple of 32");
 }
+
+#[test]
+fn keys_or_values_too_large_for_the_cache_name_the_type_that_holds_them() {
+    for projection in ["k_proj", "v_proj"] {
+        let mut model = TinyModel::mixtral();
+        let weight = model.tensors.get_mut(&format!("model.layers.1.self_attn.{projection}.weight")).unwrap();
+        *weight = (&*weight * 1e6).unwrap();
+        let bench = Bench { folder: model.save(), environment: Vec::new() };
+        let line = "run -m . -dev cpu -t 1 -p hi -n 4";
+        bench.assert_refused(line, 1, "give -ctk f32 -ctv f32");
+        bench.run(&format!("{line} -ctk f32 -ctv f32"));
+    }
+}
