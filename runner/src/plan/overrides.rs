@@ -8,9 +8,8 @@ use super::outline::Outline;
 use super::placement::{HOST, Placement};
 use crate::{Error, Result};
 
-/// How llama.cpp's back ends, ours and a described machine name their GPUs, before the number.
-const GPU_FAMILIES: [&str; 11] =
-    ["gpu", "cuda", "wgpu", "vulkan", "rocm", "hip", "metal", "mtl", "sycl", "musa", "cann"];
+/// How llama.cpp's back ends and ours name their GPUs, before the number.
+const GPU_FAMILIES: [&str; 10] = ["cuda", "wgpu", "vulkan", "rocm", "hip", "metal", "mtl", "sycl", "musa", "cann"];
 
 /// Whether some back end could call a GPU by this name, which is in lower case.
 pub(crate) fn is_gpu_name(name: &str) -> bool {

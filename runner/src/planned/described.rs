@@ -11,8 +11,8 @@ use crate::{Error, Options, Plan, Result, Speeds};
 /// As many as llama.cpp takes.
 const MOST_GPUS: usize = 16;
 const HOST_ID: &str = "cpu";
-/// The one GPU of a machine that has any, unless the options name others.
-const GPU_ID: &str = "gpu0";
+/// What a described GPU is called, before its number.
+const GPU_FAMILY: &str = "gpu";
 
 /// A machine that need not exist, for [`Plan::for_machine`].
 ///
@@ -87,7 +87,7 @@ impl DescribedMachine {
         let names = names.unwrap_or("auto").to_ascii_lowercase();
         match names.as_str() {
             HOST_ID | "none" => return Ok(Vec::new()),
-            "auto" if self.speeds.has_gpu => return Ok(vec![GPU_ID.into()]),
+            "auto" if self.speeds.has_gpu => return Ok(vec![format!("{GPU_FAMILY}0")]),
             "auto" => return Ok(Vec::new()),
             _ => {}
         }
@@ -100,7 +100,8 @@ impl DescribedMachine {
             return refuse(format!("-dev names {} GPUs, and a described machine has at most {MOST_GPUS}", ids.len()));
         }
         for id in &ids {
-            if !is_gpu_name(id) {
+            let is_own_name = id.trim_end_matches(|sign: char| sign.is_ascii_digit()) == GPU_FAMILY;
+            if !is_own_name && !is_gpu_name(id) {
                 return refuse(format!(
                     "a described machine has no device `{id}`; give -dev cpu, or a name for each GPU, as in gpu0,gpu1"
                 ));
