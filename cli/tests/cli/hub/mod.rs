@@ -211,6 +211,14 @@ fn a_plan_reads_only_headers() {
 }
 
 #[test]
+fn a_plan_ignores_a_stale_index_beside_the_weights() {
+    let site = Site::new();
+    let stale = r#"{"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}"#;
+    site.hub().files.insert("model.safetensors.index.json".into(), stale.into());
+    assert_eq!(site.planned_weights("owner/open"), site.planned_weights("."));
+}
+
+#[test]
 fn the_command_line_names_a_file_and_a_token() {
     let site = Site::with_ggufs(&["special.gguf", "m-Q4_K_M.gguf"]);
     let named = format!("owner/gated -hff special.gguf --hf-token {TOKEN}");
