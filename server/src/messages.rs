@@ -167,6 +167,11 @@ impl Conversation {
         let Some(template) = &text.template else {
             return Err(Refusal::field("messages", "the model has no chat template; use /v1/completions"));
         };
+        let template = if self.variables.contains_key("tools") {
+            template.for_tools().map_err(|error| Refusal::field("tools", error))?
+        } else {
+            template
+        };
         if !self.tool_choice.tools.is_empty() && !template.source().contains("tool") {
             let problem =
                 "the model's chat template has no place for them; leave them out, or use --chat-template-file";

@@ -171,3 +171,15 @@ fn every_route_refuses_an_image() {
         }
     }
 }
+
+#[test]
+fn tools_are_accepted_if_only_the_template_for_tools_has_a_place_for_them() {
+    let bench = Bench::new();
+    std::fs::create_dir(bench.path("additional_chat_templates")).unwrap();
+    bench.write("additional_chat_templates/tool_use.jinja", "{{ tools[0].function.name }}: {{ messages[0].content }}");
+    bench.write("chat_template.jinja", "{{ messages[0].content }}");
+    let server = Server::start(&bench, "-m . -dev cpu -t 1");
+    let tools = json!([{"type": "function", "function": {"name": "rain"}}]);
+    assert_eq!(server.chat(json!({"tools": tools})).json()["usage"]["prompt_tokens"], "rain: hi".len());
+    assert_eq!(server.chat(json!({})).json()["usage"]["prompt_tokens"], "hi".len());
+}
