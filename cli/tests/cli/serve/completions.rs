@@ -131,6 +131,29 @@ fn an_echoed_prompt_has_the_log_probabilities_that_score_gives() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn scoring_a_prompt_does_not_hold_a_step_s_logits() {
+    use candle_core::Tensor;
+
+    const COPIES: usize = 256;
+    let mut model = TinyModel::mixtral();
+    model.config["vocab_size"] = (COPIES * VOCABULARY).into();
+    for name in ["model.embed_tokens.weight", "lm_head.weight"] {
+        let repeated = Tensor::cat(&[&model.tensors[name]; COPIES], 0).unwrap();
+        model.tensors.insert(name.into(), repeated);
+    }
+    let bench = Bench { folder: model.save(), environment: Vec::new() };
+    let server = Server::start(&bench, &format!("{PLAIN} -ub 512"));
+    let request = json!({"prompt": "a".repeat(500), "max_tokens": 0, "echo": true});
+    server.complete(&request);
+    let before = server.memory_kib("VmHWM");
+    let scored = server.first_choice(&with(request, json!({"logprobs": 1})));
+    assert!(scored["logprobs"]["token_logprobs"][499].is_number());
+    // The prompt's logits take 125 MiB.
+    assert!(server.memory_kib("VmHWM") - before < 48 << 10);
+}
+
 /// That harness drops the last entry of each list, as the generated token's.
 #[test]
 fn an_echo_lists_an_end_token_and_counts_offsets_in_characters() {
@@ -234,9 +257,8 @@ fn in_every_chat_api_a_stop_string_ends_the_answer_and_not_the_thought() {
 #[test]
 fn without_reuse_a_repeated_request_repeats_every_bit() {
     let bench = Bench::new();
-    let server = Server::start(&bench, PLAIN);
+    let server = Server::start(&bench, &format!("{PLAIN} --no-cache-prompt"));
     let request = json!({"prompt": "Some words. ".repeat(30), "max_tokens": 5, "temperature": 0, "logprobs": 3});
-    let request = with(request, json!({"cache_prompt": false}));
     let cached = |reply: &Value| reply["usage"]["prompt_tokens_details"]["cached_tokens"].clone();
     let first = server.complete(&request);
     let again = server.complete(&request);
