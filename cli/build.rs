@@ -6,6 +6,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+/// The workspace's crates that the program is not built from. A change to one must not build it again.
+const OUTSIDE_THE_PROGRAM: [&str; 4] = ["benches", "fuzz", "python", "test-models"];
+
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     if std::env::var("PROFILE").as_deref() != Ok("release") {
@@ -18,7 +21,10 @@ fn main() {
         }
     } else if let Some(commit) = commit_of_checkout() {
         println!("cargo::rustc-env=HOTSEAT_COMMIT={commit}");
-        if let Some(count) = git(&["rev-list", "--count", "HEAD"]) {
+        // A shallow clone, which is what CI usually has, would count only the commits that it holds.
+        if git(&["rev-parse", "--is-shallow-repository"]).as_deref() == Some("false")
+            && let Some(count) = git(&["rev-list", "--count", "HEAD"])
+        {
             println!("cargo::rustc-env=HOTSEAT_COMMIT_COUNT={count}");
         }
     }
@@ -42,7 +48,8 @@ fn commit_of_checkout() -> Option<String> {
 
     let mut sources = vec![PathBuf::from("../Cargo.toml"), PathBuf::from("../Cargo.lock")];
     for member in std::fs::read_dir("..").ok()?.flatten() {
-        if member.path().join("Cargo.toml").exists() {
+        let is_in_program = !OUTSIDE_THE_PROGRAM.iter().any(|&name| member.file_name() == name);
+        if is_in_program && member.path().join("Cargo.toml").exists() {
             sources.extend(["Cargo.toml", "src"].map(|name| member.path().join(name)));
         }
     }
