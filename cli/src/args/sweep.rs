@@ -33,6 +33,9 @@ const OF_THE_RUN: [&str; 15] = [
     "trace",
 ];
 
+/// Options that cannot differ between rows, so that a comma in their value makes no list.
+const NEVER_SWEPT: [&str; 5] = ["baseline", "fail-over", "hf-token", "output", "output-err"];
+
 /// The options that differ within a sweep, by name, with one point's values.
 pub(crate) type Varied = Vec<(String, String)>;
 
@@ -112,12 +115,12 @@ fn axes(options: &[Given]) -> Result<Vec<Vec<Given>>, clap::Error> {
         let adds_up = given.value.is_some() && !OF_THE_RUN.contains(&name);
         let mut axis = earlier.filter(|_| adds_up).unwrap_or_default();
         match &given.value {
-            Some(list) => {
+            Some(list) if !NEVER_SWEPT.contains(&name) => {
                 for value in values(list, given.option.takes())? {
                     axis.push(Given { value: Some(value), ..given.clone() });
                 }
             }
-            None => axis.push(given.clone()),
+            _ => axis.push(given.clone()),
         }
         if axis.len() > MOST_COMBINATIONS {
             return Err(too_many());

@@ -46,10 +46,10 @@ pub(crate) struct Args {
     /// Show each row's change from the row of the same settings in an earlier run's json, jsonl, csv or sql
     #[arg(long, value_name = "FILE")]
     pub(super) baseline: Option<PathBuf>,
-    /// Exit with 1 if a row is slower than its baseline by more than this, beyond its interval, or if no row has a baseline
+    /// Exit with 1 if a row is slower than its baseline by more than this, beyond its interval
     #[arg(long, value_name = "PERCENT", requires = "baseline", value_parser = percent)]
     pub(super) fail_over: Option<f64>,
-    /// Exit with 1 if any row cannot run [default: only if none can]
+    /// Exit with 1 if any row cannot run [default: only if none can], or if --fail-over compares nothing
     #[arg(long)]
     pub(super) strict: bool,
     #[command(flatten)]
@@ -59,8 +59,8 @@ pub(crate) struct Args {
 }
 
 fn percent(text: &str) -> Result<f64, &'static str> {
-    let percent = text.trim_end_matches('%').parse().ok().filter(|percent| (0.0..=100.0).contains(percent));
-    percent.ok_or("give a percentage from 0 to 100, as in 5")
+    let percent = text.trim_end_matches('%').parse().ok().filter(|percent| (0.0..f64::INFINITY).contains(percent));
+    percent.ok_or("give a percentage of 0 or more, as in 5")
 }
 
 fn prompt_and_steps(text: &str) -> Result<Test, &'static str> {

@@ -23,7 +23,7 @@ use crate::traces::TraceFile;
 
 const BUILT_IN_TEXT: &str = include_str!("text.txt");
 
-/// The text of a whole sweep. It is read once, since it may come from a pipe.
+/// The built-in text, or that of `-f`.
 pub(super) struct Text {
     text: String,
     /// What tells a user's text from another, wherever its file is.

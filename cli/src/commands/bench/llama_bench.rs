@@ -180,6 +180,11 @@ impl Keys {
 
         if !asked.has("ubatch_size") {
             self.n_ubatch = plan.micro_batch();
+            // A short context cuts the micro-batch, and a run's longest test sets the context. llama-bench leaves that
+            // cut out too, so that a test's row is the same whichever tests ran beside it.
+            if self.n_ubatch == plan.context() {
+                self.n_ubatch = self.n_ubatch.max(options.micro_batch.unwrap_or(DEFAULT_MICRO_BATCH));
+            }
         }
         if !asked.has("batch_size") {
             self.n_batch = self.n_batch.max(self.n_ubatch);

@@ -15,6 +15,8 @@ mod report;
 mod row;
 mod warm_up;
 
+use std::collections::hash_map::{Entry, HashMap};
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -47,11 +49,12 @@ pub(crate) fn run(app: &App, sweep: &[SweepPoint]) -> Result<()> {
         bail!(WrongUsage("-f and --baseline cannot both read standard input; give one of them a file".into()));
     }
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
-    let text = Text::read(args.file.as_deref())?;
-    let points: Vec<Point> = sweep.iter().map(|(varied, args)| Point::new(varied, args, &text)).collect();
+    let texts = read_texts(sweep)?;
+    let points: Vec<Point> =
+        sweep.iter().map(|(varied, args)| Point::new(varied, args, &texts[&args.file.as_deref()])).collect();
 
     let mut report = Report::new(&points, baseline);
-    let outcome = points.iter().try_for_each(|point| run_point(app, point, &text, &mut report));
+    let outcome = points.iter().try_for_each(|point| run_point(app, point, &mut report));
     let ended = match &outcome {
         // A command that was refused prints nothing.
         Err(error) if report.rows() == 0 && !session::is_interrupt(error) => Ok(()),
@@ -61,10 +64,22 @@ pub(crate) fn run(app: &App, sweep: &[SweepPoint]) -> Result<()> {
     report.judge(args)
 }
 
+/// The sweep's texts, by their files. Each is read once, since it may come from a pipe.
+fn read_texts(sweep: &[SweepPoint]) -> Result<HashMap<Option<&Path>, Text>> {
+    let mut texts = HashMap::new();
+    for (_, args) in sweep {
+        let file = args.file.as_deref();
+        if let Entry::Vacant(entry) = texts.entry(file) {
+            entry.insert(Text::read(file)?);
+        }
+    }
+    Ok(texts)
+}
+
 /// Adds a row for each of the point's tests, whether it can run or not.
-fn run_point(app: &App, point: &Point, text: &Text, report: &mut Report) -> Result<()> {
+fn run_point(app: &App, point: &Point, report: &mut Report) -> Result<()> {
     let rows_before = report.rows();
-    let Err(error) = time_point(app, point, text, report) else { return Ok(()) };
+    let Err(error) = time_point(app, point, report) else { return Ok(()) };
     if report.points() == 1 || ends_the_run(&error) {
         return Err(error);
     }
@@ -80,9 +95,9 @@ fn ends_the_run(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Interrupted | Error::Trace(_))) || error.is::<output::CannotPrint>()
 }
 
-fn time_point(app: &App, point: &Point, text: &Text, report: &mut Report) -> Result<()> {
+fn time_point(app: &App, point: &Point, report: &mut Report) -> Result<()> {
     let args = point.args;
-    let Prepared { checkpoint, options, input } = ending_at_ctrl_c(report, || prepare(app, args, text))?;
+    let Prepared { checkpoint, options, input } = ending_at_ctrl_c(report, || prepare(app, args, point.text))?;
     let model = ModelFacts::of(&checkpoint)?;
     let tests = args.tests();
     let is_only_row = report.points() == 1 && tests.len() == 1;

@@ -116,7 +116,15 @@ impl Report {
         }
         if let Some(limit) = args.fail_over {
             if self.compared.is_empty() {
-                faults.push("no row has the settings of a row of the baseline, so --fail-over compared nothing".into());
+                let fault = "no row has the settings of a row of the baseline, so --fail-over compared nothing";
+                if args.strict {
+                    faults.push(fault.into());
+                } else {
+                    tracing::warn!("{fault}; --strict makes that a failure");
+                }
+            }
+            if limit >= 100.0 {
+                tracing::warn!("no row can lose more than 100% of its speed, so --fail-over {limit} never fails");
             }
             if self.compared.iter().any(|row| row.change.high_percent().is_none()) {
                 tracing::warn!(

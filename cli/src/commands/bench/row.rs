@@ -23,6 +23,7 @@ pub(super) struct Point<'a> {
     /// The options that differ between points, with this one's values.
     pub(super) varied: &'a [(String, String)],
     pub(super) args: &'a Args,
+    pub(super) text: &'a Text,
     pub(super) asked: Asked,
 }
 
@@ -86,12 +87,12 @@ pub(super) struct Figures {
 }
 
 impl<'a> Point<'a> {
-    pub(super) fn new(varied: &'a [(String, String)], args: &'a Args, text: &Text) -> Self {
+    pub(super) fn new(varied: &'a [(String, String)], args: &'a Args, text: &'a Text) -> Self {
         let mut asked = args.asked.clone();
         if let Some(digest) = &text.digest {
             asked.set("text_sha256", digest);
         }
-        Self { varied, args, asked }
+        Self { varied, args, text, asked }
     }
 
     fn model_filename(&self) -> String {

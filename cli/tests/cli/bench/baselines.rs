@@ -51,6 +51,8 @@ fn only_a_slower_row_fails_and_only_with_fail_over() {
     );
     assert_eq!(failed.out.lines().count(), 2);
     assert_eq!(compared(&bench, "-p 4 -n 0 -r 3 --fail-over 5").status, 0);
+    let lenient = compared(&bench, &format!("{options} --fail-over 1000"));
+    assert!(lenient.status == 0 && lenient.err.contains("never fails"), "{}", lenient.err);
     assert!(bench.run(&format!("{BENCH} {options} --baseline old")).out.contains("-100.0% (-100.0 to -100.0)"));
 }
 
@@ -67,15 +69,17 @@ fn rows_are_matched_by_their_settings_however_the_sweep_is_written() {
         "{}",
         turned.err
     );
-    // A longer test beside it changes the context and the micro-batch that are settled, and `-ctk f16` is the default.
-    let implied = compared(&bench, &format!("{options} -p 30 --cache-policy slru"));
+    // A longer test beside it changes the context that is settled, and `-ctk f16` and `-ub 512` are the defaults.
+    let implied = compared(&bench, &format!("{options} -p 30 -ub 512 --cache-policy slru"));
     assert_eq!(baseline_speeds(&implied), json!([null, 2.0]));
 
     bench.write("text", "another text than the built-in one");
     for other in ["-ub 1", "--on-miss upload", "-f text", "-d 3", "--no-warmup"] {
         let done = compared(&bench, &format!("{options} --cache-policy lru {other} --fail-over 5"));
-        assert!(done.status == 1 && done.err.contains("compared nothing"), "{other}: {}", done.err);
+        assert!(done.status == 0 && done.err.contains("compared nothing"), "{other}: {}", done.err);
     }
+    let strict = compared(&bench, &format!("{options} -ub 1 --fail-over 5 --strict"));
+    assert!(strict.status == 1 && strict.err.contains("compared nothing"), "{}", strict.err);
 }
 
 #[test]
@@ -162,5 +166,5 @@ fn a_file_that_is_no_baseline_is_refused_before_the_work() {
         bench.assert_refused("bench -m absent.gguf --baseline old", 1, cause);
     }
     bench.assert_refused("bench -m . --fail-over 5", 2, "--baseline");
-    bench.assert_refused("bench -m . --baseline old --fail-over -5", 2, "0 to 100");
+    bench.assert_refused("bench -m . --baseline old --fail-over -5", 2, "0 or more");
 }

@@ -86,6 +86,16 @@ fn the_warm_up_leaves_a_recorded_routing_its_timed_steps() {
 }
 
 #[test]
+fn each_text_of_a_list_is_timed() {
+    let bench = Bench::new();
+    bench.write("long", ALPHABET);
+    bench.write("short", "abc");
+    let rows = bench.json(&format!("{BENCH} -f long,short -p 8 -n 0 -r 1 -o json"));
+    assert!(rows[0]["file"] == "long" && rows[0]["caveats"] == "", "{rows}");
+    assert!(rows[1]["file"] == "short" && rows[1]["caveats"] == "the input repeats", "{rows}");
+}
+
+#[test]
 fn a_piped_text_serves_a_whole_sweep() {
     let bench = Bench::new();
     bench.write("text", ALPHABET);

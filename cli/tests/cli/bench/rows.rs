@@ -58,6 +58,14 @@ fn a_sweep_goes_on_past_rows_that_cannot_run_and_all_have_the_same_keys() {
     assert_eq!(strict.out.lines().count(), 8);
     let hopeless = bench.attempt("bench -m . -dev wgpu77,wgpu78 -o csv", std::process::Stdio::null());
     assert!(hopeless.status == 1 && hopeless.out.lines().count() == 1 + 4, "{}", hopeless.out);
+    let mut table = csv::Reader::from_reader(hopeless.out.as_bytes());
+    let speed_column = table.headers().unwrap().iter().position(|key| key == "avg_ts").unwrap();
+    assert!(table.records().all(|line| line.unwrap()[speed_column].is_empty()), "{}", hopeless.out);
+}
+
+#[test]
+fn a_list_of_formats_is_refused() {
+    Bench::new().assert_refused(&format!("{BENCH} -o json,csv"), 2, "json,csv");
 }
 
 #[test]
@@ -65,7 +73,7 @@ fn a_gpus_row_has_what_was_settled_and_the_cpu_beside_it() {
     let bench = Bench::new();
     let cpu =
         json_lines(&bench.run(&format!("{BENCH} -p 8 -n 0 -r 2 -ctv f32 --load-mode mmap -o jsonl")).out).remove(0);
-    let want = json!({"gpu_info": "", "backends": "CPU", "devices": "none", "n_gpu_layers": 0, "n_ubatch": 8,
+    let want = json!({"gpu_info": "", "backends": "CPU", "devices": "none", "n_gpu_layers": 0, "n_ubatch": 512,
         "type_k": "f16", "type_v": "f32", "load_mode": "mmap", "repack": false, "model_filename": "."});
     assert_has(&cpu, &want);
     // Every weight is an f32, and the file has only a header besides.

@@ -9,6 +9,7 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, Result};
 use markdown::Markdown;
 pub(super) use markdown::Outlook;
+use serde_json::Value;
 
 use super::row::Row;
 use crate::table;
@@ -105,6 +106,12 @@ impl Printer {
 
 fn csv_with_header(row: &Row) -> String {
     let mut fields = row.fields_as_released();
+    // A spreadsheet would average a speed of 0 with the others.
+    if row.figures.is_err() {
+        for key in ["avg_ts", "stddev_ts", "samples_ts"] {
+            fields[key] = Value::Null;
+        }
+    }
     // llama-bench's CSV has 0 and 1 for these.
     for value in fields.values_mut() {
         if let Some(is_true) = value.as_bool() {
