@@ -19,6 +19,11 @@ const ADDED_TOKENS: &str = "added_tokens.json";
 
 pub(super) const FILES: [&str; 3] = [SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS];
 
+/// The key of the special tokens beyond the standard ones: a list, or an object that names them.
+const EXTRA: &str = "extra_special_tokens";
+/// The older key of that list.
+const ADDITIONAL: &str = "additional_special_tokens";
+
 /// The names that every tokenizer has, in the order in which new tokens get their ids. A model's own names follow.
 const STANDARD_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
@@ -45,7 +50,7 @@ fn class_defaults(class: &str) -> &'static [(&'static str, &'static str)] {
 }
 
 /// A token as the side files describe it.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 struct Declared {
     content: String,
     #[serde(default)]
@@ -101,22 +106,22 @@ pub(crate) struct DeclaredTokens {
 impl DeclaredTokens {
     pub(crate) fn read(folder: &Folder) -> Result<Self> {
         let mut settings = object(folder.json(SETTINGS)?);
-        let mut extra = extra_tokens(&settings);
+        if settings.get(EXTRA).is_none_or(is_empty)
+            && let Some(list) = settings.shift_remove(ADDITIONAL)
+        {
+            settings.insert(EXTRA.into(), list);
+        }
+        let mut own_names = take_own_names(&mut settings);
         let is_legacy = settings.get("added_tokens_decoder").is_none_or(Value::is_null);
         let mut added = BTreeMap::new();
         if is_legacy {
-            let special_tokens = object(folder.json(SPECIAL_TOKENS)?);
-            if extra.is_empty() || special_tokens.contains_key("extra_special_tokens") {
-                extra.extend(extra_tokens(&special_tokens));
-            }
-            overlay(&mut settings, special_tokens);
-            let is_standard = |text: &str| {
-                let mut standard = STANDARD_NAMES.iter().filter_map(|&name| Declared::special(settings.get(name)?));
-                standard.any(|token| token.content == text)
-            };
+            overlay(&mut settings, object(folder.json(SPECIAL_TOKENS)?));
+            own_names.extend(take_named_extras(&mut settings));
+            let standard = STANDARD_NAMES.iter().filter_map(|&name| Declared::special(settings.get(name)?));
+            let special: Vec<Declared> = standard.chain(listed(settings.get(EXTRA))).collect();
             let ids: HashMap<String, u32> = folder.exact_json(ADDED_TOKENS)?.unwrap_or_default();
             for (content, id) in ids {
-                let special = is_standard(&content) || extra.iter().any(|token| token.content == content);
+                let special = special.iter().any(|token| token.content == content);
                 added.insert(id, Declared { content, special, ..Declared::default() });
             }
         } else {
@@ -125,9 +130,34 @@ impl DeclaredTokens {
                 Error::invalid(&folder.0.join(SETTINGS), problem)
             })?;
         }
+        let extra = listed(settings.get(EXTRA).or(settings.get(ADDITIONAL)));
         let mut tokens = Self { settings: settings.into(), added, is_legacy, named: Vec::new(), extra };
-        tokens.named = named_tokens(&tokens.settings, tokens.class());
+        tokens.named = tokens.named_tokens(own_names);
         Ok(tokens)
+    }
+
+    /// The standard names, then each other key of the settings that ends in `_token`, then `own_names`.
+    fn named_tokens(&self, own_names: Map<String, Value>) -> Vec<Named> {
+        let mut values: Map<String, Value> = STANDARD_NAMES.iter().map(|&name| (name.into(), Value::Null)).collect();
+        for &(name, text) in class_defaults(self.class()) {
+            values.insert(name.into(), text.into());
+        }
+        let keys = self.settings.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"));
+        values.extend(keys.map(|(name, value)| (name.clone(), value.clone())));
+        values.extend(own_names);
+
+        let mut named = Vec::new();
+        for (name, value) in values {
+            // A null takes a default away, and `add_bos_token` is no token.
+            let Some(mut token) = Declared::special(&value) else { continue };
+            if STANDARD_NAMES.contains(&name.as_str())
+                && let Some(added) = self.added.values().find(|added| added.content == token.content)
+            {
+                token = Declared { special: true, ..added.clone() };
+            }
+            named.push(Named { name, token });
+        }
+        named
     }
 
     /// The `tokenizer_class`, without the `Fast` of older files. It is empty if the files name none.
@@ -164,8 +194,14 @@ impl DeclaredTokens {
             token.special |= self.named.iter().any(|named| named.token.content == token.content);
         }
         let known: HashSet<String> = present.values().chain(&additions).map(|token| token.content.clone()).collect();
-        let special = self.named.iter().map(|named| &named.token).chain(&self.extra);
-        additions.extend(special.filter(|token| !known.contains(&token.content)).map(Declared::to_added));
+        // Of a token's several descriptions the last counts, unless it only repeats an earlier one.
+        let mut lacking: Vec<&Declared> = Vec::new();
+        for token in self.named.iter().map(|named| &named.token).chain(&self.extra) {
+            if !known.contains(&token.content) && !lacking.contains(&token) {
+                lacking.push(token);
+            }
+        }
+        additions.extend(lacking.into_iter().map(Declared::to_added));
         tokenizer.add_tokens(additions).map(drop)
     }
 }
@@ -174,35 +210,41 @@ fn object(json: Option<Value>) -> Map<String, Value> {
     if let Some(Value::Object(fields)) = json { fields } else { Map::new() }
 }
 
-/// Lays `special_tokens_map.json` over the settings. It overrules them only in the standard names.
+fn is_empty(value: &Value) -> bool {
+    value.is_null() || value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty)
+}
+
+/// The special tokens in a list.
+fn listed(list: Option<&Value>) -> Vec<Declared> {
+    list.and_then(Value::as_array).into_iter().flatten().filter_map(Declared::special).collect()
+}
+
+/// Takes out the tokens that have a name of the model's own, such as `image_token`, and are given as plain text or
+/// among the extra tokens. `special_tokens_map.json` does not overrule these.
+fn take_own_names(settings: &mut Map<String, Value>) -> Map<String, Value> {
+    let mut own_names = Map::new();
+    settings.retain(|key, value| {
+        let is_own = key.ends_with("_token") && !STANDARD_NAMES.contains(&key.as_str()) && value.is_string();
+        if is_own {
+            own_names.insert(key.clone(), value.take());
+        }
+        !is_own
+    });
+    own_names.extend(take_named_extras(settings));
+    own_names
+}
+
+/// Takes out the extra tokens if they are an object, and leaves them if they are a list.
+fn take_named_extras(settings: &mut Map<String, Value>) -> Map<String, Value> {
+    if settings.get(EXTRA).is_some_and(Value::is_object) { object(settings.shift_remove(EXTRA)) } else { Map::new() }
+}
+
+/// Lays `special_tokens_map.json` over the settings. Two lists of extra tokens are joined.
 fn overlay(settings: &mut Map<String, Value>, special_tokens: Map<String, Value>) {
     for (key, value) in special_tokens {
         match (settings.get_mut(&key), value) {
-            (Some(Value::Object(own)), Value::Object(more)) if key == "extra_special_tokens" => own.extend(more),
-            (Some(Value::String(_)), _) if !STANDARD_NAMES.contains(&key.as_str()) => {}
+            (Some(Value::Array(own)), Value::Array(more)) if key == EXTRA => own.extend(more),
             (_, value) => _ = settings.insert(key, value),
         }
     }
-}
-
-/// The list `extra_special_tokens`, or else the same list under its older name.
-fn extra_tokens(settings: &Map<String, Value>) -> Vec<Declared> {
-    let list = |key: &str| settings.get(key)?.as_array().filter(|list| !list.is_empty());
-    let listed = list("extra_special_tokens").or(list("additional_special_tokens"));
-    listed.into_iter().flatten().filter_map(Declared::special).collect()
-}
-
-/// Each key that ends in `_token` names one, and so does each key of `extra_special_tokens` where that is an object.
-fn named_tokens(settings: &Value, class: &str) -> Vec<Named> {
-    let mut values: Map<String, Value> = STANDARD_NAMES.iter().map(|&name| (name.into(), Value::Null)).collect();
-    for &(name, text) in class_defaults(class) {
-        values.insert(name.into(), text.into());
-    }
-    let keys = settings.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"));
-    let extra = settings["extra_special_tokens"].as_object().into_iter().flatten();
-    for (name, value) in keys.chain(extra) {
-        values.insert(name.clone(), value.clone());
-    }
-    // A null takes a default away, and `add_bos_token` is no token.
-    values.into_iter().filter_map(|(name, value)| Some(Named { name, token: Declared::special(&value)? })).collect()
 }

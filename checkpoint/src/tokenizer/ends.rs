@@ -73,7 +73,7 @@ impl SpeltEnds {
         }
 
         let is_plamo = id_of("<|plamo:eos|>").is_some_and(|id| declared.contains(&id));
-        // llama.cpp does end Gemma 3 at this tag, which cuts a page of HTML short.
+        // Gemma 3 has the same tag as Gemma 4. llama.cpp spares only Gemma 4's, and so cuts Gemma 3's HTML short.
         let is_gemma3 = has("<start_of_turn>");
         if has(GEMMA4_RESULT) || is_plamo {
             ends.html_tag = id_of(SENTENCE_END);
