@@ -125,15 +125,20 @@ fn tied_weights_are_found_under_either_name() {
     let want = score_alone(&both, "");
     let without = |name: &str| both.clone().into_iter().filter(|(own, _)| own != name).collect::<Tensors>();
     let base_class = without(OUTPUT).into_iter().map(|(name, tensor)| (name.replacen("model.", "", 1), tensor));
+    let nested = |(name, tensor): (String, Tensor)| (name.replacen("model.", "language_model.model.", 1), tensor);
+    let multimodal = without(EMBEDDING).into_iter().map(nested);
 
     let bench = Bench::new();
     set(&bench, "config.json", json!({"tie_word_embeddings": true}));
-    for tensors in [base_class.collect(), without(OUTPUT), without(EMBEDDING)] {
+    for tensors in [base_class.collect(), multimodal.collect(), without(OUTPUT), without(EMBEDDING)] {
         save(&bench, SINGLE, &tensors);
         assert_eq!(score(&bench, "."), want);
     }
-    set(&bench, "config.json", json!({"tie_word_embeddings": false}));
-    bench.assert_refused(&format!("{SCORE} ."), 1, EMBEDDING);
+    // Mixtral's weights are not tied unless the configuration says so.
+    for tied in [json!(false), Value::Null] {
+        set(&bench, "config.json", json!({"tie_word_embeddings": tied}));
+        bench.assert_refused(&format!("{SCORE} ."), 1, EMBEDDING);
+    }
 }
 
 /// The bench's tokenizer has a token for each byte, and `<end>` as 256.
@@ -161,6 +166,19 @@ fn the_older_files_declare_tokens_too() {
     set(&bench, "special_tokens_map.json", special_tokens);
     assert_eq!(ids(&bench, "<A><B><C>", ""), json!([257, 258, 259]));
     assert_eq!(ids(&bench, "<A><B>", " --no-parse-special"), json!([60, 65, 62, 258]));
+}
+
+#[test]
+fn a_token_that_is_declared_twice_is_described_as_transformers_describes_it() {
+    let bench = Bench::new();
+    let stripping = json!({"__type": "AddedToken", "content": "<a>", "lstrip": true});
+    set(&bench, SETTINGS, json!({"eos_token": "<a>", "pad_token": stripping, "additional_special_tokens": ["<a>"]}));
+    assert_eq!(ids(&bench, " <a>", ""), json!([257]));
+
+    let bench = Bench::new();
+    set(&bench, SETTINGS, json!({"extra_special_tokens": {"eot": "<a>"}, "additional_special_tokens": ["<b>"]}));
+    set(&bench, "special_tokens_map.json", json!({"additional_special_tokens": ["<c>"]}));
+    assert_eq!(ids(&bench, "<a><b><c>", ""), json!([257, 60, 98, 62, 258]));
 }
 
 #[test]

@@ -27,6 +27,8 @@ pub(super) struct Reader {
     pub(super) ngrams: Option<NgramWeights>,
     /// What the language model's names start with in safetensors.
     root: &'static str,
+    /// Whether the embedding is known to be the output matrix too, and so may be stored under that one's name.
+    is_tied: bool,
 }
 
 impl Reader {
@@ -38,10 +40,14 @@ impl Reader {
         // A model that was saved without its output matrix, as transformers' base class, has no root at all.
         let plain_root = if weights.get("embed_tokens.weight").is_some() { "" } else { "model." };
         let root = MULTIMODAL_ROOTS.into_iter().find(is_used).unwrap_or(plain_root);
+        let is_gguf = checkpoint.format() == Format::Gguf;
+        // Of the configuration classes in transformers, only Gemma's tie the weights where the file does not say.
+        let is_tied_by_default = !is_gguf && checkpoint.architecture()?.starts_with("gemma");
         Ok(Self {
             family,
+            is_tied: config.tied.unwrap_or(is_tied_by_default),
             config,
-            is_gguf: checkpoint.format() == Format::Gguf,
+            is_gguf,
             carries_streams: family.carries_streams,
             kv_types: [DType::F32; 2],
             weights,
@@ -64,17 +70,18 @@ impl Reader {
         let hidden = self.config.hidden;
         let embedding_name = format!("{}embed_tokens", self.root);
         let mut embedding_names = ("token_embd", embedding_name.as_str());
-        let is_nested = self.root.starts_with("language_model.");
+        // In the older multimodal layout the output matrix is under `language_model`, but transformers takes it outside too.
+        let is_nested = self.root.starts_with("language_model.") && self.weights.get("lm_head.weight").is_none();
         let output_names = ("output", if is_nested { "language_model.lm_head" } else { "lm_head" });
+        let is_tied = self.is_tied;
         let mut top = Scope::new(&mut self, String::new(), 0);
         // Tied weights are stored once, and transformers takes them under either name.
-        let may_be_tied = top.config().tied != Some(false);
-        if may_be_tied && !top.has(embedding_names) && top.has(output_names) {
+        if is_tied && !top.has(embedding_names) && top.has(output_names) {
             embedding_names = output_names;
         }
         let shape = [top.dimension(embedding_names, 0), hidden];
         let embedding = top.weight(embedding_names, &shape)?;
-        let has_own_output = top.has(output_names) || !may_be_tied;
+        let has_own_output = top.has(output_names) || top.config().tied == Some(false);
         let output = if has_own_output { Some(top.weight(output_names, &shape)?) } else { None };
 
         self.refuse_left_over_tensors()?;
