@@ -1,11 +1,12 @@
 //! What a caller asks for by a hub name, and whether it has been answered before.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::choose::{self, Choice, Model, Wanted};
 use super::environment::{Caches, Environment};
 use super::verify::Receipt;
 use super::{HubOptions, Need};
+use crate::folder::Folder;
 use crate::{Progress, Result};
 
 pub(super) struct Request<'a> {
@@ -83,7 +84,9 @@ impl<'a> Request<'a> {
     pub(super) fn receipted(&self) -> Result<Option<PathBuf>> {
         for cache in self.caches.readable() {
             for need in [self.need, Need::Everything] {
-                if let Some(path) = Receipt::still_valid(&Receipt::path_for(self.name, self.file(), need, cache)?) {
+                if let Some(path) = Receipt::still_valid(&Receipt::path_for(self.name, self.file(), need, cache)?)
+                    && (self.need == Need::Text || !lacks_configured_weights(&path))
+                {
                     return Ok(Some(path));
                 }
             }
@@ -110,6 +113,13 @@ impl<'a> Request<'a> {
             Wanted::Any | Wanted::Quant(_) => None,
         }
     }
+}
+
+/// Whether a folder's configuration names weights that are not in it. Earlier versions did not read that key, so their
+/// receipts may vouch for other weights.
+fn lacks_configured_weights(model: &Path) -> bool {
+    let configured = Folder(model.into()).configured_weights().unwrap_or_default();
+    configured.is_some_and(|name| !model.join(name).exists())
 }
 
 /// Tells `owner/repo` from a mistyped path.

@@ -127,3 +127,19 @@ fn a_receipt_of_the_first_release_still_counts() {
     site.assert_answers("owner/open");
     assert!(site.hub().log.is_empty());
 }
+
+/// Earlier versions downloaded `model.safetensors`, whatever the configuration named.
+#[test]
+fn a_receipt_does_not_count_without_the_weights_that_the_configuration_names() {
+    let site = Site::new();
+    let mut config = read_json(&site.bench.path("config.json"));
+    config["transformers_weights"] = "tuned.safetensors".into();
+    let weights = site.hub().files.insert(WEIGHTS.into(), b"other weights".into()).unwrap();
+    site.hub().files.insert("tuned.safetensors".into(), weights);
+    site.hub().files.insert("config.json".into(), config.to_string().into());
+    site.bench.run(&format!("{TOKENIZE} owner/open"));
+    let receipt = json!({"version": 1, "model": site.snapshot(), "files": []});
+    let identity = format!("owner/open\0Everything\0{}", site.bench.path("hf").join("hub").display());
+    site.bench.write(&format!("cache/verified/{}.json", &sha256(identity.as_bytes())[..24]), receipt.to_string());
+    site.assert_answers("owner/open");
+}
