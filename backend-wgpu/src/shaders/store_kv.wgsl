@@ -28,12 +28,23 @@ fn put(is_key: bool, token: u32, head: u32, word: u32, bits: u32) {
     }
 }
 
+// Two halves in a word. WGSL leaves open what packing makes of a number that is too large for a half, and a GPU that
+// gave the largest half would go on with wrong keys. An infinity reaches the logits, and is reported.
+fn halves_of(pair: vec2<f32>) -> u32 {
+    const LARGEST_HALF = 65504.0;
+    const INFINITE_HALVES = 0x7c007c00u;
+    return select(pack2x16float(pair), INFINITE_HALVES, any(abs(pair) > vec2(LARGEST_HALF)));
+}
+
+// A float's bits without its sign. Compared by these, a NaN is the largest, and so reaches the scale and is reported.
+const MAGNITUDE = 0x7fffffffu;
+
 // The Q4_0 scale of the 32 dimensions around a quad: the first of the largest magnitude, divided by −8.
 fn scale_of_nibbles(is_key: bool, token: u32, head: u32, quad: u32) -> f32 {
     var extreme = 0.0;
     for (var i = 0u; i < 32u; i++) {
         let value = one_of(is_key, token, head, quad / 8u * 32u + i);
-        extreme = select(extreme, value, abs(value) > abs(extreme));
+        extreme = select(extreme, value, (bitcast<u32>(value) & MAGNITUDE) > (bitcast<u32>(extreme) & MAGNITUDE));
     }
     return -0.125 * extreme;
 }
@@ -56,7 +67,7 @@ fn store_nibbles(is_key: bool, token: u32, head: u32, quad: u32) {
         let dims = select(VALUE_DIM, DIM, is_key);
         var next_scale = 0.0;
         if quad + 8u < dims / 4u { next_scale = scale_of_nibbles(is_key, token, head, quad + 8u); }
-        put(is_key, token, head, dims / 8u + quad / 16u, pack2x16float(vec2(scale, next_scale)));
+        put(is_key, token, head, dims / 8u + quad / 16u, halves_of(vec2(scale, next_scale)));
     }
 }
 
@@ -67,16 +78,16 @@ fn store(is_key: bool, kind: u32, token: u32, head: u32, quad: u32) {
             put(is_key, token, head, 4u * quad + i, bitcast<u32>(four[i]));
         }
     } else if kind == F16 {
-        put(is_key, token, head, 2u * quad, pack2x16float(four.xy));
-        put(is_key, token, head, 2u * quad + 1u, pack2x16float(four.zw));
+        put(is_key, token, head, 2u * quad, halves_of(four.xy));
+        put(is_key, token, head, 2u * quad + 1u, halves_of(four.zw));
     } else if kind == Q4_0 {
         store_nibbles(is_key, token, head, quad);
     } else {
-        var most = vec4(1e-30);
+        var most = vec4(bitcast<u32>(1e-30f));
         for (var i = 0u; i < 8u; i++) {
-            most = max(most, abs(four_of(is_key, token, head, quad / 8u * 8u + i)));
+            most = max(most, bitcast<vec4<u32>>(four_of(is_key, token, head, quad / 8u * 8u + i)) & vec4(MAGNITUDE));
         }
-        let largest = max(max(most.x, most.y), max(most.z, most.w));
+        let largest = bitcast<f32>(max(max(most.x, most.y), max(most.z, most.w)));
         put(is_key, token, head, quad, pack4x8snorm(four / largest));
         if quad % 8u == 0u {
             put(is_key, token, head, select(VALUE_DIM, DIM, is_key) / 4u + quad / 8u, bitcast<u32>(largest));

@@ -72,3 +72,32 @@ fn what_is_freed_while_in_use_leaves_the_drivers_allocator() -> Result<()> {
     }
     Ok(())
 }
+
+/// A NaN stands for damaged weights, and the large number for an overflow. Neither may pass for a sound value.
+#[test]
+fn a_value_that_a_cache_cannot_hold_reaches_the_result() -> Result<()> {
+    const DIMS: usize = 32;
+    let plugin = WgpuPlugin::default();
+    for device in conformance::devices_or_skip(&plugin) {
+        let mut backend = plugin.open_backend(&device, Ok)?;
+        let mut shape = KvCache::new(1, 1, DIMS, 64);
+        let rotation = View::new(backend.create_buffer(DIMS)?, 1, DIMS);
+        let qkv = View::new(backend.create_buffer(shape.qkv_width())?, 1, shape.qkv_width());
+        let output = View::new(backend.create_buffer(DIMS)?, 1, DIMS);
+        backend.write(rotation, &[0.0; DIMS])?;
+        for (dtype, value) in [(DType::F16, 1e6), (DType::Q4_0, 1e6), (DType::Q8_0, f32::NAN), (DType::Q4_0, f32::NAN)]
+        {
+            shape.value_type = dtype;
+            let state = backend.create_state(&State::KvCache(shape))?;
+            // The row is a query, a key and a value.
+            let mut row = [1.0; 3 * DIMS];
+            row[2 * DIMS + 5] = value;
+            backend.write(qkv, &row)?;
+            backend.enqueue(&Op::Attention(Attention::new(qkv, rotation, RopePairs::Halves, state, 0, 1.0, output)))?;
+            let mut result = Vec::new();
+            backend.read(&[output], &mut result)?;
+            assert!(result.iter().any(|float| !float.is_finite()), "{value} in {dtype} on {}", device.name);
+        }
+    }
+    Ok(())
+}
