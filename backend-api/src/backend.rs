@@ -209,6 +209,7 @@ pub trait Backend: Send {
     /// Waits for what is queued on a state, and copies its first `tokens` positions to the host.
     ///
     /// The bytes are in a form that only this back end reads. Their number goes with `tokens`, not with the context.
+    /// Halves should be little-endian and at even offsets, since after a failed step they are searched for an overflow.
     /// More `tokens` than the context is [`Error::Invalid`]. Of a ring, only the
     /// [`saved_positions`](crate::op::KvCache::saved_positions) are copied.
     fn read_state(&mut self, _state: StateId, _tokens: usize) -> Result<Vec<u8>> {

@@ -64,12 +64,8 @@ pub enum Error {
     /// The trace could not be written.
     #[error("cannot write the trace: {0}")]
     Trace(std::io::Error),
-    /// The model computed an infinity or a NaN. Either a key or a value was too large for the KV cache, whose f16
-    /// numbers and scales end at 65,504, or a weight is not finite.
-    #[error(
-        "the model's activations are not finite; its keys or values may be too large for the KV cache, so give \
-         -ctk f32 -ctv f32. If it fails with those too, its weights are at fault: replace the file"
-    )]
+    /// The model computed an infinity or a NaN, and its KV cache is not the cause.
+    #[error("the model's activations are not finite; its weights are probably damaged, so download them again")]
     NotFinite,
     /// [`Interrupt::raise`](crate::Interrupt::raise) was called.
     #[error("interrupted")]
@@ -100,4 +96,10 @@ pub enum Error {
     /// An expert could not be read from its file.
     #[error(transparent)]
     Disk(#[from] crate::DiskError),
+    /// The model computed an infinity or a NaN, and a key or a value seems to have been too large for half precision.
+    #[error(
+        "the model's activations are not finite; its keys or values seem too large for the KV cache, so give \
+         -ctk f32 -ctv f32"
+    )]
+    KvOverflow,
 }

@@ -61,17 +61,26 @@ impl Head<'_> {
                 needed_rows: wanted.from.clamp(positions.start, positions.end) - position..positions.len(),
                 forced_routing: wanted.forced_routing,
             };
-            contain(|| self.network.predict(&pass, self.executor))?;
+            self.predict(&pass)?;
             let most_rows = self.plan.buffers.logit_rows;
             for first in pass.needed_rows.clone().step_by(most_rows) {
-                (wanted.deliver)(self.logits(&(first..pass.needed_rows.end.min(first + most_rows)))?)?;
+                (wanted.deliver)(self.logits(&pass, &(first..pass.needed_rows.end.min(first + most_rows)))?)?;
             }
         }
         Ok(())
     }
 
-    fn logits(&mut self, rows: &Range<usize>) -> Result<Outputs> {
-        contain(|| self.network.predicted_logits(rows, self.executor))
+    fn predict(&mut self, pass: &HeadPass) -> Result<()> {
+        contain(|| self.network.predict(pass, self.executor)).map_err(|error| self.explain(error, pass))
+    }
+
+    fn logits(&mut self, pass: &HeadPass, rows: &Range<usize>) -> Result<Outputs> {
+        contain(|| self.network.predicted_logits(rows, self.executor)).map_err(|error| self.explain(error, pass))
+    }
+
+    /// Names a KV cache that has overflowed as the cause of a failed pass, if one has.
+    fn explain(&mut self, error: Error, pass: &HeadPass) -> Error {
+        self.memory.explain(error, pass.position + pass.next_tokens.len(), &mut self.executor.devices)
     }
 }
 
@@ -123,8 +132,9 @@ impl Runner {
             needed_rows: 0..1,
             forced_routing: forced_routing.as_deref(),
         };
-        contain(|| self.network.predict(&pass, &mut self.executor))?;
-        self.head(sequence.memory()).logits(&pass.needed_rows)
+        let mut head = self.head(sequence.memory());
+        head.predict(&pass)?;
+        head.logits(&pass, &pass.needed_rows)
     }
 
     /// Hands over the head's logits for the sequence's rows from the one at `from`, which must not be settled.

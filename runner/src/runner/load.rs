@@ -109,7 +109,8 @@ impl Runner {
             interrupt: options.interrupt.clone(),
         };
         if options.warm_up {
-            contain(|| runner.warm_up(&sequence))?;
+            let outcome = contain(|| runner.warm_up(&sequence));
+            outcome.map_err(|error| sequence.memory().explain(error, WARM_UP_TOKENS, &mut runner.executor.devices))?;
         }
         for device in &mut runner.executor.devices {
             runner.plan.warnings.extend(device.backend.take_warnings());

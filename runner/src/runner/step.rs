@@ -64,7 +64,7 @@ impl Runner {
         }
         let scheduled = self.schedule(segments)?;
         let mut open_step = self.run(&scheduled, segments)?;
-        let hidden_states = self.deliver_logits(&scheduled.schedule, &mut open_step, deliver)?;
+        let hidden_states = self.deliver_logits(&scheduled.schedule, segments, &mut open_step, deliver)?;
         Ok(self.post_process(&scheduled, segments, &hidden_states, open_step)?)
     }
 
@@ -144,8 +144,18 @@ impl Runner {
             is_forced: self.forced.is_some(),
             is_warm_up: false,
         };
-        self.poison.guard(|| self.network.forward(&batch, &mut self.executor))?;
+        let outcome = self.poison.guard(|| self.network.forward(&batch, &mut self.executor));
+        outcome.map_err(|error| self.explain(error, segments))?;
         Ok(open_step)
+    }
+
+    /// Names a KV cache that has overflowed as the cause of a failed step, if one has.
+    fn explain(&mut self, mut error: Error, segments: &[Segment]) -> Error {
+        for Segment { sequence, tokens, .. } in segments {
+            let written = sequence.tokens().len() + tokens.len();
+            error = sequence.memory().explain(error, written, &mut self.executor.devices);
+        }
+        error
     }
 
     /// The number that policies are told for each.
@@ -169,13 +179,14 @@ impl Runner {
     fn deliver_logits<E: From<Error>>(
         &mut self,
         schedule: &Schedule,
+        segments: &[Segment],
         open_step: &mut OpenStep,
         deliver: Deliver<E>,
     ) -> Result<Vec<f32>, E> {
         let mut hidden_states = Vec::new();
         for pass in self.logit_passes(schedule) {
             self.read_hidden_states_up_to(pass.start, &mut hidden_states)?;
-            let logits = self.logits(&pass, &mut hidden_states)?;
+            let logits = self.logits(&pass, segments, &mut hidden_states)?;
 
             let delivering = Instant::now();
             for placed in &schedule.segments {
@@ -198,8 +209,14 @@ impl Runner {
     }
 
     /// One pass's logits, as `[rows, vocabulary]`. If there is a prediction head, its hidden states are appended.
-    pub(super) fn logits(&mut self, pass: &Range<usize>, hidden_states: &mut Vec<f32>) -> Result<Tensor> {
-        let outputs = contain(|| self.network.logits(pass, &mut self.executor))?;
+    pub(super) fn logits(
+        &mut self,
+        pass: &Range<usize>,
+        segments: &[Segment],
+        hidden_states: &mut Vec<f32>,
+    ) -> Result<Tensor> {
+        let outcome = contain(|| self.network.logits(pass, &mut self.executor));
+        let outputs = outcome.map_err(|error| self.explain(error, segments))?;
         hidden_states.extend(outputs.hidden_states);
         Ok(Tensor::from_vec(outputs.logits, (pass.len(), self.vocabulary()), &candle_core::Device::Cpu)?)
     }
@@ -224,7 +241,8 @@ impl Runner {
     ) -> Result<()> {
         let verdicts = verdicts(&scheduled.schedule, segments);
         if self.observers.need_every_layer() {
-            contain(|| self.network.complete_routing(&scheduled.schedule.rows(), &mut self.executor))?;
+            let outcome = contain(|| self.network.complete_routing(&scheduled.schedule.rows(), &mut self.executor));
+            outcome.map_err(|error| self.explain(error, segments))?;
         }
         if self.is_observed() {
             self.show_routing(scheduled, &verdicts, segments)?;

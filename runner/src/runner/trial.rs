@@ -39,7 +39,7 @@ impl Runner {
                 continue;
             }
             self.read_hidden_states_up_to(pass.start, &mut hidden_states)?;
-            let logits = self.logits(&pass, &mut hidden_states)?;
+            let logits = self.logits(&pass, &segments, &mut hidden_states)?;
             let judging = Instant::now();
             for (index, rows) in unjudged.iter_mut().enumerate() {
                 while rows.start < rows.end && pass.contains(&rows.start) {

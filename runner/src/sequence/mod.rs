@@ -10,6 +10,7 @@
 mod allocator;
 mod hidden;
 mod memory;
+mod overflow;
 mod rings;
 mod saved;
 mod snapshots;

@@ -47,7 +47,7 @@ impl DraftModel {
             own.device_bytes = Some(plan.usable_bytes(device));
         }
         own.drafts.longest = Some(plan.longest_draft());
-        let (runner, sequence) = Runner::load_with_sequence(file, plugins, &own)?;
+        let (runner, sequence) = Runner::load_with_sequence(file, plugins, &own).map_err(of_draft_model)?;
         Ok(Self { engine: Engine { runner, sequence, drafter: None } })
     }
 
@@ -68,17 +68,27 @@ impl DraftSource for DraftModel {
         let engine = &mut self.engine;
         let logits = if engine.sequence.is_recurrent() && request.guessed > 0 {
             // A recurrent state could not be cut back, so the guesses never join the sequence.
-            engine.runner.logits_if(&mut engine.sequence, &text[text.len() - request.guessed..])?
+            engine.runner.logits_if(&mut engine.sequence, &text[text.len() - request.guessed..])
         } else {
             engine.truncate(engine.shared_with(&text).min(text.len() - 1));
-            engine.prefill_rest(&text)?
+            engine.prefill_rest(&text)
         };
-        request.likeliest(&logits)
+        request.likeliest(&logits.map_err(of_draft_model)?)
     }
 
     fn read_prompt(&mut self, request: &mut DraftRequest) -> Result<()> {
         let text = self.take_up(request);
-        self.engine.set_prompt(&text).map(drop)
+        self.engine.set_prompt(&text).map(drop).map_err(of_draft_model)
+    }
+}
+
+/// A draft model's KV cache is always `F16`, so the remedy for the model's own overflow would not help.
+fn of_draft_model(error: Error) -> Error {
+    match error {
+        Error::KvOverflow => {
+            Error::Options("the draft model's keys or values are too large for its f16 KV cache; leave out -md".into())
+        }
+        other => other,
     }
 }
 
