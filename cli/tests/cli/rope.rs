@@ -85,6 +85,22 @@ fn a_prediction_head_gets_its_models_rope() {
 }
 
 #[test]
+fn a_draft_model_gets_the_options_too() {
+    let bench = changed("qwen3", json!({}));
+    let draft_model = changed("qwen3", json!({"rope_theta": 5}));
+    let rejected_drafts = |options: &str| {
+        let line =
+            "run -m . -dev cpu -t 1 --raw -p abcdefghij -n 40 --temp 0 --ignore-eos --deterministic --stats stats";
+        bench.run(&format!("{line} --spec-type draft-simple -md {}{options}", draft_model.path("").display()));
+        let timings = &read_json(&bench.path("stats"))["timings"];
+        timings["draft_n"].as_u64().unwrap() - timings["draft_n_accepted"].as_u64().unwrap()
+    };
+    assert!(rejected_drafts("") > 0);
+    // The two differ only in their base, so with one base they agree on every token.
+    assert_eq!(rejected_drafts(" --rope-freq-base 300"), 0);
+}
+
+#[test]
 fn yarn_moves_the_models_limit_and_a_flag_beats_a_variable() {
     let mut bench = Bench::new();
     let context = |bench: &Bench, options: &str| {
