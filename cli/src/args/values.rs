@@ -121,9 +121,13 @@ pub(crate) fn unescaped(text: &str) -> String {
                 (16 * digit(*high) + digit(*low), after)
             }
             [byte, after @ ..] => (*byte, after),
-            [] => return String::from_utf8_lossy(&bytes).into_owned(),
+            [] => break,
         };
         bytes.push(byte);
         rest = after;
     }
+    String::from_utf8(bytes).unwrap_or_else(|error| {
+        tracing::warn!(r"some \x escapes are no whole UTF-8 characters, and are read as U+FFFD");
+        String::from_utf8_lossy(error.as_bytes()).into_owned()
+    })
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use hotseat_checkpoint::Need;
 
-use crate::args::ModelArgs;
+use crate::args::{ModelArgs, unescaped};
 use crate::files;
 
 #[derive(clap::Args)]
@@ -14,6 +14,9 @@ pub(crate) struct Args {
     /// The text, which is taken byte for byte and given no BOS; `-` reads standard input
     #[arg(short, long)]
     file: PathBuf,
+    /// Read \n, \t and the like in the text as the characters that they stand for
+    #[arg(short, long)]
+    escape: bool,
     /// Treat the text of special tokens as plain text
     #[arg(long)]
     no_parse_special: bool,
@@ -23,7 +26,10 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let text = String::from_utf8(files::read_bytes(&args.file)?);
-    let text = text.with_context(|| format!("{}: not UTF-8 text", args.file.display()))?;
+    let mut text = text.with_context(|| format!("{}: not UTF-8 text", args.file.display()))?;
+    if args.escape {
+        text = unescaped(&text);
+    }
     let mut tokenizer = args.model.open(Need::Text)?.tokenizer()?;
     tokenizer.set_parse_special(!args.no_parse_special);
     let mut out = BufWriter::new(std::io::stdout().lock());

@@ -251,3 +251,30 @@ fn a_base_that_cannot_be_used_gets_its_cause_and_a_failed_run_leaves_the_old_one
     bench.assert_refused(&format!("{SCORE} --ids wrong.json -c 4 --kl-divergence-base base"), 1, "999");
     assert!(std::fs::read(bench.path("base")).unwrap() == sound);
 }
+
+/// llama.cpp drops a file's last line break (`-f` in `common/arg.cpp`) before it reads the escapes.
+#[test]
+fn escapes_are_read_only_when_asked_for_and_after_the_last_line_break_is_dropped() {
+    let bench = Bench::new();
+    bench.write("text", r"a\tb\n");
+    let tokens_of_base = |options: &str| -> Vec<u8> {
+        bench.run(&format!("{SCORE} -f text -c 4 --kl-divergence-base base{options}"));
+        std::fs::read(bench.path("base")).unwrap()[20..36].iter().step_by(4).copied().collect()
+    };
+    assert_eq!(tokens_of_base(""), br"a\tb");
+    assert_eq!(tokens_of_base(" -e"), b"a\tb\n");
+    assert_eq!(bench.json("tokenize -m . -f text"), serde_json::json!(br"a\tb\n"));
+    assert_eq!(bench.json("tokenize -m . -f text -e"), serde_json::json!(b"a\tb\n"));
+
+    bench.write("text", r"\xc3");
+    assert!(bench.run("tokenize -m . -f text -e").err.contains("no whole UTF-8 characters"));
+}
+
+#[test]
+fn a_whole_text_gets_a_context_that_cannot_shrink_below_it() {
+    let bench = Bench::new();
+    bench.write("text", "a".repeat(1025));
+    // The options raise the model's limit to 2,048.
+    let done = bench.run(&format!("{SCORE} -f text --rope-scaling yarn --rope-scale 4"));
+    assert!(done.out.ends_with(" over 1025 tokens\n") && done.err.contains("context 1025"), "{}", done.err);
+}

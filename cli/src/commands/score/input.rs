@@ -9,7 +9,12 @@ use crate::files;
 
 pub(super) enum Input {
     Ids(Vec<u32>),
-    Text(String),
+    Text {
+        /// With its escapes read, if that was asked for.
+        text: String,
+        /// Whether its file ends in a line break, and not in an escape that stands for one.
+        ends_in_line_break: bool,
+    },
 }
 
 impl Input {
@@ -22,14 +27,16 @@ impl Input {
         }
         let Some(path) = &args.file else { return Ok(None) };
         let text = files::read_text(path)?;
-        Ok(Some(Self::Text(if args.escape { unescaped(&text) } else { text })))
+        let ends_in_line_break = text.ends_with('\n');
+        let text = if args.escape { unescaped(&text) } else { text };
+        Ok(Some(Self::Text { text, ends_in_line_break }))
     }
 
     /// The ids that `run --raw` would give the model.
     pub(super) fn into_prompt(self, checkpoint: &Checkpoint) -> Result<Vec<u32>> {
         match self {
             Self::Ids(ids) => Ok(ids),
-            Self::Text(text) => Ok(checkpoint.tokenizer()?.encode_prompt(&text)?),
+            Self::Text { text, .. } => Ok(checkpoint.tokenizer()?.encode_prompt(&text)?),
         }
     }
 
@@ -37,7 +44,7 @@ impl Input {
     pub(super) fn as_prompt_within(&self, checkpoint: &Checkpoint, most_tokens: usize) -> Result<Option<Vec<u32>>> {
         match self {
             Self::Ids(ids) => Ok((ids.len() <= most_tokens).then(|| ids.clone())),
-            Self::Text(text) => match checkpoint.tokenizer()?.encode_prompt_within(text, most_tokens) {
+            Self::Text { text, .. } => match checkpoint.tokenizer()?.encode_prompt_within(text, most_tokens) {
                 Err(Error::TooLong { .. }) => Ok(None),
                 ids => Ok(Some(ids?)),
             },
@@ -49,10 +56,13 @@ impl Input {
     pub(super) fn into_plain_ids(self, checkpoint: &Checkpoint) -> Result<Vec<u32>> {
         match self {
             Self::Ids(ids) => Ok(ids),
-            Self::Text(text) => {
+            Self::Text { mut text, ends_in_line_break } => {
+                if ends_in_line_break {
+                    text.pop();
+                }
                 let mut tokenizer = checkpoint.tokenizer()?;
                 tokenizer.set_parse_special(false);
-                Ok(tokenizer.encode_prompt(text.strip_suffix('\n').unwrap_or(&text))?)
+                Ok(tokenizer.encode_prompt(&text)?)
             }
         }
     }

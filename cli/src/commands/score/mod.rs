@@ -29,6 +29,8 @@ use crate::{App, session};
 
 /// llama-perplexity's window, in tokens, unless `-c` is given.
 const DEFAULT_WINDOW: usize = 512;
+/// A context that is left to the planner may shrink this far to fit a GPU, so a longer text must ask for its own length.
+const SHORTEST_DEFAULT_CONTEXT: usize = 1024;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true).multiple(true))]
@@ -131,6 +133,9 @@ fn model_limit(checkpoint: &Checkpoint, options: &Options) -> Result<usize> {
 
 fn score_whole(app: &App, args: &Args, mut options: Options, checkpoint: &Checkpoint, ids: &[u32]) -> Result<()> {
     anyhow::ensure!(ids.len() >= 2, "perplexity needs at least two tokens, and there are {}", ids.len());
+    if options.context.is_none() && ids.len() > SHORTEST_DEFAULT_CONTEXT {
+        options.context = Some(ids.len().min(model_limit(checkpoint, &options)?));
+    }
     if args.save_draft_logits.is_some() {
         options.drafts = args.engine.drafts(DraftUse::HeadOnly, checkpoint)?;
     }
