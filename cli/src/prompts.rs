@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hotseat_checkpoint::files::with_json_limit;
 
 use crate::console::note;
 use crate::files;
@@ -86,7 +87,8 @@ fn prompt(line: &str) -> Result<String> {
     if !is_json(line) {
         return Ok(line.to_owned());
     }
-    let fields: serde_json::Map<_, _> = serde_json::from_str(line).context("not valid JSON")?;
+    let fields: serde_json::Map<_, _> =
+        serde_json::from_str(line).map_err(|error| anyhow!("not valid JSON: {}", with_json_limit(&error)))?;
     let field = fields.iter().find(|(name, _)| name.trim().eq_ignore_ascii_case("prompt"));
     let text = field.and_then(|(_, text)| text.as_str()).filter(|text| !text.is_empty());
     text.map(str::to_owned).context("it has no `prompt` field with a text")

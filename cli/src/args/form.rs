@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use hotseat_checkpoint::files::with_json_limit;
 use hotseat_runner::constraint::Form;
 
 use super::WrongUsage;
@@ -33,7 +34,8 @@ fn of_grammar(source: &str) -> Result<Form> {
 }
 
 fn of_schema(source: &str) -> Result<Form> {
-    let schema = serde_json::from_str(source).context("it is not valid JSON")?;
+    let schema =
+        serde_json::from_str(source).map_err(|error| anyhow!("it is not valid JSON: {}", with_json_limit(&error)))?;
     Ok(Form::json_schema(&schema)?)
 }
 
