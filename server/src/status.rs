@@ -128,24 +128,8 @@ impl Status {
 
     pub(crate) fn properties(&self, shared: &Shared) -> Value {
         let name = shared.catalogue.name(self.model);
-        let defaults = &self.text.defaults;
-        let sampling = &defaults.sampling;
-        let most_tokens = defaults.most_tokens.map_or(-1, |most| most as i64);
-        let parameters = json!({
-            "n_predict": most_tokens,
-            "max_tokens": most_tokens,
-            "seed": defaults.seed.unwrap_or(u32::MAX.into()),
-            "ignore_eos": defaults.ignore_eos,
-            "temperature": decimal(sampling.temperature),
-            "top_k": sampling.top_k,
-            "top_p": decimal(sampling.top_p),
-            "min_p": decimal(sampling.min_p),
-            "repeat_last_n": i64::try_from(sampling.penalty_window).unwrap_or(-1),
-            "repeat_penalty": decimal(sampling.repeat_penalty),
-            "presence_penalty": decimal(sampling.presence_penalty),
-            "frequency_penalty": decimal(sampling.frequency_penalty),
-            "samplers": crate::samplers::names_in_order(),
-        });
+        let mut parameters = self.text.defaults.report();
+        parameters["samplers"] = json!(crate::samplers::names_in_order());
         json!({
             "default_generation_settings": {"n_ctx": self.context, "params": parameters},
             "total_slots": self.text.parallel,
@@ -178,9 +162,4 @@ pub(crate) fn properties_of_no_model() -> Value {
         "disk_tier": null,
         "build_info": BUILD,
     })
-}
-
-/// The number as its user wrote it: 0.95, where widening would give 0.949999988079071.
-fn decimal(number: f32) -> f64 {
-    number.to_string().parse().unwrap_or(number.into())
 }
