@@ -12,24 +12,32 @@ use tempfile::NamedTempFile;
 /// The name of a file that stands for standard input.
 const STANDARD_INPUT: &str = "-";
 
+/// What a message calls an input file.
+pub(crate) fn name(path: &Path) -> &Path {
+    if path == STANDARD_INPUT { "standard input".as_ref() } else { path }
+}
+
 pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     if path == STANDARD_INPUT {
-        return Ok(files::read_bytes_from(standard_input()?, "standard input".as_ref())?);
+        return Ok(files::read_bytes_from(take_standard_input()?, name(path))?);
     }
     Ok(files::read_bytes(path)?)
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     if path == STANDARD_INPUT {
-        return Ok(files::read_text_from(standard_input()?, "standard input".as_ref())?);
+        return Ok(files::read_text_from(take_standard_input()?, name(path))?);
     }
     Ok(files::read_text(path)?)
 }
 
 /// A second reader would get nothing, and take that for an empty file.
-fn standard_input() -> Result<Stdin> {
+pub(crate) fn take_standard_input() -> Result<Stdin> {
     static IS_TAKEN: AtomicBool = AtomicBool::new(false);
-    ensure!(!IS_TAKEN.swap(true, Ordering::Relaxed), "standard input can be read only once; give - to one option");
+    ensure!(
+        !IS_TAKEN.swap(true, Ordering::Relaxed),
+        "standard input can be read only once; give - to one option, and to none in a chat that reads from a pipe"
+    );
     Ok(std::io::stdin())
 }
 

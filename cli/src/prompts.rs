@@ -54,8 +54,9 @@ impl Refused {
 }
 
 pub(crate) fn read(path: &Path) -> Result<Vec<Listed>> {
-    let warn = |warning| tracing::warn!("{}: {warning}", path.display());
-    parse(&files::read_text(path)?, warn).with_context(|| path.display().to_string())
+    let name = files::name(path).display();
+    let warn = |warning| tracing::warn!("{name}: {warning}");
+    parse(&files::read_text(path)?, warn).with_context(|| name.to_string())
 }
 
 pub(crate) fn parse(text: &str, warn: impl FnOnce(String)) -> Result<Vec<Listed>> {

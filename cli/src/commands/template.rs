@@ -26,8 +26,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let name = args.file.display();
-    let request: Value = parse_json(&files::read_text(&args.file)?, &args.file)?;
+    let name = files::name(&args.file).display();
+    let request: Value = parse_json(&files::read_text(&args.file)?, files::name(&args.file))?;
     let (Value::Object(own_variables), Value::Array(messages)) = (&request, &request["messages"]) else {
         bail!("{name}: it needs a list of `messages`")
     };

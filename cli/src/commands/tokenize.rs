@@ -26,7 +26,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let text = String::from_utf8(files::read_bytes(&args.file)?);
-    let mut text = text.with_context(|| format!("{}: not UTF-8 text", args.file.display()))?;
+    let mut text = text.with_context(|| format!("{}: not UTF-8 text", files::name(&args.file).display()))?;
     if args.escape {
         text = unescaped(&text);
     }

@@ -112,6 +112,9 @@ fn a_prompt_may_come_from_a_pipe_and_its_escapes_are_read_on_request() {
     assert_eq!(prompt_tokens("-f - -e"), 3);
     assert_eq!(prompt_tokens("--prompts - -e"), 3);
     assert_eq!(prompt_tokens("-p -"), 1);
-    let twice = with_input(&bench, "run -m . -dev cpu -n 1 -f - -sysf -", "hi");
-    assert!(twice.status == 1 && twice.err.contains("only once"), "{}", twice.err);
+    // With no prompt, the chat is the second reader.
+    for options in ["-f - -sysf -", "-sysf -"] {
+        let twice = with_input(&bench, &format!("run -m . -dev cpu -n 1 {options}"), "hi");
+        assert!(twice.status == 1 && twice.err.contains("only once"), "{}", twice.err);
+    }
 }

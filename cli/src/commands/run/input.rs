@@ -15,6 +15,7 @@ use rustyline::{
 };
 
 use crate::console::note;
+use crate::files;
 use crate::session::CTRL_C;
 
 const PROMPT: &str = "> ";
@@ -35,6 +36,10 @@ impl Input {
             let backslash = TypedBackslash::default();
             let editor = editor(behavior, backslash.clone()).context("cannot edit lines on this terminal")?;
             return Ok(Self::Editor(Box::new(editor), backslash));
+        }
+        // A terminal gives more after the end of a file that was typed into it.
+        if !io::stdin().is_terminal() {
+            files::take_standard_input()?;
         }
         // A thread reads, so that Ctrl-C is noticed while nothing is typed.
         let (sender, lines) = mpsc::sync_channel(0);

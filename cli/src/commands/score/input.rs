@@ -22,7 +22,7 @@ impl Input {
     pub(super) fn read(args: &Args) -> Result<Option<Self>> {
         if let Some(path) = &args.ids {
             let ids = serde_json::from_str(&files::read_text(path)?)
-                .with_context(|| format!("{}: not a JSON list of token ids", path.display()))?;
+                .with_context(|| format!("{}: not a JSON list of token ids", files::name(path).display()))?;
             return Ok(Some(Self::Ids(ids)));
         }
         let Some(path) = &args.file else { return Ok(None) };
