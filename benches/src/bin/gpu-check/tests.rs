@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use hotseat_backend_api::{Backend, DeviceInfo, DeviceKind, Error, OpenOptions, Plugin, Result};
 use hotseat_backend_cpu::CpuPlugin;
-use hotseat_benches::{Rigs, Sizes, kernels};
+use hotseat_backend_cuda::CandleCpuPlugin;
+use hotseat_benches::{Rig, Rigs, Sizes, kernels};
 use serde_json::{Value, json};
 
 use crate::gpu::Family;
@@ -143,6 +144,21 @@ fn every_operation_has_a_kernel_that_a_back_end_takes() {
         assert!(names.insert(kernel.name));
     }
     assert_eq!(timed, all);
+}
+
+/// The CUDA back end on candle's CPU device runs its own checks and bookkeeping, though none of its kernels.
+#[test]
+fn the_cuda_back_end_takes_every_kernel() {
+    let device = &CandleCpuPlugin.devices()[0];
+    let mut rigs = Rigs::new(&CandleCpuPlugin, device);
+    rigs.sizes = Sizes::TINY;
+    for kernel in kernels() {
+        let run = |rig: &mut Rig| {
+            let case = kernel.set_up(rig)?;
+            rig.time(&case.ops[..1])
+        };
+        rigs.run(run).expect(&kernel.name);
+    }
 }
 
 #[test]
