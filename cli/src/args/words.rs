@@ -8,6 +8,7 @@ use clap::error::ErrorKind;
 use super::grammar::Grammar;
 use super::llama_cpp::Takes;
 use super::settings::{Given, switch_state};
+use crate::commands::plan;
 
 /// What follows a command's name.
 #[derive(Default)]
@@ -75,6 +76,11 @@ fn option(grammar: &Grammar, word: &str) -> Result<Option<Given>, clap::Error> {
         return Ok(Some(given));
     }
     let command = grammar.command();
+    if command == "plan"
+        && let Some(cause) = plan::why_only_compare_takes(spelling)
+    {
+        return Err(usage_error(ErrorKind::UnknownArgument, format!("{spelling} is for `compare`: {cause}")));
+    }
     let advice = match grammar.suggest(spelling) {
         Some(meant) => format!("did you mean '{meant}'?"),
         None => format!("`hotseat help {command}` lists the options"),

@@ -130,6 +130,34 @@ fn depth_adds_the_time_to_attend_and_must_fit_the_context() {
 }
 
 #[test]
+fn each_of_compares_figures_is_taken_or_refused_with_the_cause() {
+    let bench = Bench::new();
+    let help = bench.run("compare -h").out;
+    let (_, of_speed) = help.split_once("Predicted speed:").unwrap();
+    let section = of_speed.split("\n\n").next().unwrap();
+    let options = section.lines().filter_map(|line| line.split_whitespace().next());
+    let is_figure =
+        |option: &&str| option.starts_with("--") && ["-gbs", "-ms", "-us"].iter().any(|unit| option.ends_with(unit));
+    let figures: Vec<&str> = options.filter(is_figure).collect();
+    assert!(figures.contains(&"--link-gbs") && figures.contains(&"--read-overhead-us"), "{help}");
+    for option in figures.into_iter().chain(["--machine-of", "--shared-queue"]) {
+        let done = bench.attempt(&format!("plan -m . {option} 55"), Stdio::null());
+        let is_explained = done.status == 2 && done.err.contains(&format!("{option} is for `compare`: "));
+        assert!(done.status == 0 || is_explained, "{option}: {}", done.err);
+    }
+}
+
+#[test]
+fn dense_weights_on_the_cpu_get_a_warning_only_if_its_advice_is_faster() {
+    const WARNING: &str = "layers are on the CPU";
+    let bench = Bench::new();
+    // At these rates a token's time is that of the weights which the CPU reads, and most weights are experts.
+    let said = |layers: usize| bench.run(&format!("plan -m . --cpu-gbs 0.001 -ngl {layers} -d 0")).err;
+    assert!(said(1).contains(WARNING), "{}", said(1));
+    assert!(!said(LAYERS).contains(WARNING), "{}", said(LAYERS));
+}
+
+#[test]
 fn compare_takes_the_machine_of_a_described_plan() {
     let bench = Bench::new();
     bench.write("plan.json", bench.run(&format!("{ON_GPU} --machine narrow-link")).out);

@@ -65,7 +65,8 @@ impl Planner<'_> {
                 self.devices[gpu].info.id
             ),
         };
-        (left > 0 && self.devices.len() > 1).then(|| {
+        // Where most of a model fits, whole layers on the GPU can beat the advice, which leaves every expert on the CPU.
+        (left > 0 && self.devices.len() > 1 && factor > 1.0).then(|| {
             format!("the dense weights of {left} layers are on the CPU. With all on the GPU, decoding is predicted to be {factor:.1} times as fast; {remedy}")
         })
     }

@@ -12,7 +12,7 @@ use hotseat_runner::{Options, Plan};
 
 use self::machine::{MachineArgs, Target};
 use self::quants::Quants;
-pub(crate) use self::speeds::SpeedArgs;
+pub(crate) use self::speeds::{SpeedArgs, why_only_compare_takes};
 use crate::App;
 use crate::args::{DraftUse, EngineArgs, SharingArgs, within};
 use crate::table::Format;

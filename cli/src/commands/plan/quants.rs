@@ -85,14 +85,21 @@ impl Quants {
 /// The `owner/repo` that `-m` names.
 fn repository(model: &ModelArgs) -> Result<&str, WrongUsage> {
     let path = model.path();
-    let Some(name) = path.to_str().filter(|_| !path.exists()) else {
-        return Err(WrongUsage(format!(
-            "--quants lists the files of a hub repository, and {} is on this machine; give -m owner/repo",
-            path.display()
-        )));
+    let refusal = |what: &str| {
+        let path = path.display();
+        WrongUsage(format!("--quants lists the files of a hub repository, and {path} is {what}; give -m owner/repo"))
     };
-    let Some((repository, quant)) = name.split_once(':') else { return Ok(name) };
-    tracing::warn!("--quants names the files, so :{quant} is not used");
+    if path.exists() {
+        return Err(refusal("on this machine"));
+    }
+    let name = path.to_str().unwrap_or_default();
+    let repository = name.split_once(':').map_or(name, |(repository, _)| repository);
+    if repository.split('/').count() != 2 || repository.ends_with(".gguf") {
+        return Err(refusal("not the name of one"));
+    }
+    if repository != name {
+        tracing::warn!("--quants names the files, so {} is not used", &name[repository.len()..]);
+    }
     Ok(repository)
 }
 

@@ -28,6 +28,26 @@ pub(crate) struct SpeedArgs {
     disk_latency_us: Option<f64>,
 }
 
+/// Why `plan` does not take an option with which `compare` describes a machine, and what to do instead.
+pub(crate) fn why_only_compare_takes(option: &str) -> Option<&'static str> {
+    match option {
+        "--rest-ms" | "--logits-ms" | "--overlapped-ms" | "--further-token-ms" => Some(
+            "a plan works the rest of a token out from the model and its placement; change it with --gpu-gbs or --cpu-gbs",
+        ),
+        "--cpu-overhead-us"
+        | "--gpu-overhead-us"
+        | "--upload-overhead-us"
+        | "--read-overhead-us"
+        | "--shared-queue" => {
+            Some("only a replay times each operation; give it to `compare --machine-of`, with this plan's JSON")
+        }
+        "--machine-of" => Some(
+            "that file's figures hold for one model and placement; give the machine's rates, as with --link-gbs and --cpu-gbs",
+        ),
+        _ => None,
+    }
+}
+
 impl SpeedArgs {
     pub(crate) fn are_given(&self) -> bool {
         self.cpu_gbs.is_some() || self.describe_gpu() || self.describe_disk()

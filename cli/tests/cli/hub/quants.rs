@@ -54,6 +54,9 @@ fn a_file_that_does_not_fit_is_a_row_and_only_a_table_without_any_plan_fails() {
 fn only_a_hub_repository_has_quants() {
     let site = site();
     site.bench.assert_refused("plan -m tiny.gguf --quants Q8_0", 2, "give -m owner/repo");
+    for mistyped in ["absent.gguf", "models/absent.gguf", "hf://owner/open"] {
+        site.bench.assert_refused(&format!("plan -m {mistyped} --quants Q8_0"), 2, "is not the name of one");
+    }
     site.bench.assert_refused(&format!("{PLAN_QUANTS} Q8_0 -hff m-Q8_0.gguf"), 2, "cannot be used with");
     site.bench.assert_refused(&format!("{PLAN_QUANTS} Q8_0,,F32"), 2, "as in Q4_K_M,Q8_0");
     let done = site.bench.run(&format!("{PLAN_QUANTS} F32 -m owner/open:Q8_0"));
