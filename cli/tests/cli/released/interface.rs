@@ -8,6 +8,13 @@ fn recorded() -> Value {
     read_json(&fixture("interface.json"))
 }
 
+/// The keys in `top_logprobs` of `/v1/completions` are tokens, not names of fields. The release gave U+FFFD for every
+/// token that is part of a character, so those overwrote each other. Each is now named by its bytes.
+fn released_key<'a>(path: &str, key: &'a str) -> &'a str {
+    let is_part_of_character = path.ends_with(".logprobs.top_logprobs[]") && key.starts_with(r"bytes:\x");
+    if is_part_of_character { "\u{fffd}" } else { key }
+}
+
 /// The types that each field has, by paths such as `.choices[].text`.
 #[derive(Default)]
 struct Fields(BTreeMap<String, BTreeSet<&'static str>>);
@@ -36,7 +43,7 @@ impl Fields {
         let kind = match value {
             Value::Object(members) => {
                 for (key, member) in members {
-                    self.add(format!("{path}.{key}"), member);
+                    self.add(format!("{path}.{}", released_key(&path, key)), member);
                 }
                 "object"
             }
