@@ -29,11 +29,11 @@ fn bias(target: Part, amount: &Value) -> Option<Bias> {
     Some(Bias { target, amount })
 }
 
-/// An object's key is always a string, so one that spells a whole number is an id.
+/// An object's key is always a string, so one that spells an integer is an id. `1.` and `1e3` are texts.
 fn of_entry(key: &str, amount: &Value) -> Option<Bias> {
-    match key.parse::<f64>() {
-        Ok(id) if id.fract() == 0.0 => bias(token(id)?, amount),
-        _ => bias(Part::Text(key.into()), amount),
+    match key.parse::<i64>() {
+        Ok(id) => bias(Part::Token(id.try_into().ok()?), amount),
+        Err(_) => bias(Part::Text(key.into()), amount),
     }
 }
 

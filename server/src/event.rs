@@ -53,7 +53,8 @@ pub(crate) struct Piece {
     /// In the order in which the model wrote them.
     pub(crate) parts: Vec<Part>,
     pub(crate) tokens: Vec<u32>,
-    /// If the request asks for them, those of each token but an end token. With `echo` that has them too, as has the prompt.
+    /// If the request asks for them, those of each token but an end token that is not written out. With `echo` that has
+    /// them too, as has the prompt.
     pub(crate) logprobs: Vec<Logprobs>,
 }
 

@@ -19,6 +19,9 @@ use crate::{Defaults, Text, bias, constraint, raw};
 /// The most tokens in the prompts of all of a request's replies, unless the context has more. With `echo` each of a
 /// token's alternatives counts too, since the response is built in memory.
 const MOST_PROMPT_TOKENS: usize = 1 << 21;
+/// The most log-probabilities that the replies to one request may come to, if there are several and they are not
+/// streamed. Each takes over a kilobyte until the response is sent.
+const MOST_HELD_LOGPROBS: usize = 1 << 20;
 
 /// All that is left of a request once it is prepared. Its parsed body, which may be very large, is gone.
 pub(crate) struct Prepared {
@@ -32,6 +35,13 @@ pub(crate) struct Prepared {
     pub(crate) top_logprobs: Option<usize>,
     /// The settings that apply, if the response repeats them.
     pub(crate) generation_settings: Option<Value>,
+}
+
+impl Prepared {
+    /// Whether a reply has this token written out even if it is special.
+    pub(crate) fn shows(&self, token: u32) -> bool {
+        self.rules.shows_special || self.rules.preserved.contains(&token)
+    }
 }
 
 #[derive(Default)]
@@ -102,6 +112,7 @@ pub(crate) fn prepare(model: &Status, request: Completion) -> Result<Prepared> {
             vec![PreparedPrompt { ids: prompt.ids, boundaries, ..Default::default() }]
         }
     };
+    check_held_logprobs(&request, &prompts, rules.most_tokens, model.context)?;
 
     let repeats_settings = matches!(request.dialect, Dialect::Native | Dialect::Infill);
     Ok(Prepared {
@@ -114,6 +125,33 @@ pub(crate) fn prepare(model: &Status, request: Completion) -> Result<Prepared> {
         is_stream: request.stream,
         top_logprobs: request.logprobs,
     })
+}
+
+/// Refuses replies that could fill the memory if each ran to `most_tokens`, or to the end of the context.
+fn check_held_logprobs(
+    request: &Completion,
+    prompts: &[PreparedPrompt],
+    most_tokens: Option<usize>,
+    context: usize,
+) -> Result<()> {
+    let Some(alternatives) = request.logprobs else { return Ok(()) };
+    let replies = prompts.len() * request.raw.copies;
+    if request.stream || replies == 1 {
+        return Ok(());
+    }
+    let shortest_prompt = prompts.iter().map(|prompt| prompt.ids.len()).min().unwrap_or(0);
+    // A reply's last token takes no context.
+    let room = (context + 1).saturating_sub(shortest_prompt);
+    let longest_reply = most_tokens.unwrap_or(room).min(room);
+    let allowed_tokens = MOST_HELD_LOGPROBS / replies / (1 + alternatives);
+    if longest_reply > allowed_tokens {
+        let problem = format!(
+            "with this `logprobs`, each of {replies} replies may have {allowed_tokens} tokens; set it to that or less, \
+             ask for fewer replies at once, or use `stream`"
+        );
+        return Err(Refusal::field("max_tokens", problem));
+    }
+    Ok(())
 }
 
 fn rules(request: &Completion, settings: &Defaults, text: &Text) -> Rules {

@@ -85,7 +85,7 @@ impl<'a> Answer<'a> {
             return self.unsent.add_logprobs(Logprobs { chosen, top, text_offset });
         }
         let text_offset = self.offsets.characters;
-        let is_shown = prepared.rules.shows_special || prepared.rules.preserved.contains(&chosen.token);
+        let is_shown = prepared.shows(chosen.token);
         self.offsets.push(&if is_shown { chosen.bytes.clone() } else { self.tokenizer.bytes(chosen.token) });
         self.next_logprobs = Some(Logprobs { chosen, top, text_offset });
     }
@@ -94,7 +94,8 @@ impl<'a> Answer<'a> {
     pub(super) fn push(&mut self, prepared: &Prepared, token: u32) -> Option<Piece> {
         self.first_token_at.get_or_insert_with(Instant::now);
         // With `echo`, harnesses take the last entry to be the generated token's and drop it, so an end token needs one.
-        let is_listed = prepared.raw.echoes || !self.tokenizer.end_tokens().contains(&token);
+        let is_hidden_end = self.tokenizer.end_tokens().contains(&token) && !prepared.shows(token);
+        let is_listed = prepared.raw.echoes || !is_hidden_end;
         if let Some(logprobs) = self.next_logprobs.take()
             && is_listed
         {

@@ -99,11 +99,24 @@ fn a_bad_prompt_in_a_batch_is_named_before_any_is_begun() {
         (json!({"prompt": vec!["a"; 1025], "n": 2}), "the limit is 2048"),
         (json!({"prompt": "a", "n": 129}), "`n`"),
         (json!({"prompt": vec!["a".repeat(500); 42], "echo": true, "logprobs": 100}), "20763 tokens in all"),
+        (json!({"prompt": vec!["a"; 16], "n": 2, "logprobs": 100}), "each of 32 replies may have 324 tokens"),
+        (json!({"prompt": "a", "n": 32, "logprobs": 100, "max_tokens": 325}), "`max_tokens`"),
     ] {
         server.post("/v1/completions", &request).assert_refused(400, cause);
     }
     assert_eq!(server.get("/v1/cache")["prefill"]["tokens"], 0);
     server.chat(json!({"echo": true})).assert_refused(400, "`echo`");
+}
+
+#[test]
+fn many_replies_with_log_probabilities_may_be_short_or_streamed() {
+    let bench = Bench::new();
+    let server = Server::start(&bench, PLAIN);
+    let request = json!({"prompt": "a", "n": 32, "logprobs": 100, "logit_bias": {"256": 99}});
+    let short = server.complete(&with(request.clone(), json!({"max_tokens": 324})));
+    assert_eq!(short["choices"].as_array().unwrap().len(), 32);
+    let chunks = server.post("/v1/completions", &with(request, json!({"stream": true}))).chunks();
+    assert_eq!(chunks.iter().filter(|chunk| chunk["choices"][0]["finish_reason"] == "stop").count(), 32);
 }
 
 /// The request is that of `LocalCompletionsAPI._create_payload` in lm-evaluation-harness's
@@ -214,6 +227,8 @@ fn a_bias_on_a_text_is_one_on_each_of_its_tokens() {
     assert_eq!(reply_with(json!([["xyz", 30]])), want);
     assert_eq!(reply_with(json!({"xy": 30, "122": 30})), want);
     assert_eq!(reply_with(json!([["xyz", 30], ["xz", false]])), json!(vec![121; 30]));
+    assert_eq!(reply_with(json!({"1.": 30})), reply_with(json!([[49, 30], [46, 30]])));
+    assert_eq!(reply_with(json!({"1e2": 30})), reply_with(json!([["1e2", 30]])));
     // As in llama-server, the spelling of a special token is text here.
     assert_eq!(reply_with(json!([["<end>", 30]])), reply_with(json!([["<", 30], ["end", 30], [">", 30]])));
     assert_eq!(content(&server.chat(json!({"max_tokens": 3, "logit_bias": {"z": 99}}))), "zzz");
@@ -235,6 +250,17 @@ fn special_tokens_are_shown_if_they_are_preserved_or_all_are() {
     let server = Server::start(&bench, &format!("{PLAIN} --special"));
     assert_eq!(server.first_choice(&request)["text"], "<one>Aa<two>Bb");
     assert_eq!(content(&server.chat(json!({"max_tokens": 4}))), "AaBb");
+}
+
+#[test]
+fn an_end_token_that_is_written_out_has_its_log_probability() {
+    let bench = Bench::new();
+    let server = Server::start(&bench, PLAIN);
+    let request = json!({"prompt": "a", "logprobs": 0, "logit_bias": {"256": 99}});
+    assert_eq!(server.first_choice(&request)["logprobs"]["tokens"], json!([]));
+    let choice = server.first_choice(&with(request, json!({"preserved_tokens": ["<end>"]})));
+    assert_eq!(choice["text"], "<end>");
+    assert_eq!(choice["logprobs"]["tokens"], json!(["<end>"]));
 }
 
 #[test]
