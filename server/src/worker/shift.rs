@@ -34,7 +34,15 @@ pub(super) struct Shift<'a> {
 
 /// Whether an error may have left a device or the cache unfit for other requests.
 fn spoils_engine(error: &Error) -> bool {
-    matches!(error, Error::Backend(_) | Error::Panicked(_) | Error::NotFinite | Error::Trace(_) | Error::StateLost)
+    matches!(
+        error,
+        Error::Backend(_)
+            | Error::Panicked(_)
+            | Error::NotFinite
+            | Error::KvOverflow
+            | Error::Trace(_)
+            | Error::StateLost
+    )
 }
 
 impl<'a> Shift<'a> {
