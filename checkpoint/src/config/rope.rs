@@ -7,7 +7,7 @@ use super::settings::Settings;
 use super::{Parsed, RopeScaling};
 
 /// How queries and keys are turned by their position.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Rope {
     /// For each pair of rotated dimensions, its angle per position. They are the first of a head, and there are none
@@ -18,15 +18,6 @@ pub struct Rope {
     /// A factor on all of latent attention's scores, which DeepSeek uses in place of a magnitude.
     pub(super) latent_scale: f64,
     pub(super) parameters: Parameters,
-}
-
-/// Ropes that turn alike are equal, however they were described, so that layers can share one.
-impl PartialEq for Rope {
-    fn eq(&self, other: &Self) -> bool {
-        self.frequencies == other.frequencies
-            && self.magnitude == other.magnitude
-            && self.latent_scale == other.latent_scale
-    }
 }
 
 /// What a file says of a rope, from which [`RopeOptions`](super::RopeOptions) work out another.
@@ -50,6 +41,14 @@ pub(super) struct Parameters {
     pub(super) pair_factors: Vec<f64>,
     /// Whether it is a sliding layer's own rope, whose base and factor no option changes.
     pub(super) is_sliding: bool,
+}
+
+/// They take no part in comparing ropes: two that turn alike are equal however they were described, so that layers can
+/// share one.
+impl PartialEq for Parameters {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Parameters {
