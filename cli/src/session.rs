@@ -202,11 +202,13 @@ fn summarise(engine: &Engine) {
 /// A shadow is never late, so the live policy is put beside it with its late uploads counted as hits.
 fn summarise_shadows(engine: &Engine) {
     let decode = engine.stats().decode;
-    let Some(live_rate) = decode.policy_hit_rate() else { return };
-    if engine.shadows().next().is_some() {
-        note!("live    {:.1}% hits, counting late ones, and {} uploads", 100.0 * live_rate, decode.uploads);
+    let counted: Vec<_> = engine.shadows().filter(|(_, counts)| counts.accesses() > 0).collect();
+    if let Some(rate) = decode.policy_hit_rate()
+        && !counted.is_empty()
+    {
+        note!("live    {:.1}% hits, counting late ones, and {} uploads", 100.0 * rate, decode.uploads);
     }
-    for (policy, counts) in engine.shadows() {
+    for (policy, counts) in counted {
         note!("shadow  {:.1}% hits and {} uploads under {policy}", 100.0 * (1.0 - counts.miss_rate()), counts.uploads);
     }
 }

@@ -75,6 +75,7 @@ enum Load {
     Mmap,
     /// Copy them, and keep them from being swapped out
     Mlock,
+    /// Leave them in the file, and keep them from being swapped out
     #[value(name = "mmap+mlock")]
     MmapMlock,
 }
@@ -192,7 +193,7 @@ pub(crate) struct EngineArgs {
     /// Positions in the KV cache; 0 for all that the model was trained on [default: at most 32768, less to fit]
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(0, 1 << 24))]
     ctx_size: Option<usize>,
-    /// A bound on the micro-batch
+    /// A bound on the micro-batch, and in serve on the prefix and suffix of /infill
     #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = within(1, 1 << 24))]
     pub(crate) batch_size: Option<usize>,
     /// [-ub] The most tokens in one step [default: 512, or what suits link, disk and memory]

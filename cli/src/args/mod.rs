@@ -67,7 +67,7 @@ pub(crate) enum Command {
         after_help = "Examples:\n  hotseat run -p \"Why is the sky blue?\"\n  hotseat run -m model.gguf --prompts mine.txt --trace t.jsonl.gz"
     )]
     Run(Box<run::Args>),
-    /// Serve the APIs of OpenAI and llama-server, and a page that shows the cache
+    /// Serve the APIs of OpenAI, Anthropic and llama-server, and a page that shows the cache
     #[command(
         after_help = "Examples:\n  hotseat serve -m model.gguf -c 32768 --shadow lru,slru\n  hotseat serve --models-preset models.ini"
     )]
@@ -79,11 +79,13 @@ pub(crate) enum Command {
     Compare(Box<compare::Args>),
     /// Time prefill and decode; a comma list in any option makes a sweep
     #[command(
-        after_help = "Examples:\n  hotseat bench -m model.gguf -t 4,8\n  hotseat bench -m model.gguf -cmoe --moe-cache-mib 0,4096"
+        after_help = "Examples:\n  hotseat bench -m model.gguf -t 4,8\n  hotseat bench -m model.gguf -cmoe --moe-cache-mib 0,4096\n  hotseat bench -m model.gguf --baseline base.jsonl --fail-over 5 --strict"
     )]
     Bench(bench::Args),
     /// Show what would go where, and the predicted speed, without loading weights
-    #[command(after_help = "Examples:\n  hotseat plan -m owner/repo:Q4_K_M -c 32768")]
+    #[command(
+        after_help = "Examples:\n  hotseat plan -m owner/repo:Q4_K_M -c 32768\n  hotseat plan -m owner/repo --quants Q4_K_M,Q8_0 --machine laptop"
+    )]
     Plan(plan::Args),
     /// Print a text's perplexity, or the KL divergence from another run
     #[command(

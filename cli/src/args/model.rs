@@ -12,7 +12,7 @@ const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelArgs {
-    /// [-hf] A GGUF file, a folder of safetensors, or a hub name owner/repo[:QUANT]
+    /// [-hf] A GGUF file, a folder of safetensors or a file in one, or a hub name owner/repo[:QUANT]
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     model: PathBuf,
     /// [-hff] The file to take from the hub's repository [default: Q4_K_M, else Q8_0, else another]

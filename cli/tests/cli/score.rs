@@ -278,3 +278,8 @@ fn a_whole_text_gets_a_context_that_cannot_shrink_below_it() {
     let done = bench.run(&format!("{SCORE} -f text --rope-scaling yarn --rope-scale 4"));
     assert!(done.out.ends_with(" over 1025 tokens\n") && done.err.contains("context 1025"), "{}", done.err);
 }
+
+#[test]
+fn a_dash_is_not_taken_for_the_name_of_a_base() {
+    Bench::new().assert_refused("score -m . -f config.json --kl-divergence-base -", 2, "/dev/stdin");
+}

@@ -75,6 +75,11 @@ fn most_windows(text: &str) -> Result<usize, &'static str> {
 }
 
 pub(crate) fn run(app: &App, args: &Args) -> Result<()> {
+    if args.kl_divergence_base.as_deref().is_some_and(|path| path == "-") {
+        return Err(
+            WrongUsage("a base is not taken from or to -; name a file, or to read a pipe /dev/stdin".into()).into()
+        );
+    }
     let mut inputs = vec![&args.ids, &args.file];
     let mut outputs = vec![&args.save_logits, &args.save_draft_logits];
     if args.kl_divergence {

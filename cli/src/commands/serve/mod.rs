@@ -30,7 +30,7 @@ pub(crate) struct Args {
     /// The port; 0 takes a free one
     #[arg(long, default_value = "8080")]
     port: u16,
-    /// What requests must bear, as `Authorization: Bearer KEY`, or a comma list. LLAMA_API_KEY serves too
+    /// What requests must bear, as `Authorization: Bearer KEY` or `x-api-key: KEY`; or a comma list. LLAMA_API_KEY serves too
     #[arg(long, value_name = "KEY", env = "HOTSEAT_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// A file with more keys, one a line. A line that starts with # is a remark
@@ -66,7 +66,7 @@ pub(crate) struct Args {
     /// Count what these policies would have hit on the same traffic: a comma list
     #[arg(long, value_name = "POLICIES", value_delimiter = ',')]
     shadow: Vec<String>,
-    /// Start warm from this file if it exists, and save what the policy has learnt in it at the end
+    /// Start warm from this file if it exists, and save the recent routing in it at the end, for any policy
     #[arg(long, value_name = "FILE")]
     cache_state: Option<PathBuf>,
     /// Do not serve the page

@@ -81,6 +81,16 @@ fn a_model_s_fingerprint_depends_on_its_weights_and_not_on_its_name_or_options()
     assert_ne!(fingerprint_of(&TinyModel::qwen3_moe(1, true), "--alias one"), fingerprint);
 }
 
+#[test]
+fn a_shadow_that_has_counted_nothing_is_given_no_hit_rate() {
+    let bench = Bench::new();
+    let server = Server::start(&bench, "-m . -dev cpu -t 1 --shadow lru");
+    server.chat(json!({}));
+    assert_eq!(server.get("/v1/cache")["shadows"][0]["policy_hit_rate"], Value::Null);
+    let summary = server.stop();
+    assert!(summary.contains("tok/s") && !summary.contains("% hits"), "{summary}");
+}
+
 /// Any wgpu device, a software one too. Only CI insists on having one.
 fn gpu_id(bench: &Bench) -> Option<&'static str> {
     let devices = bench.json("devices -o json");
